@@ -1,0 +1,29 @@
+// The sizes on which all ranks agree. They fix the workspace, so like layers can share one.
+#pragma once
+
+#include <cstdint>
+
+#include "moe_ep/config.h"
+
+namespace moe_ep::protocol {
+
+inline constexpr int kMaxRanks = 64;
+inline constexpr int kMaxTopK = 32;
+inline constexpr int kMaxExperts = 4096;
+inline constexpr int kMaxTokensPerRank = 131072;
+inline constexpr int kMaxWidth = 32768;  ///< Of the hidden and intermediate sizes.
+inline constexpr int kWidthMultiple = 32;
+
+struct Geometry {
+  int world_size = 0;
+  int num_experts = 0;
+  int max_tokens = 0;
+  int top_k = 0;
+  int hidden = 0;
+  int intermediate = 0;
+  ActivationFormat activation_format = ActivationFormat::kBf16;
+
+  bool operator==(const Geometry&) const = default;
+};
+
+}  // namespace moe_ep::protocol

@@ -1,0 +1,31 @@
+// What a call tells the host. These records live in host memory that the device can write.
+#pragma once
+
+#include <cstdint>
+
+namespace moe_ep::protocol {
+
+/// What a failed wait was waiting for.
+enum class Awaited : uint32_t {
+  kRouting,    ///< `peer` never began the call.
+  kRows,       ///< `peer` sent its routing, but not its tokens.
+  kResults,    ///< `peer` did not return its experts' outputs.
+  kLocalWork,  ///< Another worker of this rank.
+};
+
+/// The first failed wait of a workspace. It is never cleared: the workspace is then unusable.
+struct Failure {
+  uint32_t recorded;  ///< Stored last, with release; load it with acquire.
+  Awaited awaited;
+  int32_t peer;      ///< The silent rank.
+  int32_t reporter;  ///< The rank whose deadline passed: this one, or a peer that told it.
+  uint32_t expected_epoch;
+  uint32_t observed_epoch;
+};
+
+/// An expert id that was neither -1 nor in range. The host clears it between calls.
+struct BadId {
+  int64_t id;  ///< 0, which is always valid, means none.
+};
+
+}  // namespace moe_ep::protocol
