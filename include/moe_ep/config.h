@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <string_view>
 
 namespace moe_ep {
 
@@ -36,5 +37,22 @@ struct MegaConfig {
   std::optional<int> max_sms;  ///< SMs (worker threads on the CPU) that the layer may take.
   double timeout_s = 60.0;     ///< Deadline of every wait on a peer.
 };
+
+[[nodiscard]] std::string_view name_of(WeightFormat format);       ///< "bf16", "fp8_block"
+[[nodiscard]] std::string_view name_of(ActivationFormat format);   ///< "bf16", "fp8"
+[[nodiscard]] std::string_view name_of(W13Order order);  ///< "gate_up", "up_gate", "interleaved"
+[[nodiscard]] std::string_view name_of(RouteWeighting weighting);  ///< "in_combine", "before_fc2"
+
+/// The inverses of `name_of`. An unknown name is a ConfigError that lists the choices.
+[[nodiscard]] WeightFormat parse_weight_format(std::string_view name);
+[[nodiscard]] W13Order parse_w13_order(std::string_view name);
+[[nodiscard]] RouteWeighting parse_route_weighting(std::string_view name);
+
+/// Also takes "auto", which gives the empty value.
+[[nodiscard]] std::optional<ActivationFormat> parse_activation_format(std::string_view name);
+
+/// Throws ConfigError unless a layer on `world_size` ranks can have these sizes and options. Layers
+/// call it themselves; call it first to refuse a request before loading its weights.
+void validate_config(const FleetParams& fleet, const MegaConfig& config, int world_size);
 
 }  // namespace moe_ep

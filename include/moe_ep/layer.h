@@ -1,0 +1,88 @@
+// The expert-parallel MoE layer whose forward is one kernel launch per rank.
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <string>
+#include <string_view>
+
+#include "moe_ep/config.h"
+#include "moe_ep/tensor.h"
+#include "moe_ep/weights.h"
+#include "moe_ep/world.h"
+
+namespace moe_ep {
+
+/// What a layer runs, and the memory that it takes on its device.
+struct LayerInfo {
+  std::string kernel;  ///< Such as "sm90_fp8_block" or "cpu_bf16".
+  Device device;
+  WeightFormat weight_format = WeightFormat::kBf16;
+  ActivationFormat activation_format = ActivationFormat::kBf16;
+  int workers = 0;                 ///< SMs on the GPU, threads on the CPU.
+  size_t packed_weight_bytes = 0;  ///< This rank's experts in the kernel's layout.
+  size_t workspace_bytes = 0;      ///< Shared with like layers.
+  size_t peak_build_bytes = 0;     ///< The most that construction held at once, the source aside.
+};
+
+/// One rank's part of a layer. Every rank builds its layers, and calls them, in the same order.
+/// A layer is for one thread at a time.
+class MegaLayer {
+ public:
+  /// Collective. If any rank's arguments are bad, or differ from the others', every rank throws.
+  /// The layer keeps its own copy of the weights.
+  MegaLayer(const Bootstrap& bootstrap, const FleetParams& fleet, const WeightPack& weights,
+            const MegaConfig& config);
+
+  /// The half of construction that needs no other rank: it validates, and packs the weights. The
+  /// bootstrap need not be able to reach the other ranks yet. Call `connect` before `forward`.
+  [[nodiscard]] static MegaLayer prepare(const Bootstrap& bootstrap, const FleetParams& fleet,
+                                         const WeightPack& weights, const MegaConfig& config);
+
+  /// The collective half of construction. The rank and world size are those given to `prepare`.
+  void connect(const Bootstrap& bootstrap);
+
+  /// Takes the place of construction, or of `connect`, on a rank that cannot build its layer, so
+  /// that the other ranks throw with `reason` instead of waiting. Throws nothing itself.
+  static void abandon(const Bootstrap& bootstrap, std::string_view reason) noexcept;
+
+  MegaLayer(MegaLayer&&) noexcept;
+  MegaLayer& operator=(MegaLayer&&) noexcept;
+  MegaLayer(const MegaLayer&) = delete;
+  MegaLayer& operator=(const MegaLayer&) = delete;
+  ~MegaLayer();
+
+  /// Collective. `x` and `y` are bf16 [T, H], `topk_ids` int32 or int64 [T, K] and `topk_weights`
+  /// float32 [T, K]. All are dense and on the layer's device; `x` and `y` are aligned to 16 bytes,
+  /// and `y` overlaps no input. T may be 0 and may differ between ranks.
+  ///
+  /// On the GPU it queues one kernel on `stream`, with no allocation and no wait for the device,
+  /// and can be captured in a graph. On the CPU it returns when `y` is ready. A call in which a
+  /// peer stays silent past the deadline fills `y` with NaN, and `check` reports it.
+  void forward(const TensorView& x, const TensorView& topk_ids, const TensorView& topk_weights,
+               const TensorView& y, Stream stream = nullptr);
+
+  /// Waits for this layer's queued calls and for `stream` (where graphs that hold the layer were
+  /// replayed). Throws TransportError if a wait timed out, as every later `forward` then does, or
+  /// else ConfigError, once, if an expert id was out of range.
+  void check(Stream stream = nullptr);
+
+  [[nodiscard]] LayerInfo describe() const;
+
+  /// False after `prepare` until `connect`, and after `destroy`.
+  [[nodiscard]] bool connected() const;
+
+  /// Waits for this layer's queued calls and frees its memory. Not collective; repeatable. Graphs
+  /// that hold the layer must have finished, and must not be replayed afterwards.
+  void destroy();
+
+ private:
+  struct State;
+
+  explicit MegaLayer(std::unique_ptr<State> state);
+  [[nodiscard]] State& state(const char* function) const;
+
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace moe_ep

@@ -1,0 +1,11 @@
+// The whole public C++ API.
+#pragma once
+
+// IWYU pragma: begin_exports
+#include "moe_ep/config.h"
+#include "moe_ep/errors.h"
+#include "moe_ep/layer.h"
+#include "moe_ep/tensor.h"
+#include "moe_ep/weights.h"
+#include "moe_ep/world.h"
+// IWYU pragma: end_exports
