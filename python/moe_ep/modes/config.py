@@ -1,0 +1,48 @@
+"""What a layer computes. A layer reads and checks its config once, when it is built."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass
+class AutoMegaMoeConfig:
+    """The best fused kernel for this device and these weights.
+
+    Attributes:
+        intermediate_size: I, the width after SwiGLU.
+        top_k: K, the slots of each token.
+        weight_format: None (as given), "bf16" or "fp8_block"; unquantised weights are quantised.
+        activation_format: "bf16", "fp8", or "auto": FP8 for FP8 weights, else bf16.
+        clamp: Limits gate from above, and up on both sides, before SwiGLU.
+        w13_order: "gate_up", "up_gate" or "interleaved".
+        batch_invariant: Asks that a token's bits depend on neither the other tokens nor the number
+            of ranks. The fused kernel gives this always.
+        max_sms: SMs (worker threads on the CPU) that the layer may take.
+        timeout_s: The deadline of every wait on a peer.
+    """
+
+    intermediate_size: int
+    top_k: int
+    kernel_name: str = "auto"
+    weight_format: str | None = None
+    activation_format: str = "auto"
+    activation: str = "swiglu"
+    clamp: float | None = None
+    apply_weight_on_input: bool = False
+    w13_order: str = field(default="gate_up", kw_only=True)
+    batch_invariant: bool = False
+    max_sms: int | None = None
+    timeout_s: float = 60.0
+    spare_slots: int = 0
+
+
+@dataclass
+class MegaConfig:
+    """Selects the mega path: the whole layer in one launch of `megakernel`."""
+
+    megakernel: AutoMegaMoeConfig
+    quantize_input: bool = True
+    preprocess_weights: bool = True
+    transformed_weights: Any = None

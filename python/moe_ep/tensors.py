@@ -1,0 +1,38 @@
+"""The inputs of one call."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+Tensor: TypeAlias = Any
+"""A torch tensor, or any other tensor that speaks DLPack."""
+
+
+@dataclass(eq=False)
+class MoEEpTensors:
+    """One rank's tokens and their routing.
+
+    Attributes:
+        hidden_states: bf16 [T, H].
+        topk_ids: int32 or int64 [T, K], global expert ids; -1 skips the slot.
+        topk_weights: float32 [T, K].
+
+    The other fields belong to pre-quantised input, NVFP4 and the split path. A layer that has no
+    use for one refuses it.
+    """
+
+    hidden_states: Tensor
+    topk_ids: Tensor
+    topk_weights: Tensor
+    scales: Tensor | None = None
+    fc1_alpha: Tensor | None = None
+    fc2_alpha: Tensor | None = None
+    fc1_norm_const: Tensor | None = None
+    recv_count: Tensor | None = None
+    num_tokens_per_expert: Tensor | None = None
+
+    @property
+    def num_tokens(self) -> int:
+        """T, the tokens of this call."""
+        return int(self.hidden_states.shape[0])
