@@ -1,0 +1,14 @@
+// Turns CUDA runtime errors into exceptions. For CUDA builds only.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+namespace moe_ep::cuda {
+
+/// Unless `status` is success, clears the thread's last error and throws TransportError.
+void check(cudaError_t status, const char* function);
+
+}  // namespace moe_ep::cuda
+
+/// `MOE_EP_CUDA(cudaMalloc, &pointer, bytes)` makes the call and checks it.
+#define MOE_EP_CUDA(function, ...) ::moe_ep::cuda::check(function(__VA_ARGS__), #function)

@@ -1,0 +1,43 @@
+// The few CUDA operations that host code needs. Usable in every build: each takes a Device, does
+// the obvious thing for the CPU, and throws NotBuiltError for a GPU in a build without CUDA.
+#pragma once
+
+#include <cstddef>
+
+#include "moe_ep/tensor.h"
+
+namespace moe_ep::cuda {
+
+/// 0 without CUDA, a driver or a GPU. Never throws.
+[[nodiscard]] int device_count();
+
+/// Throws NotBuiltError, or ConfigError with the cause, if `device` is a GPU that cannot be used.
+void require_device(Device device);
+
+/// Makes `device` current on this thread.
+void set_device(Device device);
+
+/// Makes `device` current, and restores the earlier one.
+class DeviceGuard {
+ public:
+  explicit DeviceGuard(Device device);
+  DeviceGuard(const DeviceGuard&) = delete;
+  DeviceGuard& operator=(const DeviceGuard&) = delete;
+  ~DeviceGuard();
+
+ private:
+  [[maybe_unused]] int previous_ = -1;  ///< -1: nothing to restore.
+};
+
+/// The GPU's SMs, or the cores that this process may use.
+[[nodiscard]] int processor_count(Device device);
+
+[[nodiscard]] bool is_capturing(Device device, Stream stream);
+
+/// Waits for `stream` alone.
+void synchronize(Device device, Stream stream);
+
+/// Copies between the host and `device`, or within either, after the work on `stream`, and waits.
+void copy(Device device, void* to, const void* from, size_t bytes, Stream stream);
+
+}  // namespace moe_ep::cuda

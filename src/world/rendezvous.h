@@ -1,0 +1,64 @@
+// Collectives over a Store.
+#pragma once
+
+#include <chrono>
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "moe_ep/world.h"
+
+namespace moe_ep::world {
+
+/// Throws ConfigError for a bad rank, size, device or timeout, or for several ranks and no store.
+void validate(const Bootstrap& bootstrap);
+
+/// One collective operation of a group, such as building a layer. Every rank must run the same
+/// operations in the same order, and within one, the same collectives.
+class Rendezvous {
+ public:
+  /// Calls `body`, then waits for all ranks. If `body` throws on any rank, the others throw
+  /// TransportError (kPeerFailed) with its message, and the group stays usable. So put validation
+  /// inside `body`. `operation` is the `function()` of the errors.
+  static void run(const Bootstrap& bootstrap, const std::string& operation,
+                  const std::function<void(Rendezvous&)>& body);
+
+  /// Every rank's `bytes`, in rank order. Past the deadline, throws TransportError (kTimeout) that
+  /// names the silent ranks and `awaited`, a noun such as "its layer geometry".
+  [[nodiscard]] std::vector<std::string> all_gather(const std::string& bytes,
+                                                    const std::string& awaited);
+
+  void barrier(const std::string& awaited);
+
+  /// Calls `missing`, which lists the ranks still awaited, until it lists none. Ends early as
+  /// `all_gather` does.
+  void wait_for(const std::string& awaited, const std::function<std::vector<int>()>& missing);
+
+  /// Names this rank of this group: equal for all its operations, through whichever Bootstrap or
+  /// Store object, and different for any other rank or group. A key for per-rank caches; ranks must
+  /// still agree, by `all_gather`, that all of them hold an entry before they use it.
+  [[nodiscard]] const std::string& member_id() const { return member_id_; }
+
+  [[nodiscard]] const Bootstrap& bootstrap() const { return bootstrap_; }
+  [[nodiscard]] int rank() const { return bootstrap_.rank; }
+  [[nodiscard]] int world_size() const { return bootstrap_.world_size; }
+
+ private:
+  Rendezvous(Bootstrap bootstrap, std::string operation);
+  void announce_failure(const std::string& message) const noexcept;
+  [[nodiscard]] std::optional<std::string> peer_failure() const;
+
+  Bootstrap bootstrap_;
+  std::string operation_;
+  std::string member_id_;
+  std::string prefix_;  ///< Of this operation's keys.
+  int step_ = 0;
+};
+
+/// 128 random bits, in hexadecimal.
+[[nodiscard]] std::string random_token();
+
+/// The time `timeout_s` from now. Safe for any positive value, infinity included.
+[[nodiscard]] std::chrono::steady_clock::time_point deadline_after(double timeout_s);
+
+}  // namespace moe_ep::world
