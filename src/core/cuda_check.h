@@ -3,12 +3,12 @@
 
 #include <cuda_runtime_api.h>
 
-namespace moe_ep::cuda {
+namespace moe_ep::gpu {
 
 /// Unless `status` is success, clears the thread's last error and throws TransportError.
 void check(cudaError_t status, const char* function);
 
-}  // namespace moe_ep::cuda
+}  // namespace moe_ep::gpu
 
 /// `MOE_EP_CUDA(cudaMalloc, &pointer, bytes)` makes the call and checks it.
-#define MOE_EP_CUDA(function, ...) ::moe_ep::cuda::check(function(__VA_ARGS__), #function)
+#define MOE_EP_CUDA(function, ...) ::moe_ep::gpu::check(function(__VA_ARGS__), #function)

@@ -6,7 +6,7 @@
 
 #include "moe_ep/tensor.h"
 
-namespace moe_ep::cuda {
+namespace moe_ep::gpu {
 
 /// 0 without CUDA, a driver or a GPU. Never throws.
 [[nodiscard]] int device_count();
@@ -40,4 +40,4 @@ void synchronize(Device device, Stream stream);
 /// Copies between the host and `device`, or within either, after the work on `stream`, and waits.
 void copy(Device device, void* to, const void* from, size_t bytes, Stream stream);
 
-}  // namespace moe_ep::cuda
+}  // namespace moe_ep::gpu
