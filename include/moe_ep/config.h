@@ -17,7 +17,8 @@ enum class W13Order : uint8_t { kGateUp, kUpGate, kInterleaved };
 /// Where a route's weight is multiplied in.
 enum class RouteWeighting : uint8_t {
   kInCombine,  ///< On the expert's bf16 output, in fp32.
-  kBeforeFc2,  ///< On the fp32 activation, which is then rounded once, straight to fc2's input type.
+  kBeforeFc2,  ///< On the fp32 activation, which is then rounded once, straight to fc2's input
+               ///< type.
 };
 
 struct FleetParams {
@@ -38,8 +39,8 @@ struct MegaConfig {
   double timeout_s = 60.0;     ///< Deadline of every wait on a peer.
 };
 
-[[nodiscard]] std::string_view name_of(WeightFormat format);       ///< "bf16", "fp8_block"
-[[nodiscard]] std::string_view name_of(ActivationFormat format);   ///< "bf16", "fp8"
+[[nodiscard]] std::string_view name_of(WeightFormat format);      ///< "bf16", "fp8_block"
+[[nodiscard]] std::string_view name_of(ActivationFormat format);  ///< "bf16", "fp8"
 [[nodiscard]] std::string_view name_of(W13Order order);  ///< "gate_up", "up_gate", "interleaved"
 [[nodiscard]] std::string_view name_of(RouteWeighting weighting);  ///< "in_combine", "before_fc2"
 

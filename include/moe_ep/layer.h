@@ -52,15 +52,15 @@ class MegaLayer {
   MegaLayer& operator=(const MegaLayer&) = delete;
   ~MegaLayer();
 
-  /// Collective. `x` and `y` are bf16 [T, H], `topk_ids` int32 or int64 [T, K] and `topk_weights`
-  /// float32 [T, K]. All are dense and on the layer's device; `x` and `y` are aligned to 16 bytes,
-  /// and `y` overlaps no input. T may be 0 and may differ between ranks.
+  /// Collective. `hidden_states` and `output` are bf16 [T, H] and aligned to 16 bytes; `topk_ids`
+  /// is int32 or int64 [T, K], and `topk_weights` float32 [T, K]. All are dense and on the layer's
+  /// device, and `output` overlaps no input. T may be 0 and may differ between ranks.
   ///
   /// On the GPU it queues one kernel on `stream`, with no allocation and no wait for the device,
-  /// and can be captured in a graph. On the CPU it returns when `y` is ready. A call in which a
-  /// peer stays silent past the deadline fills `y` with NaN, and `check` reports it.
-  void forward(const TensorView& x, const TensorView& topk_ids, const TensorView& topk_weights,
-               const TensorView& y, Stream stream = nullptr);
+  /// and can be captured in a graph. On the CPU it returns when `output` is ready. A call in which
+  /// a peer stays silent past the deadline fills `output` with NaN, and `check` reports it.
+  void forward(const TensorView& hidden_states, const TensorView& topk_ids,
+               const TensorView& topk_weights, const TensorView& output, Stream stream = nullptr);
 
   /// Waits for this layer's queued calls and for `stream` (where graphs that hold the layer were
   /// replayed). Throws TransportError if a wait timed out, as every later `forward` then does, or

@@ -1,0 +1,83 @@
+#include "core/inputs.h"
+
+#include <algorithm>
+#include <initializer_list>
+
+#include "core/text.h"
+#include "core/views.h"
+
+namespace moe_ep {
+namespace {
+
+// Kernels move token rows in 16-byte pieces.
+constexpr size_t kRowAlignment = 16;
+
+struct Width {
+  const char* field;
+  int64_t value;
+};
+
+void check_matrix(const char* name, const TensorView& view, std::initializer_list<DType> dtypes,
+                  Width width, Device device) {
+  if (view.ndim != 2 || view.shape[0] < 0 || view.shape[1] != width.value) {
+    refuse(name, " has shape ", shape_of(view), ", but ", width.field, " is ", width.value,
+           ". Pass a tensor of shape [tokens, ", width.value, "].");
+  }
+  if (std::ranges::find(dtypes, view.dtype) == dtypes.end()) {
+    refuse(name, " has dtype ", view.dtype, ". Convert it to ", join(dtypes, " or "), ".");
+  }
+  if (view.device != device) {
+    refuse(name, " is on ", view.device, ", but the layer is on ", device, ". Move it there.");
+  }
+}
+
+void check_rows(const char* name, const TensorView& view, int64_t num_tokens, size_t alignment) {
+  if (view.shape[0] != num_tokens) {
+    refuse(name, " has ", view.shape[0], " rows, but hidden_states has ", num_tokens,
+           ". Pass one row for each token.");
+  }
+  if (!is_dense(view)) {
+    refuse(name, " has strides ", Shape{view.strides[0], view.strides[1]}, " for shape ",
+           shape_of(view), ". Make it contiguous.");
+  }
+  require_aligned(name, view, alignment);
+}
+
+// Some tokens' outputs are written while other tokens' inputs are still being read.
+void check_apart(const char* name, const TensorView& input, const TensorView& y) {
+  const auto input_at = reinterpret_cast<uintptr_t>(input.data);
+  const auto y_at = reinterpret_cast<uintptr_t>(y.data);
+  if (input_at < y_at + extent_of(y).bytes && y_at < input_at + extent_of(input).bytes) {
+    refuse("output overlaps ", name, ". Give the output memory of its own.");
+  }
+}
+
+}  // namespace
+
+int validate_inputs(const InputLimits& limits, const TensorView& x, const TensorView& topk_ids,
+                    const TensorView& topk_weights, const TensorView& y) {
+  const Width hidden{"token_hidden_size", limits.fleet.token_hidden_size};
+  const Width top_k{"top_k", limits.top_k};
+  check_matrix("hidden_states", x, {DType::kBFloat16}, hidden, limits.device);
+  check_matrix("topk_ids", topk_ids, {DType::kInt32, DType::kInt64}, top_k, limits.device);
+  check_matrix("topk_weights", topk_weights, {DType::kFloat32}, top_k, limits.device);
+  check_matrix("output", y, {DType::kBFloat16}, hidden, limits.device);
+
+  const int64_t num_tokens = x.shape[0];
+  if (num_tokens > limits.fleet.max_tokens_per_rank) {
+    refuse("hidden_states has ", num_tokens, " tokens, but max_tokens_per_rank is ",
+           limits.fleet.max_tokens_per_rank,
+           ". Split the batch, or rebuild the layer on every rank with max_tokens_per_rank >= ",
+           num_tokens, ".");
+  }
+  check_rows("hidden_states", x, num_tokens, kRowAlignment);
+  check_rows("topk_ids", topk_ids, num_tokens, element_bytes(topk_ids.dtype));
+  check_rows("topk_weights", topk_weights, num_tokens, sizeof(float));
+  check_rows("output", y, num_tokens, kRowAlignment);
+  check_apart("hidden_states", x, y);
+  check_apart("topk_ids", topk_ids, y);
+  check_apart("topk_weights", topk_weights, y);
+  return static_cast<int>(num_tokens);
+}
+
+}  // namespace moe_ep

@@ -1,0 +1,62 @@
+// The names of the option enums, in the order of their values.
+#include <algorithm>
+#include <array>
+
+#include "core/text.h"
+#include "moe_ep/config.h"
+
+namespace moe_ep {
+namespace {
+
+using namespace std::string_view_literals;
+
+constexpr std::array kWeightFormats{"bf16"sv, "fp8_block"sv};
+constexpr std::array kActivationFormats{"bf16"sv, "fp8"sv};
+constexpr std::array kW13Orders{"gate_up"sv, "up_gate"sv, "interleaved"sv};
+constexpr std::array kRouteWeightings{"in_combine"sv, "before_fc2"sv};
+
+template <class Enum, size_t N>
+Enum parse(const char* field, std::string_view name, const std::array<std::string_view, N>& names,
+           const char* other_choices = "") {
+  const auto found = std::ranges::find(names, name);
+  if (found == names.end()) {
+    refuse(field, " is \"", name, "\", which is unknown. Choose one of: ", other_choices,
+           join(names), ".");
+  }
+  return static_cast<Enum>(found - names.begin());
+}
+
+}  // namespace
+
+std::string_view name_of(WeightFormat format) {
+  return kWeightFormats.at(static_cast<size_t>(format));
+}
+
+std::string_view name_of(ActivationFormat format) {
+  return kActivationFormats.at(static_cast<size_t>(format));
+}
+
+std::string_view name_of(W13Order order) { return kW13Orders.at(static_cast<size_t>(order)); }
+
+std::string_view name_of(RouteWeighting weighting) {
+  return kRouteWeightings.at(static_cast<size_t>(weighting));
+}
+
+WeightFormat parse_weight_format(std::string_view name) {
+  return parse<WeightFormat>("weight_format", name, kWeightFormats);
+}
+
+std::optional<ActivationFormat> parse_activation_format(std::string_view name) {
+  if (name == "auto") return std::nullopt;
+  return parse<ActivationFormat>("activation_format", name, kActivationFormats, "auto, ");
+}
+
+W13Order parse_w13_order(std::string_view name) {
+  return parse<W13Order>("w13_order", name, kW13Orders);
+}
+
+RouteWeighting parse_route_weighting(std::string_view name) {
+  return parse<RouteWeighting>("route_weighting", name, kRouteWeightings);
+}
+
+}  // namespace moe_ep

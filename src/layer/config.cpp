@@ -1,0 +1,181 @@
+#include "layer/config.h"
+
+#include <algorithm>
+#include <cmath>
+#include <iomanip>
+#include <limits>
+#include <sstream>
+#include <utility>
+#include <vector>
+
+#include "core/cuda_device.h"
+#include "core/host_device.h"
+#include "core/text.h"
+#include "formats/pack.h"
+#include "protocol/geometry.h"
+
+namespace moe_ep {
+namespace {
+
+// Kernels index routes, and the padding of their last blocks, with 32-bit integers.
+constexpr int64_t kMaxRoutes = (int64_t{1} << 31) - (int64_t{1} << 20);
+
+// Over 11 days, and far from overflow as nanoseconds.
+constexpr int64_t kMaxTimeoutSeconds = 1'000'000;
+
+void check_range(const char* field, int64_t value, int64_t most) {
+  if (value < 1 || value > most) refuse(field, " is ", value, ". Set it between 1 and ", most, ".");
+}
+
+void check_width(const char* field, int64_t value) {
+  check_range(field, value, protocol::kMaxWidth);
+  if (value % protocol::kWidthMultiple != 0) {
+    refuse(field, " is ", value, ", which is not a multiple of ", protocol::kWidthMultiple,
+           ". Pad it with zeros to ", round_up<int64_t>(value, protocol::kWidthMultiple), ".");
+  }
+}
+
+ActivationFormat activations_for(WeightFormat weights, std::optional<ActivationFormat> requested) {
+  const ActivationFormat supported = formats::format_info(weights).activation_format;
+  if (requested && *requested != supported) {
+    refuse("activation_format is ", *requested, ", but ", weights, " weights run with ", supported,
+           " activations. Leave activation_format at auto, or change weight_format.");
+  }
+  return supported;
+}
+
+}  // namespace
+
+void validate_config(const FleetParams& fleet, const MegaConfig& config, int world_size) {
+  check_range("world_size", world_size, protocol::kMaxRanks);
+  check_range("num_experts", fleet.num_experts, protocol::kMaxExperts);
+  check_range("max_tokens_per_rank", fleet.max_tokens_per_rank, protocol::kMaxTokensPerRank);
+  check_range("top_k", config.top_k, protocol::kMaxTopK);
+  check_width("token_hidden_size", fleet.token_hidden_size);
+  check_width("intermediate_size", config.intermediate_size);
+  if (fleet.num_experts % world_size != 0) {
+    refuse("num_experts is ", fleet.num_experts, ", which world_size ", world_size,
+           " does not divide. Choose a number of ranks that divides it.");
+  }
+  if (const int64_t routes = world_size * fleet.max_tokens_per_rank * config.top_k;
+      routes > kMaxRoutes) {
+    refuse("world_size * max_tokens_per_rank * top_k is ", routes, ", but the limit is ",
+           kMaxRoutes, ". Lower max_tokens_per_rank.");
+  }
+  if (config.clamp && (std::isnan(*config.clamp) || *config.clamp <= 0)) {
+    refuse("clamp is ", *config.clamp, ". Set it above 0, or leave it unset for no clamp.");
+  }
+  if (config.max_sms && *config.max_sms < 1) {
+    refuse("max_sms is ", *config.max_sms, ". Set it to 1 or more, or leave it unset for all.");
+  }
+  if (std::isnan(config.timeout_s) || config.timeout_s <= 0 ||
+      config.timeout_s > kMaxTimeoutSeconds) {
+    refuse("timeout_s is ", config.timeout_s, ". Set it above 0 and to at most ",
+           kMaxTimeoutSeconds, ".");
+  }
+  if (config.weight_format) activations_for(*config.weight_format, config.activation_format);
+}
+
+namespace layer {
+
+kernels::KernelSpec resolve(const Bootstrap& bootstrap, const FleetParams& fleet,
+                            const WeightPack& weights, const MegaConfig& config) {
+  validate_config(fleet, config, bootstrap.world_size);
+  if (bootstrap.rank < 0 || bootstrap.rank >= bootstrap.world_size) {
+    refuse("rank is ", bootstrap.rank, ". Set it between 0 and ", bootstrap.world_size - 1, ".");
+  }
+  const WeightFormat given = formats::validate_pack(
+      weights, config.w13_order,
+      {fleet.num_experts / bootstrap.world_size, fleet.token_hidden_size, config.intermediate_size,
+       concat("as num_experts is ", fleet.num_experts, ", world_size ", bootstrap.world_size,
+              ", intermediate_size ", config.intermediate_size, " and token_hidden_size ",
+              fleet.token_hidden_size, ". Pass this rank's experts only, or correct the sizes.")});
+  const WeightFormat format = config.weight_format.value_or(given);
+  if (format != given && given != WeightFormat::kBf16) {
+    refuse("weight_format is ", format, ", but the weights are already quantised, as ", given,
+           ". Leave weight_format unset, or dequantize them first.");
+  }
+  const ActivationFormat activations = activations_for(format, config.activation_format);
+
+  Device device = weights.w13.device;
+  gpu::require_device(device);
+  if (device.type == DeviceType::kCuda) device.index = bootstrap.device.value_or(device.index);
+  gpu::require_device(device);
+  return {
+      .geometry = {.world_size = bootstrap.world_size,
+                   .num_experts = static_cast<int>(fleet.num_experts),
+                   .max_tokens = static_cast<int>(fleet.max_tokens_per_rank),
+                   .top_k = static_cast<int>(config.top_k),
+                   .hidden = static_cast<int>(fleet.token_hidden_size),
+                   .intermediate = static_cast<int>(config.intermediate_size),
+                   .activation_format = activations},
+      .rank = bootstrap.rank,
+      .device = device,
+      .weight_format = format,
+      .w13_order = config.w13_order,
+      .route_weighting = config.route_weighting,
+      .clamp = config.clamp,
+  };
+}
+
+namespace {
+
+// The order of w13 is left out: it describes one rank's source weights, not the layer.
+std::vector<std::pair<const char*, std::string>> shared_fields(const kernels::KernelSpec& spec) {
+  const protocol::Geometry& geometry = spec.geometry;
+  const auto exactly = std::setprecision(std::numeric_limits<float>::max_digits10);
+  return {
+      {"num_experts", concat(geometry.num_experts)},
+      {"max_tokens_per_rank", concat(geometry.max_tokens)},
+      {"token_hidden_size", concat(geometry.hidden)},
+      {"intermediate_size", concat(geometry.intermediate)},
+      {"top_k", concat(geometry.top_k)},
+      {"weight_format", concat(spec.weight_format)},
+      {"activation_format", concat(geometry.activation_format)},
+      {"route_weighting", concat(spec.route_weighting)},
+      {"clamp", spec.clamp ? concat(exactly, *spec.clamp) : "unset"},
+      {"the weights' device", spec.device.type == DeviceType::kCpu ? "cpu" : "cuda"},
+  };
+}
+
+// "16 on ranks 0, 2; 32 on rank 1", or nothing if all ranks have one value.
+std::optional<std::string> describe_difference(const std::vector<std::string>& values) {
+  std::vector<std::string> groups;
+  for (auto value = values.begin(); value != values.end(); ++value) {
+    if (std::ranges::find(values, *value) != value) continue;
+    std::vector<size_t> ranks;
+    for (size_t rank = 0; rank < values.size(); ++rank) {
+      if (values[rank] == *value) ranks.push_back(rank);
+    }
+    groups.push_back(concat(*value, ranks.size() == 1 ? " on rank " : " on ranks ", join(ranks)));
+  }
+  if (groups.size() == 1) return std::nullopt;
+  return join(groups, "; ");
+}
+
+}  // namespace
+
+void require_agreement(world::Rendezvous& rendezvous, const kernels::KernelSpec& spec) {
+  const auto fields = shared_fields(spec);
+  std::string mine;
+  for (const auto& field : fields) mine += field.second + ' ';
+
+  std::vector<std::vector<std::string>> values(fields.size());
+  for (const std::string& theirs : rendezvous.all_gather(mine, "its layer's geometry")) {
+    std::istringstream words(theirs);
+    for (auto& by_rank : values) words >> by_rank.emplace_back();
+  }
+  std::vector<std::string> differences;
+  for (size_t field = 0; field < fields.size(); ++field) {
+    if (const auto difference = describe_difference(values[field])) {
+      differences.push_back(concat(fields[field].first, " is ", *difference, "."));
+    }
+  }
+  if (!differences.empty()) {
+    refuse("The ranks disagree: ", join(differences, " "),
+           " Build the same layers, in the same order, on every rank.");
+  }
+}
+
+}  // namespace layer
+}  // namespace moe_ep

@@ -1,0 +1,240 @@
+#include <algorithm>
+#include <atomic>
+#include <cerrno>
+#include <exception>
+#include <stdexcept>
+#include <utility>
+
+#include "core/cuda_device.h"
+#include "core/inputs.h"
+#include "core/text.h"
+#include "layer/config.h"
+#include "layer/packed_experts.h"
+#include "layer/workspace.h"
+#include "moe_ep/layer.h"
+
+namespace moe_ep {
+namespace {
+
+constexpr const char* kConstruction = "MegaLayer";
+
+// The deadline once the launch gate has found a rank missing: the waiting is over, and the kernel
+// only has to record who is silent. It is long enough for the ranks that did come to launch.
+constexpr double kGateFailedTimeoutSeconds = 0.1;
+
+constexpr int kMaxCpuWorkers = 256;
+
+// On a GPU, ranks that took more than their share could not all run at once.
+int choose_workers(Device device, std::optional<int> max_sms, int share) {
+  if (!max_sms) return share;
+  return std::min(*max_sms, device.type == DeviceType::kCuda ? share : kMaxCpuWorkers);
+}
+
+void refuse_capture(const char* function, Device device, Stream stream) {
+  if (gpu::is_capturing(device, stream)) {
+    refuse(function, " allocates or waits, but its stream is being captured in a CUDA graph. ",
+           "Call it outside the capture.");
+  }
+}
+
+const char* what_was_missed(protocol::Awaited awaited) {
+  switch (awaited) {
+    case protocol::Awaited::kRouting:
+      return "did not send its routing, which begins a call";
+    case protocol::Awaited::kRows:
+      return "sent its routing, but not its tokens";
+    case protocol::Awaited::kResults:
+      return "did not return its experts' results";
+    case protocol::Awaited::kLocalWork:
+      break;
+  }
+  return "did not finish its own work";
+}
+
+}  // namespace
+
+struct MegaLayer::State {
+  State(const Bootstrap& bootstrap, const FleetParams& fleet, const WeightPack& weights,
+        const MegaConfig& options)
+      : config(options),
+        spec(layer::resolve(bootstrap, fleet, weights, options)),
+        limits{fleet, options.top_k, spec.device} {
+    const gpu::DeviceGuard guard(spec.device);
+    refuse_capture("Building a layer", spec.device, bootstrap.stream);
+    load_kernel(gpu::processor_count(spec.device));  // First, to refuse a GPU that has none.
+    experts = layer::pack_experts(spec, weights, bootstrap.stream);
+    bad_id = world::allocate_mapped_host(spec.device, sizeof(protocol::BadId));
+    peak_bytes = experts.bytes + experts.scratch_bytes;
+  }
+
+  State(const State&) = delete;
+  State& operator=(const State&) = delete;
+
+  // Once this rank's calls have ended no peer writes to it, so there is no barrier here.
+  ~State() {
+    if (!workspace) return;
+    try {
+      const gpu::DeviceGuard guard(spec.device);
+      workspace->wait();
+    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): a lost GPU runs nothing.
+    }
+  }
+
+  void load_kernel(int worker_share) {
+    spec.workers = choose_workers(spec.device, config.max_sms, worker_share);
+    kernel = kernels::make_kernel(spec);
+  }
+
+  // Changes nothing that `connected` sees: a peer may still fail after this returns.
+  layer::Workspace::Acquired join(world::Rendezvous& rendezvous) {
+    if (rendezvous.rank() != spec.rank || rendezvous.world_size() != spec.geometry.world_size) {
+      refuse("connect was given rank ", rendezvous.rank(), " of ", rendezvous.world_size(),
+             ", but the layer was prepared as rank ", spec.rank, " of ", spec.geometry.world_size,
+             ". Pass the same rank and world_size to both.");
+    }
+    const gpu::DeviceGuard guard(spec.device);
+    refuse_capture("Connecting a layer", spec.device, rendezvous.bootstrap().stream);
+    layer::require_agreement(rendezvous, spec);
+    layer::Workspace::Acquired acquired = layer::Workspace::acquire(rendezvous, spec);
+    load_kernel(acquired.workspace->worker_share());
+    return acquired;
+  }
+
+  void adopt(const layer::Workspace::Acquired& acquired, const Bootstrap& bootstrap) {
+    workspace = acquired.workspace;
+    if (!acquired.reused) peak_bytes = std::max(peak_bytes, experts.bytes + workspace->bytes());
+    if (spec.device.type == DeviceType::kCuda && bootstrap.world_size > 1) gate = bootstrap.threads;
+  }
+
+  void throw_if_failed(const char* function) const {
+    const protocol::Failure* failure = workspace->failure();
+    if (failure == nullptr) return;
+    throw TransportError(
+        function, ETIMEDOUT,
+        concat("rank ", failure->peer, " ", what_was_missed(failure->awaited), ". Rank ",
+               failure->reporter, " stopped waiting (expected epoch ", failure->expected_epoch,
+               ", saw ", failure->observed_epoch, "; timeout_s is ", config.timeout_s,
+               " here). Make sure that every rank is alive and makes the same calls, or raise "
+               "timeout_s; then rebuild the layer on every rank."),
+        kTimeout);
+  }
+
+  [[nodiscard]] protocol::BadId* bad_id_record() const {
+    return reinterpret_cast<protocol::BadId*>(bad_id.get());
+  }
+
+  MegaConfig config;
+  kernels::KernelSpec spec;
+  InputLimits limits;
+  std::unique_ptr<kernels::Kernel> kernel;
+  layer::PackedExperts experts;
+  world::Buffer bad_id;
+  size_t peak_bytes = 0;
+  std::shared_ptr<layer::Workspace> workspace;  ///< Null until connected.
+  std::shared_ptr<ThreadGroup> gate;            ///< Null unless the ranks are threads on GPUs.
+};
+
+MegaLayer::MegaLayer(const Bootstrap& bootstrap, const FleetParams& fleet,
+                     const WeightPack& weights, const MegaConfig& config) {
+  layer::Workspace::Acquired acquired;
+  world::Rendezvous::run(bootstrap, kConstruction, [&](world::Rendezvous& rendezvous) {
+    state_ = std::make_unique<State>(bootstrap, fleet, weights, config);
+    acquired = state_->join(rendezvous);
+  });
+  state_->adopt(acquired, bootstrap);
+}
+
+MegaLayer MegaLayer::prepare(const Bootstrap& bootstrap, const FleetParams& fleet,
+                             const WeightPack& weights, const MegaConfig& config) {
+  return MegaLayer(std::make_unique<State>(bootstrap, fleet, weights, config));
+}
+
+void MegaLayer::connect(const Bootstrap& bootstrap) {
+  State& self = state("connect");
+  if (self.workspace) refuse("connect was called on a layer that is connected. Call it once.");
+  layer::Workspace::Acquired acquired;
+  world::Rendezvous::run(bootstrap, kConstruction,
+                         [&](world::Rendezvous& rendezvous) { acquired = self.join(rendezvous); });
+  self.adopt(acquired, bootstrap);
+}
+
+void MegaLayer::abandon(const Bootstrap& bootstrap, std::string_view reason) noexcept {
+  try {
+    world::Rendezvous::run(bootstrap, kConstruction,
+                           [&](world::Rendezvous&) { throw ConfigError(std::string(reason)); });
+  } catch (...) {  // NOLINT(bugprone-empty-catch): the caller already holds the error that matters.
+  }
+}
+
+MegaLayer::MegaLayer(std::unique_ptr<State> state) : state_(std::move(state)) {}
+MegaLayer::MegaLayer(MegaLayer&&) noexcept = default;
+MegaLayer& MegaLayer::operator=(MegaLayer&&) noexcept = default;
+MegaLayer::~MegaLayer() = default;
+
+MegaLayer::State& MegaLayer::state(const char* function) const {
+  if (!state_) refuse(function, " was called on a destroyed layer. Build a new one.");
+  return *state_;
+}
+
+void MegaLayer::forward(const TensorView& hidden_states, const TensorView& topk_ids,
+                        const TensorView& topk_weights, const TensorView& output, Stream stream) {
+  const State& self = state("forward");
+  if (!self.workspace) refuse("forward was called on a layer that is only prepared. Call connect.");
+  self.throw_if_failed("forward");
+  const int num_tokens =
+      validate_inputs(self.limits, hidden_states, topk_ids, topk_weights, output);
+
+  const gpu::DeviceGuard guard(self.spec.device);
+  const auto pass_gate = [&](double seconds) {
+    return !self.gate || self.gate->pass_launch_gate(self.spec.rank, stream, seconds);
+  };
+  const double timeout_s =
+      pass_gate(self.config.timeout_s) ? self.config.timeout_s : kGateFailedTimeoutSeconds;
+  const kernels::Batch batch{
+      .num_tokens = num_tokens,
+      .x = hidden_states.data,
+      .topk_ids = topk_ids.data,
+      .ids_are_int64 = topk_ids.dtype == DType::kInt64,
+      .topk_weights = static_cast<const float*>(topk_weights.data),
+      .y = output.data,
+      .bad_id = self.bad_id_record(),
+      .timeout_ns = static_cast<uint64_t>(timeout_s * 1e9),
+  };
+  self.workspace->launch(*self.kernel, self.experts.memory.get(), batch, stream);
+  pass_gate(timeout_s);  // If a rank is missing here, the kernel's own deadline reports it.
+}
+
+void MegaLayer::check(Stream stream) {
+  const State& self = state("check");
+  if (!self.workspace) return;
+  const gpu::DeviceGuard guard(self.spec.device);
+  refuse_capture("check", self.spec.device, stream);
+  self.workspace->wait();
+  gpu::synchronize(self.spec.device, stream);
+  self.throw_if_failed("check");
+  if (const int64_t id = std::atomic_ref(self.bad_id_record()->id).exchange(0); id != 0) {
+    const int num_experts = self.spec.geometry.num_experts;
+    refuse("topk_ids held ", id, ", but num_experts is ", num_experts,
+           ", so that slot was skipped. Use ids from 0 to ", num_experts - 1,
+           ", and -1 for an unused slot.");
+  }
+}
+
+LayerInfo MegaLayer::describe() const {
+  const State& self = state("describe");
+  const kernels::WorkspaceSize workspace = kernels::workspace_size(self.spec.geometry);
+  return {.kernel = self.kernel->name(),
+          .device = self.spec.device,
+          .weight_format = self.spec.weight_format,
+          .activation_format = self.spec.geometry.activation_format,
+          .workers = self.spec.workers,
+          .packed_weight_bytes = self.experts.bytes,
+          .workspace_bytes = workspace.shared + workspace.local,
+          .peak_build_bytes = self.peak_bytes};
+}
+
+bool MegaLayer::connected() const { return state_ && state_->workspace; }
+
+void MegaLayer::destroy() { state_.reset(); }
+
+}  // namespace moe_ep

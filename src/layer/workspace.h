@@ -1,0 +1,55 @@
+// The buffers that calls go through. On each rank, like layers share one.
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <mutex>
+#include <string>
+
+#include "kernels/kernel.h"
+#include "layer/call_order.h"
+#include "world/symmetric_memory.h"
+
+namespace moe_ep::layer {
+
+/// The spec's device must be current in every call.
+class Workspace {
+ public:
+  struct Acquired {
+    std::shared_ptr<Workspace> workspace;
+    bool reused = false;
+  };
+
+  /// Collective. Reuses the workspace of this group, device and geometry if every rank still holds
+  /// it and no wait on it has failed. Otherwise every rank allocates a new one.
+  [[nodiscard]] static Acquired acquire(world::Rendezvous& rendezvous,
+                                        const kernels::KernelSpec& spec);
+
+  /// Collective. `id` is the same on every rank, and unique.
+  Workspace(world::Rendezvous& rendezvous, const kernels::KernelSpec& spec, std::string id);
+
+  /// Runs or queues one call, after the last eager one. Order in a graph is up to its owner.
+  void launch(const kernels::Kernel& kernel, const std::byte* packed_weights,
+              const kernels::Batch& batch, Stream stream);
+
+  /// Waits for the eager calls.
+  void wait() const { order_.wait(); }
+
+  /// The first failed wait, or null.
+  [[nodiscard]] const protocol::Failure* failure() const;
+
+  [[nodiscard]] size_t bytes() const { return size_.shared + size_.local; }
+  [[nodiscard]] int worker_share() const { return shared_.workers(); }
+
+ private:
+  std::string id_;
+  Device device_;
+  kernels::WorkspaceSize size_;
+  world::Buffer local_;
+  world::Buffer failure_;
+  world::SymmetricMemory shared_;
+  CallOrder order_;
+  std::mutex launching_;  ///< Layers that share this workspace may be called from several threads.
+};
+
+}  // namespace moe_ep::layer
