@@ -18,7 +18,8 @@ namespace moe_ep {
 namespace {
 
 // Kernels index routes, and the padding of their last blocks, with 32-bit integers.
-constexpr int64_t kMaxRoutes = (int64_t{1} << 31) - (int64_t{1} << 20);
+static_assert(int64_t{protocol::kMaxRanks} * protocol::kMaxTokensPerRank * protocol::kMaxTopK <=
+              (int64_t{1} << 31) - (int64_t{1} << 20));
 
 // Over 11 days, and far from overflow as nanoseconds.
 constexpr int64_t kMaxTimeoutSeconds = 1'000'000;
@@ -56,11 +57,6 @@ void validate_config(const FleetParams& fleet, const MegaConfig& config, int wor
   if (fleet.num_experts % world_size != 0) {
     refuse("num_experts is ", fleet.num_experts, ", which world_size ", world_size,
            " does not divide. Choose a number of ranks that divides it.");
-  }
-  if (const int64_t routes = world_size * fleet.max_tokens_per_rank * config.top_k;
-      routes > kMaxRoutes) {
-    refuse("world_size * max_tokens_per_rank * top_k is ", routes, ", but the limit is ",
-           kMaxRoutes, ". Lower max_tokens_per_rank.");
   }
   if (config.clamp && (std::isnan(*config.clamp) || *config.clamp <= 0)) {
     refuse("clamp is ", *config.clamp, ". Set it above 0, or leave it unset for no clamp.");

@@ -95,6 +95,8 @@ struct MegaLayer::State {
     const gpu::DeviceGuard guard(spec.device);
     refuse_capture("Connecting a layer", spec.device, rendezvous.bootstrap().stream);
     layer::require_agreement(rendezvous, spec);
+    // Building a new layer is how ranks recover from a missed call.
+    if (const auto& threads = rendezvous.bootstrap().threads) threads->reset_launch_gate(spec.rank);
     layer::Workspace::Acquired acquired = layer::Workspace::acquire(rendezvous, spec);
     load_kernel(acquired.workspace->worker_share());
     return acquired;

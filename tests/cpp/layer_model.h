@@ -1,0 +1,245 @@
+// A small random MoE layer, batches for it, and its float64 reference.
+#pragma once
+
+#include <cmath>
+#include <ostream>
+#include <random>
+
+#include "formats/numbers.h"
+#include "tensors.h"
+
+namespace moe_ep::test {
+
+/// One rank's inputs, on the host.
+struct Tokens {
+  int64_t count = 0;
+  std::vector<uint16_t> x;
+  std::vector<int64_t> ids;
+  std::vector<float> weights;
+};
+
+/// All experts of a layer, on the host. Options may be changed before the first `build`.
+class Model {
+ public:
+  FleetParams fleet;
+  MegaConfig config;
+
+  Model(WeightFormat format, const FleetParams& sizes, const MegaConfig& options, unsigned seed = 1)
+      : fleet(sizes), config(options), format_(format) {
+    const int64_t hidden = fleet.token_hidden_size;
+    const int64_t width = config.intermediate_size;
+    std::mt19937 random(seed);
+    const Tensor w13 = random_matrices({fleet.num_experts, 2 * width, hidden}, random);
+    const Tensor w2 = random_matrices({fleet.num_experts, hidden, width}, random);
+    plain_ = quantize({w13.view(), w2.view()}, WeightFormat::kBf16);
+    stored_ = quantize(plain_.pack, format, config.w13_order);
+    exact_ = dequantize(stored_.pack, config.w13_order);
+  }
+
+  /// This rank's experts: in the model's format, or the bf16 values that those were made from.
+  [[nodiscard]] OwnedWeightPack share(const Bootstrap& rank, Device device,
+                                      bool unquantised = false) const {
+    OwnedWeightPack local;
+    for (const Tensor& all : (unquantised ? plain_ : stored_).tensors) {
+      Shape shape = shape_of(all.view());
+      shape[0] /= rank.world_size;
+      local.tensors.push_back(upload(slice_one(all.view(), rank.rank * shape[0]).data,
+                                     all.view().dtype, shape, device, rank.stream));
+    }
+    local.pack = {local.tensors[0].view(), local.tensors[1].view()};
+    if (local.tensors.size() == 4) {
+      local.pack.w13_scale = local.tensors[2].view();
+      local.pack.w2_scale = local.tensors[3].view();
+    }
+    return local;
+  }
+
+  [[nodiscard]] MegaLayer build(const Bootstrap& rank, Device device) const {
+    return {rank, fleet, share(rank, device).pack, config};
+  }
+
+  /// Random routing, with repeated ids and unused slots.
+  [[nodiscard]] Tokens tokens(int64_t count, unsigned seed) const {
+    std::mt19937 random(seed);
+    std::normal_distribution<float> normal;
+    Tokens batch{.count = count};
+    for (int64_t i = 0; i < count * fleet.token_hidden_size; ++i) {
+      batch.x.push_back(formats::to_bf16(normal(random)));
+    }
+    for (int64_t i = 0; i < count * config.top_k; ++i) {
+      batch.ids.push_back(
+          std::uniform_int_distribution<int64_t>(-1, fleet.num_experts - 1)(random));
+      batch.weights.push_back(std::uniform_real_distribution<float>(0.1F, 1.0F)(random));
+    }
+    return batch;
+  }
+
+  /// Whether `y` is within the promised error of the reference, overall and for each token.
+  [[nodiscard]] testing::AssertionResult matches(const Tokens& batch,
+                                                 const std::vector<uint16_t>& y) const {
+    const double bound = format_ == WeightFormat::kBf16 ? 1e-2 : 7e-2;
+    double total_error = 0;
+    double total_norm = 0;
+    for (int64_t token = 0; token < batch.count; ++token) {
+      const std::vector<double> expected = reference(batch, token);
+      double error = 0;
+      double norm = 0;
+      for (size_t h = 0; h < expected.size(); ++h) {
+        error += std::pow(formats::from_bf16(y[(token * expected.size()) + h]) - expected[h], 2);
+        norm += std::pow(expected[h], 2);
+      }
+      if (std::isnan(error) || error > 4 * bound * bound * norm) {
+        return testing::AssertionFailure() << "token " << token << " of " << batch.count
+                                           << " has relative error " << std::sqrt(error / norm);
+      }
+      total_error += error;
+      total_norm += norm;
+    }
+    if (total_error <= bound * bound * total_norm) return testing::AssertionSuccess();
+    return testing::AssertionFailure() << "relative error " << std::sqrt(total_error / total_norm);
+  }
+
+ private:
+  // Magnitudes vary from tile to tile, so that taking a neighbour's scale shows in the result.
+  static Tensor random_matrices(const Shape& shape, std::mt19937& random) {
+    Tensor tensor(DType::kFloat32, kHost, shape);
+    auto* value = static_cast<float*>(tensor.view().data);
+    std::normal_distribution<float> normal(0, 1 / std::sqrt(static_cast<float>(shape[2])));
+    for (int64_t row = 0; row < shape[0] * shape[1]; ++row) {
+      for (int64_t column = 0; column < shape[2]; ++column) {
+        const auto step = static_cast<float>(((row / 128) + (column / 128)) % 3);
+        *value++ = normal(random) * (0.6F + (0.3F * step));
+      }
+    }
+    return tensor;
+  }
+
+  [[nodiscard]] std::vector<double> reference(const Tokens& batch, int64_t token) const {
+    const int64_t hidden = fleet.token_hidden_size;
+    const int64_t width = config.intermediate_size;
+    const double clamp = config.clamp.value_or(INFINITY);
+    const auto dot = [](const TensorView& matrices, int64_t row, const std::vector<double>& with) {
+      const float* weights = static_cast<const float*>(matrices.data) + (row * with.size());
+      double sum = 0;
+      for (size_t i = 0; i < with.size(); ++i) sum += weights[i] * with[i];
+      return sum;
+    };
+    std::vector<double> x(hidden);
+    for (int64_t h = 0; h < hidden; ++h) x[h] = formats::from_bf16(batch.x[(token * hidden) + h]);
+
+    std::vector<double> y(hidden);
+    std::vector<double> activation(width);
+    for (int64_t slot = token * config.top_k; slot < (token + 1) * config.top_k; ++slot) {
+      const int64_t expert = batch.ids[slot];
+      if (expert < 0 || expert >= fleet.num_experts) continue;
+      const bool interleaved = config.w13_order == W13Order::kInterleaved;
+      for (int64_t i = 0; i < width; ++i) {
+        const int64_t first = (expert * 2 * width) + (interleaved ? 2 * i : i);
+        double gate = dot(exact_.pack.w13, first, x);
+        double up = dot(exact_.pack.w13, first + (interleaved ? 1 : width), x);
+        if (config.w13_order == W13Order::kUpGate) std::swap(gate, up);
+        gate = std::min(gate, clamp);
+        activation[i] = gate / (1 + std::exp(-gate)) * std::clamp(up, -clamp, clamp);
+      }
+      for (int64_t h = 0; h < hidden; ++h) {
+        y[h] += batch.weights[slot] * dot(exact_.pack.w2, (expert * hidden) + h, activation);
+      }
+    }
+    return y;
+  }
+
+  WeightFormat format_;
+  OwnedWeightPack plain_;
+  OwnedWeightPack stored_;
+  OwnedWeightPack exact_;
+};
+
+/// The tensors of one call, on the layer's device.
+struct Call {
+  Call(const Model& model, const Tokens& batch, Device device, Stream on,
+       DType id_dtype = DType::kInt64)
+      : stream(on),
+        x(upload(batch.x.data(), DType::kBFloat16, {batch.count, model.fleet.token_hidden_size},
+                 device, on)),
+        ids(upload_ids(batch.ids, id_dtype, {batch.count, model.config.top_k}, device, on)),
+        weights(upload(batch.weights.data(), DType::kFloat32, shape_of(ids.view()), device, on)),
+        // Not zeros, which would hide an output that was never written.
+        y(upload(batch.x.data(), DType::kBFloat16, shape_of(x.view()), device, on)) {}
+
+  static Tensor upload_ids(const std::vector<int64_t>& wide, DType dtype, const Shape& shape,
+                           Device device, Stream on) {
+    if (dtype == DType::kInt64) return upload(wide.data(), dtype, shape, device, on);
+    return upload(std::vector<int32_t>(wide.begin(), wide.end()).data(), dtype, shape, device, on);
+  }
+
+  void forward(MegaLayer& layer) const {
+    layer.forward(x.view(), ids.view(), weights.view(), y.view(), stream);
+  }
+
+  [[nodiscard]] std::vector<uint16_t> output() const {
+    return download<uint16_t>(y.view(), stream);
+  }
+
+  Stream stream;
+  Tensor x;
+  Tensor ids;
+  Tensor weights;
+  Tensor y;
+};
+
+/// Makes one call, checks it, and returns its output.
+inline std::vector<uint16_t> run(MegaLayer& layer, const Model& model, const Tokens& batch,
+                                 Stream stream) {
+  const Call call(model, batch, layer.describe().device, stream);
+  call.forward(layer);
+  layer.check(stream);
+  return call.output();
+}
+
+inline testing::AssertionResult computes(MegaLayer& layer, const Model& model, const Tokens& batch,
+                                         Stream stream) {
+  return model.matches(batch, run(layer, model, batch, stream));
+}
+
+struct Setting {
+  Device device;
+  WeightFormat format;
+  int ranks;
+
+  friend std::ostream& operator<<(std::ostream& out, const Setting& setting) {
+    return out << name_of(setting.format) << "_x" << setting.ranks;
+  }
+};
+
+inline auto settings(Device device, std::initializer_list<int> rank_counts) {
+  std::vector<Setting> all;
+  for (const WeightFormat format : {WeightFormat::kBf16, WeightFormat::kFp8Block}) {
+    for (const int ranks : rank_counts) all.push_back({device, format, ranks});
+  }
+  return testing::ValuesIn(all);
+}
+
+class LayerFixture : public testing::TestWithParam<Setting> {
+ protected:
+  // Both widths end in a partial scale block.
+  static constexpr FleetParams kFleet{
+      .num_experts = 8, .max_tokens_per_rank = 16, .token_hidden_size = 160};
+  static constexpr MegaConfig kConfig{.intermediate_size = 160, .top_k = 3};
+
+  void SetUp() override {
+    if (is_missing(device())) GTEST_SKIP() << "no GPU";
+  }
+
+  static Device device() { return GetParam().device; }
+
+  static Model make_model(const MegaConfig& config = kConfig, const FleetParams& fleet = kFleet,
+                          unsigned seed = 1) {
+    return {GetParam().format, fleet, config, seed};
+  }
+
+  static void on_ranks(const std::function<void(const Bootstrap&)>& fn) {
+    run_ranks(fn, GetParam().ranks, device());
+  }
+};
+
+}  // namespace moe_ep::test
