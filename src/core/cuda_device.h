@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstddef>
+#include <memory>
 
 #include "moe_ep/tensor.h"
 
@@ -36,6 +37,13 @@ class DeviceGuard {
 
 /// Waits for `stream` alone.
 void synchronize(Device device, Stream stream);
+
+void synchronize_device(Device device);
+
+/// A non-blocking stream that is the caller's alone while it holds the pointer; null on the CPU.
+/// Streams are never destroyed: PyTorch's allocator goes on using the one that a tensor was made
+/// on.
+[[nodiscard]] std::shared_ptr<void> borrow_stream(Device device);
 
 /// Copies between the host and `device`, or within either, after the work on `stream`, and waits.
 void copy(Device device, void* to, const void* from, size_t bytes, Stream stream);

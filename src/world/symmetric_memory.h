@@ -15,8 +15,8 @@ namespace moe_ep::world {
 /// Destruction is not collective; on a GPU it waits for the whole GPU.
 class SymmetricMemory {
  public:
-  /// Collective. All ranks ask for the same `bytes` on the same type of device. No rank returns
-  /// before the first `zeroed` bytes are zero on all of them.
+  /// Collective. All ranks ask for the same `bytes`, not zero, on the same type of device. No rank
+  /// returns before the first `zeroed` bytes are zero on all of them.
   SymmetricMemory(Rendezvous& rendezvous, const Allocation& request);
 
   /// Every rank's block, as this rank addresses it. The table itself is in host memory.

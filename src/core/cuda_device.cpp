@@ -1,0 +1,169 @@
+#include "core/cuda_device.h"
+
+#include <sched.h>
+
+#include <cstring>
+#include <mutex>
+#include <vector>
+
+#include "core/text.h"
+
+#ifdef MOE_EP_WITH_CUDA
+#include "core/cuda_check.h"
+#endif
+
+namespace moe_ep::gpu {
+namespace {
+
+bool is_cpu(Device device) { return device.type == DeviceType::kCpu; }
+
+int core_count() {
+  cpu_set_t cores;
+  // The call fails only where the machine has more cores than the set can hold.
+  return sched_getaffinity(0, sizeof cores, &cores) == 0 ? CPU_COUNT(&cores) : CPU_SETSIZE;
+}
+
+}  // namespace
+
+#ifdef MOE_EP_WITH_CUDA
+
+void check(cudaError_t status, const char* function) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();  // Or another library's next check would report this error as its own.
+  throw TransportError(function, status, cudaGetErrorString(status), cudaGetErrorName(status));
+}
+
+int device_count() {
+  int count = 0;
+  if (cudaGetDeviceCount(&count) == cudaSuccess) return count;
+  cudaGetLastError();
+  return 0;
+}
+
+void require_device(Device device) {
+  if (is_cpu(device)) return;
+  int count = 0;
+  if (const cudaError_t status = cudaGetDeviceCount(&count); status != cudaSuccess) {
+    cudaGetLastError();
+    refuse("device is ", device, ", but CUDA finds no GPU (", cudaGetErrorString(status),
+           "). Check nvidia-smi and CUDA_VISIBLE_DEVICES, or use the CPU.");
+  }
+  if (device.index < 0 || device.index >= count) {
+    refuse("device is ", device, ", but this process sees ", count,
+           " GPU(s). Use an index from 0 to ", count - 1, ".");
+  }
+}
+
+void set_device(Device device) {
+  if (!is_cpu(device)) MOE_EP_CUDA(cudaSetDevice, device.index);
+}
+
+DeviceGuard::DeviceGuard(Device device) {
+  if (is_cpu(device)) return;
+  int current = 0;
+  MOE_EP_CUDA(cudaGetDevice, &current);
+  if (current == device.index) return;
+  set_device(device);
+  previous_ = current;
+}
+
+DeviceGuard::~DeviceGuard() {
+  if (previous_ >= 0) cudaSetDevice(previous_);
+}
+
+int processor_count(Device device) {
+  if (is_cpu(device)) return core_count();
+  int sms = 0;
+  MOE_EP_CUDA(cudaDeviceGetAttribute, &sms, cudaDevAttrMultiProcessorCount, device.index);
+  return sms;
+}
+
+bool is_capturing(Device device, Stream stream) {
+  if (is_cpu(device)) return false;
+  const DeviceGuard guard(device);
+  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+  MOE_EP_CUDA(cudaStreamIsCapturing, static_cast<cudaStream_t>(stream), &status);
+  return status != cudaStreamCaptureStatusNone;
+}
+
+void synchronize(Device device, Stream stream) {
+  if (is_cpu(device)) return;
+  const DeviceGuard guard(device);
+  MOE_EP_CUDA(cudaStreamSynchronize, static_cast<cudaStream_t>(stream));
+}
+
+void synchronize_device(Device device) {
+  if (is_cpu(device)) return;
+  const DeviceGuard guard(device);
+  check(cudaDeviceSynchronize(), "cudaDeviceSynchronize");
+}
+
+std::shared_ptr<void> borrow_stream(Device device) {
+  if (is_cpu(device)) return nullptr;
+  static std::mutex mutex;
+  static std::vector<std::pair<Device, std::shared_ptr<void>>> pool;
+  const std::scoped_lock lock(mutex);
+  for (const auto& [owner, stream] : pool) {
+    if (owner == device && stream.use_count() == 1) return stream;
+  }
+  const DeviceGuard guard(device);
+  cudaStream_t stream = nullptr;
+  MOE_EP_CUDA(cudaStreamCreateWithFlags, &stream, cudaStreamNonBlocking);
+  return pool.emplace_back(device, std::shared_ptr<void>(stream, [](void* /*kept*/) {})).second;
+}
+
+void copy(Device device, void* to, const void* from, size_t bytes, Stream stream) {
+  if (bytes == 0) return;
+  if (is_cpu(device)) {
+    std::memcpy(to, from, bytes);
+    return;
+  }
+  const DeviceGuard guard(device);
+  MOE_EP_CUDA(cudaMemcpyAsync, to, from, bytes, cudaMemcpyDefault,
+              static_cast<cudaStream_t>(stream));
+  synchronize(device, stream);
+}
+
+#else
+
+int device_count() { return 0; }
+
+void require_device(Device device) {
+  if (is_cpu(device)) return;
+  throw NotBuiltError(concat("device is ", device, ", but moe_ep was built without CUDA. ",
+                             "Rebuild it with nvcc on PATH, or use the CPU."));
+}
+
+void set_device(Device device) { require_device(device); }
+
+DeviceGuard::DeviceGuard(Device device) { require_device(device); }
+
+DeviceGuard::~DeviceGuard() = default;
+
+int processor_count(Device device) {
+  require_device(device);
+  return core_count();
+}
+
+bool is_capturing(Device device, Stream /*stream*/) {
+  require_device(device);
+  return false;
+}
+
+void synchronize(Device device, Stream /*stream*/) { require_device(device); }
+
+void synchronize_device(Device device) { require_device(device); }
+
+std::shared_ptr<void> borrow_stream(Device device) {
+  require_device(device);
+  return nullptr;
+}
+
+void copy(Device device, void* to, const void* from, size_t bytes, Stream /*stream*/) {
+  require_device(device);
+  if (bytes > 0) std::memcpy(to, from, bytes);
+}
+
+#endif
+
+}  // namespace moe_ep::gpu

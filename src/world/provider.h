@@ -1,0 +1,50 @@
+// What differs between memory on the host and on a GPU.
+#pragma once
+
+#include <cstddef>
+#include <string>
+
+#include "world/buffer.h"
+#include "world/posix.h"
+
+namespace moe_ep::world {
+
+struct SharedBlock {
+  Buffer memory;
+  File file;  ///< Lets another process map it.
+};
+
+/// The memory of one device, which is current while this lives. Free memory is checked by callers.
+class Provider {
+ public:
+  Provider() = default;
+  Provider(const Provider&) = delete;
+  Provider& operator=(const Provider&) = delete;
+  virtual ~Provider() = default;
+
+  [[nodiscard]] virtual size_t free_bytes() const = 0;
+  [[nodiscard]] virtual Buffer allocate(const Allocation& request) const = 0;
+  [[nodiscard]] virtual Buffer allocate_mapped_host(size_t bytes) const = 0;
+
+  /// The same in every process of a host, whatever CUDA_VISIBLE_DEVICES says. Holds no spaces.
+  [[nodiscard]] virtual std::string device_id() const = 0;
+
+  /// Lets this device address what another thread allocated on the device `peer_id`.
+  virtual void reach_thread(const std::string& peer_id) const = 0;
+
+  [[nodiscard]] virtual SharedBlock allocate_shared(const Allocation& request) const = 0;
+
+  /// Maps the block of `bytes` that another process made by `allocate_shared` on `peer_id`.
+  [[nodiscard]] virtual Buffer map_shared(const File& file, size_t bytes,
+                                          const std::string& peer_id) const = 0;
+};
+
+/// Throws if `device` cannot be used.
+[[nodiscard]] std::unique_ptr<Provider> make_provider(Device device);
+
+[[nodiscard]] std::unique_ptr<Provider> make_host_provider();
+
+/// In CUDA builds only.
+[[nodiscard]] std::unique_ptr<Provider> make_cuda_provider(Device device);
+
+}  // namespace moe_ep::world

@@ -1,0 +1,185 @@
+#include "world/symmetric_memory.h"
+
+#include <algorithm>
+#include <array>
+#include <climits>
+#include <fstream>
+#include <map>
+#include <mutex>
+
+#include "core/cuda_device.h"
+#include "core/text.h"
+#include "world/file_exchange.h"
+#include "world/provider.h"
+
+namespace moe_ep::world {
+namespace {
+
+/// Where a rank runs, and what it asks for.
+struct Member {
+  size_t bytes = 0;
+  std::string device_id;
+  std::string process_id;
+  std::string boot_id;
+  std::string host_name;
+};
+
+std::vector<Member> gather_members(Rendezvous& rendezvous, const Provider& provider, size_t bytes) {
+  // Process ids repeat across containers, and a forked child inherits the token; the pair is
+  // unique.
+  static const std::string kProcessToken = random_token();
+  std::string boot_id = "unknown";
+  std::ifstream("/proc/sys/kernel/random/boot_id") >> boot_id;
+  std::array<char, HOST_NAME_MAX + 1> host_name{};
+  gethostname(host_name.data(), HOST_NAME_MAX);
+
+  const std::string ours = concat(bytes, " ", provider.device_id(), " ", kProcessToken, getpid(),
+                                  " ", boot_id, " ", host_name.data());
+  std::vector<Member> members;
+  for (const std::string& text : rendezvous.all_gather(ours, "where it runs")) {
+    Member& member = members.emplace_back();
+    std::istringstream(text) >> member.bytes >> member.device_id >> member.process_id >>
+        member.boot_id >> member.host_name;
+  }
+  return members;
+}
+
+/// Compares with rank 0, so that every rank gives the same message.
+void require_agreement(const std::vector<Member>& members) {
+  const Member& first = members.front();
+  for (size_t rank = 1; rank < members.size(); ++rank) {
+    const Member& other = members[rank];
+    // Containers of one host have names of their own, but share the boot id.
+    if (other.host_name != first.host_name && other.boot_id != first.boot_id) {
+      refuse("rank 0 runs on host ", first.host_name, " and rank ", rank, " on host ",
+             other.host_name, ", so they cannot map each other's memory. Form the group from the ",
+             "ranks of one host.");
+    }
+    if ((other.device_id == "cpu") != (first.device_id == "cpu")) {
+      refuse("device is ", first.device_id, " on rank 0, but ", other.device_id, " on rank ", rank,
+             ". Put all ranks on the CPU, or all on GPUs.");
+    }
+    if (other.bytes != first.bytes) {
+      refuse("the shared memory has ", first.bytes, " bytes on rank 0, but ", other.bytes,
+             " on rank ", rank, ". Use the same sizes on every rank.");
+    }
+  }
+}
+
+int worker_share(Device device, const std::vector<Member>& members, const Member& self) {
+  const int processors = gpu::processor_count(device);
+  if (device.type == DeviceType::kCpu) {
+    return std::max(1, processors / static_cast<int>(members.size()));
+  }
+  // Kernels of different processes take turns on a GPU. Those of one process must all fit at once.
+  const auto sharers = static_cast<int>(std::ranges::count_if(members, [&](const Member& other) {
+    return other.process_id == self.process_id && other.device_id == self.device_id;
+  }));
+  if (sharers == 1) return processors;
+  constexpr int kSpareSms = 4;  // For the kernels that a rank runs while its peers already wait.
+  const int usable = processors - kSpareSms;
+  if (sharers > usable) {
+    refuse("world_size puts ", sharers, " ranks on ", device, ", which has SMs for ", usable,
+           ". Use fewer ranks.");
+  }
+  return usable / sharers;
+}
+
+/// While it lives, other threads can take a share in a buffer by naming `token()`.
+class Offer {
+ public:
+  explicit Offer(const Buffer& buffer) {
+    const std::scoped_lock lock(mutex());
+    offers()[token_] = buffer;
+  }
+  Offer(const Offer&) = delete;
+  Offer& operator=(const Offer&) = delete;
+  ~Offer() {
+    const std::scoped_lock lock(mutex());
+    offers().erase(token_);
+  }
+
+  [[nodiscard]] const std::string& token() const { return token_; }
+
+  /// Null if the offer has ended.
+  static Buffer take(const std::string& token) {
+    const std::scoped_lock lock(mutex());
+    const auto found = offers().find(token);
+    return found == offers().end() ? nullptr : found->second.lock();
+  }
+
+ private:
+  static std::mutex& mutex() {
+    static std::mutex instance;
+    return instance;
+  }
+  static std::map<std::string, std::weak_ptr<std::byte>>& offers() {
+    static std::map<std::string, std::weak_ptr<std::byte>> instance;
+    return instance;
+  }
+
+  std::string token_ = random_token();
+};
+
+// Threads use one address for each block. ThreadSanitizer would not connect two mappings of it.
+std::vector<Buffer> join_threads(Rendezvous& rendezvous, const Provider& provider,
+                                 const std::vector<Member>& members, const Allocation& request) {
+  for (const Member& member : members) provider.reach_thread(member.device_id);
+  const Buffer ours = provider.allocate(request);
+  const Offer offer(ours);
+  const std::vector<std::string> tokens = rendezvous.all_gather(offer.token(), "its shared memory");
+  std::vector<Buffer> blocks(tokens.size());
+  rendezvous.wait_for("its shared memory", [&] {
+    std::vector<int> withdrawn;  // By ranks that have failed, and are about to say why.
+    for (int peer = 0; peer < std::ssize(tokens); ++peer) {
+      if (!blocks[peer]) blocks[peer] = Offer::take(tokens[peer]);
+      if (!blocks[peer]) withdrawn.push_back(peer);
+    }
+    return withdrawn;
+  });
+  rendezvous.barrier("that it has everyone's shared memory");  // Only then may the offer end.
+  return blocks;
+}
+
+std::vector<Buffer> join_processes(Rendezvous& rendezvous, const Provider& provider,
+                                   const std::vector<Member>& members, const Allocation& request) {
+  const SharedBlock ours = provider.allocate_shared(request);
+  const std::vector<File> files = exchange_files(rendezvous, ours.file);
+  std::vector<Buffer> blocks(members.size());
+  for (int peer = 0; peer < std::ssize(members); ++peer) {
+    blocks[peer] = peer == rendezvous.rank()
+                       ? ours.memory
+                       : provider.map_shared(files[peer], request.bytes, members[peer].device_id);
+  }
+  return blocks;
+}
+
+}  // namespace
+
+// Each rank zeroes its block before it hands it out, so whoever holds a block holds a zeroed one.
+SymmetricMemory::SymmetricMemory(Rendezvous& rendezvous, const Allocation& request) {
+  require_free_memory(request);
+  const auto provider = make_provider(request.device);
+  const std::vector<Member> members = gather_members(rendezvous, *provider, request.bytes);
+  require_agreement(members);
+  const Member& self = members[rendezvous.rank()];
+  workers_ = worker_share(request.device, members, self);
+
+  const bool on_cpu = request.device.type == DeviceType::kCpu;
+  const auto is_our_thread = [&](const Member& other) {
+    return other.process_id == self.process_id;
+  };
+  if (members.size() == 1) {
+    provider_ = "single";
+    blocks_ = {provider->allocate(request)};
+  } else if (std::ranges::all_of(members, is_our_thread)) {
+    provider_ = on_cpu ? "host_threads" : "cuda_threads";
+    blocks_ = join_threads(rendezvous, *provider, members, request);
+  } else {
+    provider_ = on_cpu ? "host_memfd" : "cuda_vmm";
+    blocks_ = join_processes(rendezvous, *provider, members, request);
+  }
+  for (const Buffer& block : blocks_) peers_.push_back(block.get());
+}
+
+}  // namespace moe_ep::world
