@@ -1,5 +1,8 @@
 """An expert-parallel mixture-of-experts layer that runs in one kernel launch per rank."""
 
+import os
+
+from moe_ep.checkpoint import load_experts
 from moe_ep.config import BootstrapConfig, EpAlgorithm, EpLayout, FleetParams
 from moe_ep.errors import (
     MoEEpArchError,
@@ -9,7 +12,11 @@ from moe_ep.errors import (
     MoEEpRankEvictedError,
     MoEEpTransportError,
 )
+from moe_ep.formats import dequantize, quantize
+from moe_ep.layer import MoEEpLayer
 from moe_ep.modes.config import AutoMegaMoeConfig, MegaConfig
+from moe_ep.modes.mega_layer import MoEEpMegaLayer
+from moe_ep.ranks import run_ranks
 from moe_ep.tensors import MoEEpTensors
 from moe_ep.weights import (
     MoEWeightPack,
@@ -17,3 +24,33 @@ from moe_ep.weights import (
     UnquantizedMoEWeights,
     dummy_moe_weights,
 )
+
+# Ranks that share a GPU wait for each other's kernels, so their streams must not share a hardware
+# queue. CUDA reads this when it starts; its default is 8 queues.
+os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
+
+__all__ = [
+    "AutoMegaMoeConfig",
+    "BootstrapConfig",
+    "EpAlgorithm",
+    "EpLayout",
+    "FleetParams",
+    "MegaConfig",
+    "MoEEpArchError",
+    "MoEEpConfigError",
+    "MoEEpFaultToleranceUnsupportedError",
+    "MoEEpLayer",
+    "MoEEpMegaLayer",
+    "MoEEpNotBuiltError",
+    "MoEEpRankEvictedError",
+    "MoEEpTensors",
+    "MoEEpTransportError",
+    "MoEWeightPack",
+    "PrequantizedMoEWeights",
+    "UnquantizedMoEWeights",
+    "dequantize",
+    "dummy_moe_weights",
+    "load_experts",
+    "quantize",
+    "run_ranks",
+]

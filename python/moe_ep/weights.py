@@ -47,7 +47,9 @@ class MoEWeightPack:
         scaled = self.w13_scale is not None
         if scaled != (self.w2_scale is not None):
             given, missing = ("w13_scale", "w2_scale") if scaled else ("w2_scale", "w13_scale")
-            raise MoEEpConfigError(f"{given} is given, but {missing} is None; pass both or neither.")
+            raise MoEEpConfigError(
+                f"{given} is given, but {missing} is None; pass both or neither."
+            )
         if isinstance(self, UnquantizedMoEWeights if scaled else PrequantizedMoEWeights):
             raise MoEEpConfigError(
                 f"w13_scale and w2_scale are {'given' if scaled else 'None'}, which does not fit "

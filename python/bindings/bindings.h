@@ -1,0 +1,22 @@
+// The parts of the module moe_ep._core.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include <bit>
+#include <cstdint>
+
+#include "moe_ep/tensor.h"
+
+namespace moe_ep::python {
+
+namespace nb = nanobind;
+
+void bind_layer(nb::module_& module);
+void bind_weights(nb::module_& module);
+void bind_world(nb::module_& module);
+
+/// Python holds a stream as an integer.
+inline Stream to_stream(uintptr_t handle) { return std::bit_cast<Stream>(handle); }
+
+}  // namespace moe_ep::python

@@ -1,0 +1,127 @@
+#include "dlpack.h"
+
+#include <algorithm>
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <string>
+
+#include "core/text.h"
+
+namespace moe_ep::python {
+namespace {
+
+/// The start of DLPack's `DLPackExchangeAPI` table, in major version 1.
+struct ExchangeTable {
+  uint32_t major_version;
+  uint32_t minor_version;
+  const void* older_table;
+  std::array<const void*, 3> owning_functions;
+  int (*describe)(void* tensor, nb::dlpack::dltensor* out);
+};
+
+/// The table of the tensor's type, if it has one. torch's `__dlpack__` takes microseconds, and
+/// refuses parameters and tensors on another GPU than the current one; the table does neither.
+const ExchangeTable* exchange_table(nb::handle tensor) {
+  static const nb::handle attribute = PyUnicode_InternFromString("__dlpack_c_exchange_api__");
+  constexpr const char* kCapsuleName = "dlpack_exchange_api";
+  const nb::object capsule = nb::getattr(tensor.type(), attribute, nb::none());
+  if (PyCapsule_IsValid(capsule.ptr(), kCapsuleName) == 0) return nullptr;
+  const auto* table =
+      static_cast<ExchangeTable*>(PyCapsule_GetPointer(capsule.ptr(), kCapsuleName));
+  return table->major_version == 1 && table->describe != nullptr ? table : nullptr;
+}
+
+DType to_dtype(nb::dlpack::dtype given, const char* field) {
+  using Code = nb::dlpack::dtype_code;
+  struct Row {
+    DType dtype;
+    Code code;
+    uint8_t bits;
+    uint16_t lanes = 1;
+  };
+  static constexpr auto kRows = std::to_array<Row>({
+      {DType::kBFloat16, Code::Bfloat, 16},
+      {DType::kFloat32, Code::Float, 32},
+      {DType::kInt32, Code::Int, 32},
+      {DType::kInt64, Code::Int, 64},
+      {DType::kFloat64, Code::Float, 64},
+      {DType::kFloat16, Code::Float, 16},
+      {DType::kFloat8E4M3, Code::Float8_E4M3FN, 8},
+      {DType::kFloat8E5M2, Code::Float8_E5M2, 8},
+      {DType::kFloat8E8M0, Code::Float8_E8M0FNU, 8},
+      {DType::kFloat4E2M1x2, Code::Float4_E2M1FN, 4, 2},
+      {DType::kInt8, Code::Int, 8},
+      {DType::kUInt8, Code::UInt, 8},
+      {DType::kInt16, Code::Int, 16},
+      {DType::kBool, Code::Bool, 8},
+  });
+  for (const Row& row : kRows) {
+    if (given == nb::dlpack::dtype{static_cast<uint8_t>(row.code), row.bits, row.lanes}) {
+      return row.dtype;
+    }
+  }
+  refuse(field, " has a dtype that no layer reads (DLPack code ", int{given.code}, ", ",
+         int{given.bits}, " bits). Tokens are bfloat16, ids int32 or int64, routing weights and ",
+         "scales float32, and expert weights bfloat16, float32 or float8_e4m3fn.");
+}
+
+Device to_device(nb::dlpack::device given, const char* field) {
+  switch (given.device_type) {
+    case nb::device::cpu::value:
+    case nb::device::cuda_host::value:
+      return {};
+    case nb::device::cuda::value:
+    case nb::device::cuda_managed::value:
+      return {.type = DeviceType::kCuda, .index = given.device_id};
+    default:
+      refuse(field, " is on DLPack device type ", given.device_type,
+             ". Move it to the CPU or to a CUDA device.");
+  }
+}
+
+TensorView to_view(const nb::dlpack::dltensor& tensor, const char* field) {
+  if (tensor.ndim > TensorView::kMaxDims) {
+    refuse(field, " has ", tensor.ndim, " dimensions. Tokens and routing have 2, and weights 3.");
+  }
+  TensorView view{.data = static_cast<std::byte*>(tensor.data) + tensor.byte_offset,
+                  .dtype = to_dtype(tensor.dtype, field),
+                  .device = to_device(tensor.device, field),
+                  .ndim = tensor.ndim};
+  std::copy_n(tensor.shape, tensor.ndim, view.shape.begin());
+  std::copy_n(tensor.strides, tensor.ndim, view.strides.begin());
+  if (view.data == nullptr && std::count(tensor.shape, tensor.shape + tensor.ndim, 0) == 0) {
+    refuse(field, " holds no data. Pass a plain tensor, not a meta tensor or a wrapper.");
+  }
+  return view;
+}
+
+}  // namespace
+
+BorrowedTensor borrow_tensor(nb::handle tensor, const char* field) {
+  BorrowedTensor borrowed;
+  nb::dlpack::dltensor description;
+  if (const ExchangeTable* table = exchange_table(tensor)) {
+    if (table->describe(tensor.ptr(), &description) != 0) {
+      const nb::python_error error;
+      const std::string reason = nb::str(error.value()).c_str();
+      refuse(field, " cannot be read (", reason.substr(0, reason.find('\n')),
+             "). Pass a strided tensor on the CPU or a CUDA device.");
+    }
+  } else if (auto& array = borrowed.exported;
+             nb::try_cast(tensor, array, false) && array.is_valid()) {
+    description = {.data = const_cast<void*>(array.data()),
+                   .device = {array.device_type(), array.device_id()},
+                   .ndim = static_cast<int32_t>(array.ndim()),
+                   .dtype = array.dtype(),
+                   .shape = const_cast<int64_t*>(array.shape_ptr()),
+                   .strides = const_cast<int64_t*>(array.stride_ptr())};
+  } else {
+    refuse(field, " is a ", nb::inst_name(tensor).c_str(),
+           ". Pass a torch tensor, or another tensor that DLPack can export.");
+  }
+  borrowed.view = to_view(description, field);
+  return borrowed;
+}
+
+}  // namespace moe_ep::python

@@ -1,0 +1,20 @@
+// Views of Python tensors.
+#pragma once
+
+#include <nanobind/ndarray.h>
+
+#include "bindings.h"
+#include "moe_ep/tensor.h"
+
+namespace moe_ep::python {
+
+/// Valid while the Python tensor lives. Destroy it with the GIL held.
+struct BorrowedTensor {
+  TensorView view;
+  nb::ndarray<nb::ro> exported;  ///< Empty for a tensor that lends its description in place.
+};
+
+/// Copies nothing and touches no stream. Throws ConfigError, naming `field`, for what is no tensor.
+[[nodiscard]] BorrowedTensor borrow_tensor(nb::handle tensor, const char* field);
+
+}  // namespace moe_ep::python

@@ -1,0 +1,110 @@
+// The mega layer. Every call that can wait releases the GIL: the rank that it waits for may be
+// another Python thread.
+#include "moe_ep/layer.h"
+
+#include <nanobind/stl/string_view.h>
+
+#include <cstdint>
+#include <memory>
+#include <mutex>
+#include <string_view>
+#include <utility>
+
+#include "bindings.h"
+#include "records.h"
+
+namespace moe_ep::python {
+namespace {
+
+class Layer {
+ public:
+  Layer(const Bootstrap& bootstrap, nb::handle fleet_params, nb::handle weights,
+        nb::handle kernel_config) {
+    const FleetParams fleet = to_fleet_params(fleet_params);
+    const MegaConfig config = to_mega_config(kernel_config);
+    const BorrowedPack source = borrow_pack(weights);
+    const nb::gil_scoped_release unlocked;
+    layer_ = std::make_unique<MegaLayer>(MegaLayer::prepare(bootstrap, fleet, source.pack, config));
+  }
+  Layer(const Layer&) = delete;
+  Layer& operator=(const Layer&) = delete;
+
+  ~Layer() {
+    const nb::gil_scoped_release unlocked;
+    layer_.reset();
+  }
+
+  void connect(const Bootstrap& bootstrap) {
+    use([&] { layer_->connect(bootstrap); });
+  }
+
+  void forward(nb::handle hidden_states, nb::handle topk_ids, nb::handle topk_weights,
+               nb::handle output, uintptr_t stream) {
+    const BorrowedTensor x = borrow_tensor(hidden_states, "hidden_states");
+    const BorrowedTensor ids = borrow_tensor(topk_ids, "topk_ids");
+    const BorrowedTensor weights = borrow_tensor(topk_weights, "topk_weights");
+    const BorrowedTensor y = borrow_tensor(output, "output");
+    use([&] { layer_->forward(x.view, ids.view, weights.view, y.view, to_stream(stream)); });
+  }
+
+  void check(uintptr_t stream) {
+    use([&] { layer_->check(to_stream(stream)); });
+  }
+
+  void destroy() {
+    use([&] { layer_->destroy(); });
+  }
+
+  nb::dict describe() {
+    LayerInfo info;
+    use([&] { info = layer_->describe(); });
+    nb::dict facts;
+    facts["kernel"] = info.kernel;
+    facts["device"] = name_of(info.device);
+    facts["weight_format"] = name_of(info.weight_format);
+    facts["activation_format"] = name_of(info.activation_format);
+    facts["workers"] = info.workers;
+    facts["packed_weight_bytes"] = info.packed_weight_bytes;
+    facts["workspace_bytes"] = info.workspace_bytes;
+    facts["peak_build_bytes"] = info.peak_build_bytes;
+    return facts;
+  }
+
+ private:
+  /// The core's layer is for one thread at a time, which the GIL no longer ensures here.
+  template <class Call>
+  void use(const Call& call) {
+    const nb::gil_scoped_release unlocked;
+    const std::scoped_lock lock(mutex_);
+    call();
+  }
+
+  std::mutex mutex_;
+  std::unique_ptr<MegaLayer> layer_;
+};
+
+}  // namespace
+
+void bind_layer(nb::module_& module) {
+  nb::class_<Layer>(module, "MegaLayer")
+      .def(nb::init<const Bootstrap&, nb::handle, nb::handle, nb::handle>(), nb::arg("bootstrap"),
+           nb::arg("fleet_params"), nb::arg("weights"), nb::arg("kernel_config"))
+      .def_static("abandon", &MegaLayer::abandon, nb::arg("bootstrap"), nb::arg("reason"),
+                  nb::call_guard<nb::gil_scoped_release>())
+      .def("connect", &Layer::connect, nb::arg("bootstrap"))
+      .def("forward", &Layer::forward, nb::arg().none(), nb::arg().none(), nb::arg().none(),
+           nb::arg(), nb::arg())
+      .def("check", &Layer::check, nb::arg("stream"))
+      .def("describe", &Layer::describe)
+      .def("destroy", &Layer::destroy);
+
+  module.def(
+      "validate_config",
+      [](nb::handle fleet_params, nb::handle kernel_config, nb::handle world_size) {
+        validate_config(to_fleet_params(fleet_params), to_mega_config(kernel_config),
+                        convert<int>(world_size, "world_size", "the number of ranks"));
+      },
+      nb::arg("fleet_params"), nb::arg("kernel_config"), nb::arg("world_size"));
+}
+
+}  // namespace moe_ep::python

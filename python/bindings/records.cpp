@@ -1,0 +1,65 @@
+#include "records.h"
+
+#include <cstdint>
+#include <optional>
+#include <string>
+
+namespace moe_ep::python {
+namespace {
+
+int64_t read_size(nb::handle record, const char* field) {
+  return read_field<int64_t>(record, field, "a positive integer");
+}
+
+std::optional<WeightFormat> read_format(nb::handle record, const char* field) {
+  const nb::object name = nb::getattr(record, field);
+  if (name.is_none()) return std::nullopt;
+  return to_weight_format(name, field);
+}
+
+}  // namespace
+
+WeightFormat to_weight_format(nb::handle name, const char* field) {
+  return parse_weight_format(convert<std::string>(name, field, "a name, such as \"bf16\""));
+}
+
+W13Order to_w13_order(nb::handle name) {
+  return parse_w13_order(convert<std::string>(name, "w13_order", "a name, such as \"gate_up\""));
+}
+
+BorrowedPack borrow_pack(nb::handle weights) {
+  BorrowedPack borrowed;
+  const auto borrow = [&](const char* field) {
+    return borrowed.tensors.emplace_back(borrow_tensor(nb::getattr(weights, field), field)).view;
+  };
+  borrowed.pack.w13 = borrow("w13");
+  borrowed.pack.w2 = borrow("w2");
+  if (!nb::getattr(weights, "w13_scale").is_none()) {
+    borrowed.pack.w13_scale = borrow("w13_scale");
+    borrowed.pack.w2_scale = borrow("w2_scale");
+  }
+  borrowed.pack.format = read_format(weights, "format");
+  return borrowed;
+}
+
+FleetParams to_fleet_params(nb::handle params) {
+  return {.num_experts = read_size(params, "num_experts"),
+          .max_tokens_per_rank = read_size(params, "max_tokens_per_rank"),
+          .token_hidden_size = read_size(params, "token_hidden_size")};
+}
+
+MegaConfig to_mega_config(nb::handle kernel_config) {
+  MegaConfig config;
+  config.intermediate_size = read_size(kernel_config, "intermediate_size");
+  config.top_k = read_size(kernel_config, "top_k");
+  config.weight_format = read_format(kernel_config, "weight_format");
+  config.activation_format = parse_activation_format(
+      read_field<std::string>(kernel_config, "activation_format", "a name, such as \"auto\""));
+  config.clamp = read_field<std::optional<float>>(kernel_config, "clamp", "a number or None");
+  config.w13_order = to_w13_order(nb::getattr(kernel_config, "w13_order"));
+  config.max_sms = read_field<std::optional<int>>(kernel_config, "max_sms", "a count or None");
+  config.timeout_s = read_field<double>(kernel_config, "timeout_s", "a number of seconds");
+  return config;
+}
+
+}  // namespace moe_ep::python

@@ -1,0 +1,101 @@
+// Stores, bootstraps and thread ranks.
+#include "moe_ep/world.h"
+
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/vector.h>
+
+#include <bit>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "bindings.h"
+#include "records.h"
+
+namespace moe_ep::python {
+namespace {
+
+/// Calls `set` and `get` of a Python object. The core uses it, and drops it, without the GIL.
+class CallbackStore final : public Store {
+ public:
+  explicit CallbackStore(nb::object callbacks) : callbacks_(callbacks.release()) {}
+  CallbackStore(const CallbackStore&) = delete;
+  CallbackStore& operator=(const CallbackStore&) = delete;
+
+  ~CallbackStore() override {
+    if (!nb::is_alive()) return;
+    const nb::gil_scoped_acquire locked;
+    callbacks_.dec_ref();
+  }
+
+  void set(const std::string& key, const std::string& value) override {
+    const nb::gil_scoped_acquire locked;
+    callbacks_.attr("set")(key, nb::bytes(value.data(), value.size()));
+  }
+
+  std::optional<std::string> get(const std::string& key) override {
+    const nb::gil_scoped_acquire locked;
+    const nb::object value = callbacks_.attr("get")(key);
+    if (value.is_none()) return std::nullopt;
+    const auto bytes = nb::cast<nb::bytes>(value);
+    return std::string(bytes.c_str(), bytes.size());
+  }
+
+ private:
+  nb::handle callbacks_;
+};
+
+Bootstrap through_store(nb::object callbacks, std::string group) {
+  return {.store = std::make_shared<CallbackStore>(std::move(callbacks)),
+          .group = std::move(group)};
+}
+
+/// The meeting place of `base`, for the rank that a BootstrapConfig describes.
+Bootstrap for_rank(const Bootstrap& base, nb::handle config, uintptr_t stream, double timeout_s) {
+  Bootstrap bootstrap = base;
+  bootstrap.world_size = read_field<int>(config, "world_size", "the number of ranks");
+  bootstrap.rank = read_field<int>(config, "rank", "this rank's number");
+  bootstrap.device = read_field<std::optional<int>>(config, "device", "a GPU's index or None");
+  bootstrap.stream = to_stream(stream);
+  bootstrap.timeout_s = timeout_s;
+  return bootstrap;
+}
+
+std::vector<Bootstrap> create_thread_ranks(const std::vector<std::optional<int>>& gpus) {
+  std::vector<Device> devices;
+  devices.reserve(gpus.size());
+  for (const auto& gpu : gpus) devices.push_back(gpu ? Device{DeviceType::kCuda, *gpu} : Device{});
+  return ThreadGroup::create(devices);
+}
+
+ThreadGroup& threads_of(const Bootstrap& bootstrap) {
+  if (!bootstrap.threads) refuse("This rank is not a thread. Use run_ranks to start thread ranks.");
+  return *bootstrap.threads;
+}
+
+}  // namespace
+
+void bind_world(nb::module_& module) {
+  using Unlocked = nb::call_guard<nb::gil_scoped_release>;
+  module.attr("PEER_FAILED") = kPeerFailed;
+  nb::class_<Bootstrap>(module, "Bootstrap")
+      .def(nb::init<>())
+      .def_static("through_store", &through_store, nb::arg("callbacks"), nb::arg("group"))
+      .def_static("for_threads", &create_thread_ranks, nb::arg("gpus"), Unlocked())
+      .def("for_rank", &for_rank, nb::arg("config"), nb::arg("stream"), nb::arg("timeout_s"))
+      .def_ro("world_size", &Bootstrap::world_size)
+      .def_ro("rank", &Bootstrap::rank)
+      .def_prop_ro("stream",
+                   [](const Bootstrap& self) { return std::bit_cast<uintptr_t>(self.stream); })
+      .def(
+          "enter", [](const Bootstrap& self) { threads_of(self).enter(self.rank); }, Unlocked())
+      .def(
+          "leave",
+          [](const Bootstrap& self, bool failed) { threads_of(self).leave(self.rank, failed); },
+          nb::arg("failed"), Unlocked());
+}
+
+}  // namespace moe_ep::python

@@ -1,0 +1,38 @@
+"""What the package takes from torch, which is optional."""
+
+from __future__ import annotations
+
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any
+
+from moe_ep.errors import MoEEpNotBuiltError
+
+__all__ = ["HAVE_TORCH", "Module", "current_stream", "require_torch", "torch"]
+
+HAVE_TORCH = find_spec("torch") is not None
+
+if TYPE_CHECKING or HAVE_TORCH:
+    import torch
+    from torch.nn import Module
+else:
+    torch = None
+
+    class Module:
+        """Makes a layer callable where there is no `torch.nn.Module`."""
+
+        def __call__(self, *args: Any, **kwargs: Any) -> Any:
+            return self.forward(*args, **kwargs)
+
+
+def require_torch(user: str) -> None:
+    """Refuses the work of `user` where torch is missing."""
+    if not HAVE_TORCH:
+        raise MoEEpNotBuiltError(f"{user} needs torch, which is missing; run `pip install torch`.")
+
+
+def current_stream(gpu: int | None) -> int:
+    """torch's current `cudaStream_t` on that GPU; 0 on the CPU and without torch."""
+    if gpu is None or not HAVE_TORCH:
+        return 0
+    # torch.cuda.current_stream() builds a Stream object, which takes microseconds.
+    return torch._C._cuda_getCurrentRawStream(gpu)

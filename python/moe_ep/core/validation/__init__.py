@@ -1,0 +1,1 @@
+"""Checks made before the core is called."""

@@ -1,0 +1,71 @@
+"""Refuses what the records can express and the core does not compute. The core checks the rest."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from moe_ep import _core
+from moe_ep.config import FleetParams
+from moe_ep.errors import MoEEpConfigError
+from moe_ep.modes.config import AutoMegaMoeConfig, MegaConfig
+from moe_ep.tensors import MoEEpTensors
+from moe_ep.weights import MoEWeightPack
+
+KERNEL_NAMES = ("auto",)
+
+
+def require_type(name: str, value: object, wanted: type) -> None:
+    """Refuses a `value` that is no `wanted`."""
+    if not isinstance(value, wanted):
+        raise TypeError(f"{name} is a {type(value).__name__}; pass a {wanted.__name__}.")
+
+
+def _require_values(record: object, **available: Any) -> None:
+    for name, wanted in available.items():
+        value = getattr(record, name)
+        if value is wanted or (isinstance(value, int | str) and value == wanted):
+            continue
+        shown = repr(value) if isinstance(value, int | float | str | None) else "given"
+        raise MoEEpConfigError(
+            f"{type(record).__name__}.{name} is {shown}, which is not available; "
+            f"the choices are: {wanted!r}."
+        )
+
+
+def _validate_backend(backend: MegaConfig) -> None:
+    """Refuses the options of the mega path that no kernel has."""
+    require_type("backend", backend, MegaConfig)
+    _require_values(backend, quantize_input=True, preprocess_weights=True, transformed_weights=None)
+    kernel = backend.megakernel
+    if (name := getattr(kernel, "kernel_name", "auto")) not in KERNEL_NAMES:
+        raise KeyError(f"kernel_name is {name!r}; the choices are: {', '.join(KERNEL_NAMES)}.")
+    require_type("megakernel", kernel, AutoMegaMoeConfig)
+    _require_values(kernel, activation="swiglu", apply_weight_on_input=False, spare_slots=0)
+
+
+def validate_mega_config(fleet_params: FleetParams, backend: MegaConfig, world_size: int) -> None:
+    """Refuses sizes and options as a layer would, for callers that have not loaded weights yet."""
+    require_type("fleet_params", fleet_params, FleetParams)
+    _validate_backend(backend)
+    _core.validate_config(fleet_params, backend.megakernel, world_size)
+
+
+def validate_pack(weights: MoEWeightPack) -> None:
+    """Refuses the parts of a pack that no format has."""
+    require_type("weights", weights, MoEWeightPack)
+    _require_values(
+        weights, w13_bias=None, w2_bias=None, w13_global_scale=None, w2_global_scale=None
+    )
+
+
+def validate_inputs(t: MoEEpTensors) -> None:
+    """Refuses the inputs that the fused kernel would not read."""
+    if (
+        isinstance(t, MoEEpTensors)
+        and t.scales is t.fc1_alpha is t.fc2_alpha is t.fc1_norm_const is None
+        and t.recv_count is t.num_tokens_per_expert is None
+    ):
+        return
+    require_type("t", t, MoEEpTensors)
+    _require_values(t, scales=None, fc1_alpha=None, fc2_alpha=None, fc1_norm_const=None)
+    _require_values(t, recv_count=None, num_tokens_per_expert=None)

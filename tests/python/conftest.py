@@ -1,0 +1,35 @@
+"""Fixtures for every Python test. Tests marked `gpu` are skipped where there is none."""
+
+import pytest
+import torch
+from hypothesis import settings
+
+from moe_ep import _core
+
+pytest.register_assert_rewrite("layer_problem")
+
+settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
+settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "gpu: needs a CUDA device")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") is None:
+        return
+    if not torch.cuda.is_available():
+        pytest.skip("no GPU")
+    if not _core.WITH_CUDA:
+        pytest.skip("moe_ep was built without CUDA")
+
+
+@pytest.fixture(scope="session", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(scope="session", params=["bf16", "fp8_block"])
+def weight_format(request):
+    return request.param

@@ -1,0 +1,113 @@
+"""One rank of test_processes.py. Usage: process_rank.py DEVICE SCENARIO..."""
+
+import os
+import sys
+import time
+
+import torch
+import torch.distributed as dist
+from layer_problem import Problem, same_bits
+
+from moe_ep import BootstrapConfig, MoEEpConfigError, MoEEpTransportError
+from moe_ep.core.launcher import detect_launcher
+
+DEVICE = sys.argv[1]
+LAUNCHER = detect_launcher()
+RANK, RANKS = LAUNCHER.rank, LAUNCHER.world_size
+WORLD = BootstrapConfig(RANKS, RANK)
+
+
+def make_problem(weight_format="bf16", **sizes):
+    timeout_s = 120.0 if DEVICE == "cpu" else 10.0
+    return Problem(DEVICE, weight_format, RANKS, options={"timeout_s": timeout_s}, **sizes)
+
+
+def exercise(problem, layer, rank=RANK):
+    batches = [problem.batches(counts)[rank] for counts in ([16, 0, 5, 1], [0] * 4, [3, 16, 9, 16])]
+    outputs = [layer(t) for t in batches]
+    layer.check()
+    problem.assert_accurate(batches, outputs)
+    assert same_bits(outputs[2], problem.layer()(batches[2]))
+
+
+def error_of(call):
+    try:
+        call()
+    except (MoEEpConfigError, MoEEpTransportError) as error:
+        return str(error)
+    raise AssertionError("nothing was raised")
+
+
+def environment():
+    for weight_format in ("bf16", "fp8_block"):
+        problem = make_problem(weight_format)
+        exercise(problem, problem.layer(WORLD))
+    assert not dist.is_initialized()
+
+
+def default_group():
+    problem = make_problem()
+    early = problem.layer(BootstrapConfig(RANKS, RANK, auto_bootstrap=False))
+    dist.init_process_group("gloo")
+    exercise(problem, early)
+    exercise(problem, problem.layer(WORLD))
+    assert "default process group" in error_of(lambda: problem.layer(BootstrapConfig(8, RANK)))
+
+
+def sub_groups():
+    groups = [dist.new_group([0, 2]), dist.new_group([1, 3])]
+    problem, rank = make_problem(seed=RANK % 2), RANK // 2
+    bootstrap = BootstrapConfig(2, rank, process_group=groups[RANK % 2])
+    exercise(problem, problem.layer(bootstrap), rank)
+    foreign = BootstrapConfig(2, rank, process_group=groups[1 - RANK % 2])
+    assert "process_group" in error_of(lambda: problem.layer(foreign))
+
+
+def given_store():
+    client = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
+    problem, rank = make_problem(), RANKS - 1 - RANK
+    bootstrap = BootstrapConfig(RANKS, rank, tcp_store=dist.PrefixStore("reversed", client))
+    exercise(problem, problem.layer(bootstrap), rank)
+
+
+def disagreement():
+    assert "top_k" in error_of(lambda: make_problem(top_k=2 + RANK % 2).layer(WORLD))
+
+
+def late_rank():
+    problem = make_problem(capacity=32)
+    layer = problem.layer(WORLD)
+    time.sleep(0.3 if RANK == 1 else 0)
+    exercise(problem, layer)
+    impatient = problem.layer(WORLD, timeout_s=0.3)
+    if RANK != 1:
+        assert "rank 1 " in error_of(impatient.warmup)
+    dist.barrier()
+
+
+def graph():
+    if DEVICE == "cpu":
+        return
+    problem = make_problem("fp8_block", hidden=1024, intermediate=256, capacity=1024)
+    layer, t = problem.layer(WORLD), problem.batches([1024, 300, 0, 1])[RANK]
+    captured = torch.cuda.CUDAGraph()
+    layer.warmup()
+    with torch.cuda.graph(captured):
+        y = layer(t)
+    for _ in range(3):
+        t.hidden_states.neg_()
+        captured.replay()
+    layer.check()
+    problem.assert_accurate([t], [y])
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    if DEVICE == "cuda":
+        torch.cuda.set_device(LAUNCHER.local_rank % torch.cuda.device_count())
+    for scenario in sys.argv[2:]:
+        globals()[scenario]()
+    if dist.is_initialized():
+        dist.barrier()
+        dist.destroy_process_group()
+    os.write(1, f"rank {RANK} passed\n".encode())

@@ -1,0 +1,50 @@
+"""A token's bits depend on that token and the weights alone."""
+
+import pytest
+import torch
+from layer_problem import Problem, joined, rows, same_bits
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 4, 8])
+def test_same_inputs_give_same_bits(device, weight_format, ranks):
+    problem = Problem(device, weight_format, ranks, top_k=4)
+    batches = problem.batches([16, 0, 9, 1, 16, 4, 0, 13][:ranks])
+    others = problem.batches()
+    first, *repeats = problem.run(*[batches, others] * 5)[::2]
+    problem.assert_accurate(batches, first)
+    for outputs in repeats + problem.run(batches):
+        assert all(map(same_bits, outputs, first))
+
+
+def test_one_token_alone_in_a_batch_and_from_another_rank(device, weight_format):
+    problem = Problem(device, weight_format, 4, top_k=4, hidden=128, intermediate=64, capacity=256)
+    problem.options["batch_invariant"] = True
+    crowd, nobody = problem.batch(256), problem.batch(0)
+    token = rows(crowd, slice(200, 201))
+    alone = [token, nobody, nobody, nobody]
+    in_batch = [crowd, problem.batch(31), nobody, problem.batch(2)]
+    elsewhere = [problem.batch(7), nobody, nobody, token]
+
+    outputs = problem.run(*[alone, in_batch, elsewhere] * 20)
+    expected = outputs[0][0]
+    problem.assert_accurate([token], [expected])
+    assert all(same_bits(ys[0], expected) for ys in outputs[0::3])
+    assert all(same_bits(ys[0][200:201], expected) for ys in outputs[1::3])
+    assert all(same_bits(ys[3], expected) for ys in outputs[2::3])
+
+
+@pytest.mark.parametrize("ranks", [2, 4, 8])
+def test_bits_do_not_depend_on_the_number_of_ranks(device, weight_format, ranks):
+    problem = Problem(device, weight_format, top_k=4, hidden=288, intermediate=160, capacity=64)
+    batches = problem.batches([13, 0, 16, 1, 7, 0, 9, 2][:ranks])
+    ((on_one_rank,),) = problem.run_checked([joined(batches)])
+    (outputs,) = problem.run(batches)
+    assert same_bits(torch.cat(outputs), on_one_rank)
+
+
+@pytest.mark.parametrize("max_sms", [1, 3])
+def test_bits_do_not_depend_on_the_number_of_workers(device, weight_format, max_sms):
+    problem = Problem(device, weight_format, capacity=64)
+    t, layer = problem.batch(64), problem.layer(max_sms=max_sms)
+    assert layer.describe()["workers"] == max_sms
+    assert same_bits(layer(t), problem.layer()(t))

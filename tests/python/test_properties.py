@@ -1,0 +1,38 @@
+"""Random geometries, routings and sequences of calls."""
+
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from layer_problem import Problem
+
+WIDTHS = st.integers(2, 10).map(lambda n: 32 * n)
+
+
+@settings(max_examples=20)
+@given(data=st.data())
+def test_any_geometry_and_routing(device, weight_format, data):
+    ranks = data.draw(st.sampled_from([1, 2, 3, 4, 8]), "ranks")
+    problem = Problem(
+        device,
+        weight_format,
+        ranks,
+        experts=ranks * data.draw(st.integers(1, 3), "local experts"),
+        top_k=data.draw(st.integers(1, 7), "top_k"),
+        hidden=data.draw(WIDTHS, "hidden"),
+        intermediate=data.draw(WIDTHS, "intermediate"),
+        capacity=data.draw(st.integers(8, 40 if device == "cpu" else 300), "capacity"),
+        seed=data.draw(st.integers(0, 2**16), "seed"),
+    )
+
+    def draw_batch(fewest):
+        tokens = data.draw(st.integers(fewest, problem.capacity), "tokens")
+        skew = data.draw(st.sampled_from([1, 4]), "skew")
+        unrouted = data.draw(st.sampled_from([0.0, 0.3]), "unrouted")
+        dtype = data.draw(st.sampled_from([torch.int32, torch.int64]), "dtype")
+        ids = (problem.uniform(tokens, problem.top_k) ** skew * problem.experts).to(dtype)
+        ids[problem.uniform(tokens, problem.top_k) < unrouted] = -1
+        return problem.batch(tokens, ids)
+
+    # The overall bound is on a batch, so one call brings more than a token or two.
+    calls = [0] * data.draw(st.integers(0, 2), "earlier calls") + [8]
+    problem.run_checked(*([draw_batch(fewest) for _ in range(ranks)] for fewest in calls))

@@ -1,0 +1,59 @@
+"""Every tile width, experts split over tiles, and several waves of tiles."""
+
+import pytest
+import torch
+from layer_problem import Problem, rows, same_bits
+
+
+def test_every_count_of_tokens_for_an_expert(device, weight_format):
+    counts = range(1, 401) if device == "cuda" else [1, 7, 8, 9, 63, 64, 65, 191, 192, 193, 400]
+    problem = Problem(device, weight_format, 1, 2, 1, hidden=288, intermediate=160, capacity=400)
+    t = problem.batch(400, torch.ones(400, 1, dtype=torch.int32))
+    layer = problem.layer()
+    full = layer(t)
+    layer.check()
+    problem.assert_accurate([t], [full])
+
+    # Each call takes other tokens than the last, so that results left in the buffers cannot pass.
+    windows = {n: slice(0, n) if n % 2 else slice(400 - n, 400) for n in counts}
+    differing = [n for n, at in windows.items() if not same_bits(layer(rows(t, at)), full[at])]
+    layer.check()
+    assert differing == []
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("ranks", [1, 4])
+def test_all_tile_widths_in_one_call(weight_format, ranks):
+    counts = torch.arange(64) * 6 + torch.arange(64) % 5
+    ids = torch.arange(64).repeat_interleave(counts)
+    ids = ids[torch.randperm(len(ids), generator=torch.Generator().manual_seed(0)), None]
+    problem = Problem("cuda", weight_format, ranks, 64, 1, 1024, 384, capacity=len(ids))
+    problem.run_checked([problem.batch(len(part), part) for part in ids.chunk(ranks)])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("counts", [[6000], [4096, 1500], [2048, 0, 1999, 1, 777, 2048, 64, 1300]])
+def test_tens_of_thousands_of_routes(weight_format, counts):
+    problem = Problem("cuda", weight_format, len(counts), 32, 8, 2048, 768, capacity=max(counts))
+    batches = problem.batches(counts)
+    first, _, again = problem.run(batches, problem.batches(counts[::-1]), batches)
+    problem.assert_accurate(batches, first)
+    assert all(map(same_bits, first, again))
+
+
+@pytest.mark.gpu
+def test_most_tokens_a_rank_can_bring(weight_format):
+    problem = Problem("cuda", weight_format, hidden=128, intermediate=64, capacity=131072)
+    problem.run_checked(problem.batches([131072, 3]))
+
+
+def test_many_calls_with_changing_counts(device, weight_format):
+    problem = Problem(device, weight_format, ranks=4, hidden=128, intermediate=64, capacity=48)
+    t = problem.batch(48)
+    ((full,),) = problem.run_checked([t])
+    random = torch.Generator().manual_seed(0)
+    bounds = torch.randint(49, (100, 4, 2), generator=random).sort().values.tolist()
+    windows = [[slice(*pair) for pair in call] for call in bounds]
+    outputs = problem.run(*([rows(t, at) for at in call] for call in windows))
+    expected = torch.cat([full[at] for call in windows for at in call])
+    assert same_bits(torch.cat([y for ys in outputs for y in ys]), expected)
