@@ -1,0 +1,1 @@
+"""The benchmark behind `moe-ep bench`. Its modules are not part of the public API."""

@@ -1,0 +1,130 @@
+"""Runs the cells of one shape and format on one layer, beside the peers."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass
+from functools import partial
+
+import torch
+
+from moe_ep import BootstrapConfig, MoEEpMegaLayer, MoEWeightPack
+from moe_ep.bench.ceilings import floor_us
+from moe_ep.bench.checked import DEADLINE_S, Expected, one_line
+from moe_ep.bench.peers import Forward, Peer
+from moe_ep.bench.results import LayerMemory, Measurement, Results, Row
+from moe_ep.bench.timing import Timer, Timing
+from moe_ep.bench.workload import (
+    Format,
+    Routing,
+    Shape,
+    build_layer,
+    random_batch,
+    random_weights,
+    require_memory,
+)
+from moe_ep.reference import ERROR_BOUNDS
+
+MAX_TOKENS = 8192
+
+
+@dataclass(frozen=True)
+class LayerPlan:
+    """The cells that one layer serves, each a named routing."""
+
+    study: str
+    shape: Shape
+    format: Format
+    cells: list[tuple[str, Routing]]
+
+
+def run_layer(
+    plan: LayerPlan, peers: Sequence[Peer], timer: Timer, results: Results
+) -> Iterator[Row]:
+    """Yields a row for every cell, failed or not, and records the layer's memory."""
+    with ExitStack() as stack:
+        try:
+            size = 2 * plan.shape.experts * plan.format.expert_bytes(plan.shape)
+            require_memory(f"{plan.shape.name} in {plan.format.name}", size, timer.device)
+            experts = range(plan.shape.experts)
+            weights = random_weights(plan.shape, plan.format, experts, timer.device)
+            layer, memory = _build(plan, weights, timer.device)
+        except Exception as error:
+            for name, routing in plan.cells:
+                yield _row(plan, name, routing, Measurement(failure=one_line(error)), results)
+            return
+        stack.callback(layer.destroy)
+        results.layers.append(memory)
+        built: dict[str, Forward] = {}
+
+        def time_peer(peer: Peer) -> Timing:
+            if peer.name not in built:
+                built[peer.name] = peer.build(weights)
+            return timer.measure([partial(built[peer.name], batch)])
+
+        for name, routing in plan.cells:
+            try:
+                batch = random_batch(plan.shape, routing, timer.device)
+                expected = Expected(weights, batch, ERROR_BOUNDS[plan.format.activations])
+            except Exception as error:
+                yield _row(plan, name, routing, Measurement(failure=one_line(error)), results)
+                continue
+            ours = partial(timer.measure, [partial(layer.forward, batch)], check=layer.check)
+            row = _row(plan, name, routing, expected.judge(ours), results)
+            for peer in peers:
+                if plan.format.name in peer.formats:
+                    row.peers[peer.name] = expected.judge(partial(time_peer, peer))
+            yield row
+
+
+def _build(
+    plan: LayerPlan, weights: MoEWeightPack, device: torch.device
+) -> tuple[MoEEpMegaLayer, LayerMemory]:
+    max_tokens = max(MAX_TOKENS, *(len(routing.ids) for _, routing in plan.cells))
+    on_gpu = device.type == "cuda"
+    if on_gpu:
+        torch.cuda.synchronize(device)
+        torch.cuda.empty_cache()
+        free_before = torch.cuda.mem_get_info(device)[0]
+    layer = build_layer(
+        BootstrapConfig(1, 0), plan.shape, weights, max_tokens, timeout_s=DEADLINE_S
+    )
+    info = layer.describe()
+    source = plan.shape.experts * plan.format.expert_bytes(plan.shape)
+    return layer, LayerMemory(
+        shape=plan.shape.name,
+        format=plan.format.name,
+        kernel=info["kernel"],
+        max_tokens=max_tokens,
+        source=source,
+        packed=info["packed_weight_bytes"],
+        workspace=info["workspace_bytes"],
+        build_peak=source + info["peak_build_bytes"],
+        # Temporary torch tensors would show here too, as its allocator keeps what it took.
+        device_growth=free_before - torch.cuda.mem_get_info(device)[0] if on_gpu else None,
+    )
+
+
+def _row(plan: LayerPlan, name: str, routing: Routing, ours: Measurement, results: Results) -> Row:
+    shape = plan.shape
+    bandwidth = max(results.read_bytes_per_s.values(), default=None)
+    rate = results.matrix_flop_per_s.get(plan.format.activations)
+    return Row(
+        **asdict(ours),
+        card=results.card,
+        commit=results.commit,
+        study=plan.study,
+        shape=shape.name,
+        hidden=shape.hidden,
+        intermediate=shape.intermediate,
+        experts=shape.experts,
+        top_k=shape.top_k,
+        format=plan.format.name,
+        routing=name,
+        tokens=len(routing.ids),
+        experts_hit=len(routing.ids[routing.ids >= 0].unique()),
+        floor_us=floor_us(shape, plan.format, routing.ids, bandwidth, rate)
+        if bandwidth and rate
+        else None,
+    )

@@ -1,0 +1,149 @@
+"""Writes the performance page and its plots from stored results.
+
+Usage: python -m moe_ep.bench.page bench/results docs/performance.md
+"""
+
+from __future__ import annotations
+
+import argparse
+import re
+from dataclasses import replace
+from pathlib import Path
+
+from moe_ep import MoEEpConfigError
+from moe_ep.bench import ceilings, tables, timing
+from moe_ep.bench.checked import CHECKED_TOKENS
+from moe_ep.bench.grid import MAX_TOKENS
+from moe_ep.bench.overhead import SHARED_SMS
+from moe_ep.bench.plot import save_plot
+from moe_ep.bench.results import Results
+
+_INTRODUCTION = """\
+# Performance
+
+Generated from `bench/results/` by `python -m moe_ep.bench.page bench/results docs/performance.md`.
+Efficiency is floor / time, as a geometric mean over a group's cells; [Method](#method) defines the
+terms. [cli.md](cli.md) says how to measure your own card.
+"""
+
+_METHOD = f"""\
+## Method
+
+**Time.** The whole `forward`, from bf16 tokens and routing to the bf16 output, on random data. It
+is the median of {timing.MIN_REPLAYS} to {timing.MAX_REPLAYS} replays of a CUDA graph, as many as
+fit in `--seconds`, for the layer and its peers alike. Before each replay, L2 is flushed by reading
+a buffer {timing.FLUSH_L2_SIZES} times its size. That leaves clean lines, so the timed kernel pays
+for no write-backs. One layer, built for {MAX_TOKENS} tokens, serves all cells of a shape and
+format. On the CPU, times are wall-clock and nothing is flushed.
+
+**Floor.** `max(bytes / read bandwidth, 6 * tokens * top_k * hidden * intermediate / matrix rate)`.
+The bytes are the weights and scales of the experts that were hit, plus tokens in and out. Each run
+measures its own ceilings. Read bandwidth is that of the faster of two streaming reads of 4 GiB.
+The matrix rate is cuBLAS's in the activations' type: {ceilings.MATRIX_SIZE}³ on random data, the
+median of {ceilings.MATRIX_REPLAYS} flushed replays.
+
+**Groups.** Decode is 2 to 128 tokens, middle 129 to 2047, and prefill 2048 and more. For one token
+the figure is the mean time above the floor.
+
+**Error.** Relative L2 error of what the timed replays wrote, against float64 on the dequantised
+weights. Above {CHECKED_TOKENS} tokens it is taken on a sample of {CHECKED_TOKENS} that includes the
+first and the last, and the rest must be finite. A cell past its bound counts as failed.
+
+**Peer.** `torch` is PyTorch's grouped GEMM with eager sorting, SwiGLU and combining, in one graph.
+Speed-up is its time over ours.
+
+**Recorded routing.** Decode cells take a seeded sample of a trace's tokens, and larger cells its
+first tokens. Uniform routing runs beside them on the same layer.
+
+**Protocol overhead.** N ranks share one GPU, each with 1/N of {SHARED_SMS} SMs, of the experts and
+of the tokens, against one rank that does all that work. Every rank gets the same number of rows and
+of experts hit. Both sides include starting from and joining one stream. The extra time shows the
+cost of counting, signalling and waiting, and says nothing about NVLink.
+
+**Memory.** Build peak is the source weights plus the most that the layer held while it was built,
+by its own count; Sum is source + packed + workspace. By driver is the source plus the fall in the
+GPU's free memory across construction, which includes loaded code and rounding to pages.
+"""
+
+
+def _text(text: str) -> str:
+    """Names and messages as Markdown shows them unchanged. An underscore inside a word is safe."""
+    special = r"[\\`*\[\]<>|&~#$]|(?<![^\W_])_|_(?![^\W_])"
+    return re.sub(special, lambda match: "\\" + match[0], " ".join(text.split()))
+
+
+def _markdown(table: tables.Table) -> str:
+    rule = ["---" if column < table.labels else "--:" for column in range(len(table.header))]
+    lines = [f"| {' | '.join(map(_text, row))} |" for row in (table.header, rule, *table.rows)]
+    return f"### {table.title}\n\n" + "\n".join(lines) + "\n"
+
+
+def _merged(runs: list[Results]) -> Results:
+    """One card's runs, oldest first. A later run's cell replaces an earlier one's."""
+    rows = {(r.shape, r.format, r.routing, r.tokens): r for run in runs for r in run.rows}
+    layers = {(m.shape, m.format): m for run in runs for m in run.layers}
+    overheads = {(o.shape, o.format, o.ranks, o.tokens): o for run in runs for o in run.overheads}
+    return replace(
+        runs[-1],
+        rows=list(rows.values()),
+        layers=list(layers.values()),
+        overheads=list(overheads.values()),
+        notes=tables.distinct(note for run in runs for note in run.notes),
+    )
+
+
+def _card_section(runs: list[Results], plot: Path) -> list[str]:
+    results = _merged(runs)
+    shapes = dict.fromkeys(
+        (row.shape, row.hidden, row.intermediate, row.experts, row.top_k) for row in results.rows
+    )
+    shape_header = ["Shape", "Hidden", "Intermediate", "Experts", "Top-k"]
+    run_header = ["Command", "Date", "Commit", "PyTorch", "Ceilings"]
+    run_lines = [
+        [
+            run.command + ("" if run.complete else " (cut off)"),
+            *(run.date[:10], run.commit, run.torch, tables.ceilings_text(run)),
+        ]
+        for run in runs
+    ]
+    every = (
+        *tables.tables(results),
+        tables.Table("Shapes", shape_header, [list(map(str, shape)) for shape in shapes], labels=1),
+        tables.Table("Runs", run_header, run_lines, labels=len(run_header)),
+    )
+    parts = [f"## {_text(results.card)}\n", *(_markdown(table) for table in every if table.rows)]
+    if results.rows:
+        save_plot(results, plot)
+        parts.insert(2, f"![Efficiency against tokens](<{plot.name}>)\n")
+    notes = [*results.notes, *(f"Failed: {failure}" for failure in tables.failures(results))]
+    if notes:
+        parts.append("".join(f"- {_text(note)}\n" for note in notes))
+    return parts
+
+
+def write_page(folder: Path, page: Path) -> None:
+    """Writes a section for each card in the folder's JSON files, and its plot beside the page."""
+    runs = sorted(map(Results.load, sorted(folder.glob("*.json"))), key=lambda run: run.date)
+    if not runs:
+        raise MoEEpConfigError(f"{folder} has no .json file. Write one with moe-ep bench --json.")
+    parts = [_INTRODUCTION]
+    for index, card in enumerate(tables.distinct(run.card for run in runs)):
+        plot = page.with_name(f"{page.stem}{f'-{index + 1}' if index else ''}.png")
+        parts += _card_section([run for run in runs if run.card == card], plot)
+    page.write_text("\n".join([*parts, _METHOD]), encoding="utf-8")
+
+
+def main() -> None:
+    """The module's command line."""
+    parser = argparse.ArgumentParser(prog="python -m moe_ep.bench.page", description=__doc__)
+    parser.add_argument("results", type=Path, help="a folder of files from moe-ep bench --json")
+    parser.add_argument("page", type=Path, help="the Markdown file to write")
+    args = parser.parse_args()
+    try:
+        write_page(args.results, args.page)
+    except (ValueError, OSError) as error:
+        parser.exit(2, f"error: {error}\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,48 @@
+"""Other implementations of the whole layer, timed beside ours in the same formats."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch.nn import functional
+
+from moe_ep import MoEEpTensors, MoEWeightPack
+
+Forward = Callable[[MoEEpTensors], torch.Tensor]
+
+
+@dataclass(frozen=True)
+class Peer:
+    """`build` does the work that a server would do once; what it returns is timed."""
+
+    name: str
+    formats: tuple[str, ...]
+    build: Callable[[MoEWeightPack], Forward]
+
+
+def _torch_grouped_gemm(weights: MoEWeightPack) -> Forward:
+    w13, w2 = weights.w13.mT, weights.w2.mT
+    experts = torch.arange(len(w13), dtype=torch.int32, device=w13.device)
+
+    def forward(batch: MoEEpTensors) -> torch.Tensor:
+        tokens, top_k = batch.topk_ids.shape
+        ids, order = batch.topk_ids.flatten().sort()
+        # Unlike bincount, this needs no host sync, so it can be captured.
+        ends = torch.searchsorted(ids, experts, right=True, out_int32=True)
+        rows = batch.hidden_states[order // top_k]
+        gate, up = functional.grouped_mm(rows, w13, offs=ends).chunk(2, dim=1)
+        # The routing weight goes on the narrower side of fc2.
+        route_weights = batch.topk_weights.flatten()[order].to(up.dtype)
+        rows = functional.silu(gate).mul_(up).mul_(route_weights[:, None])
+        rows = functional.grouped_mm(rows, w2, offs=ends)
+        position = torch.empty_like(order).scatter_(
+            0, order, torch.arange(len(order), device=order.device)
+        )
+        return rows[position].view(tokens, top_k, -1).sum(dim=1)
+
+    return forward
+
+
+PEERS = (Peer("torch", ("bf16",), _torch_grouped_gemm),)

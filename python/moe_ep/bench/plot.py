@@ -1,0 +1,63 @@
+"""Efficiency against tokens, one panel for each shape."""
+
+from __future__ import annotations
+
+import math
+from pathlib import Path
+
+import matplotlib as mpl
+from matplotlib.figure import Figure
+from matplotlib.ticker import PercentFormatter
+
+from moe_ep.bench.results import Results
+from moe_ep.bench.tables import OURS, distinct, efficiency, peer_names
+
+_COLUMNS = 3
+_PEER_MARKERS = "s^vDx"
+
+
+def save_plot(results: Results, path: Path) -> None:
+    """Writes the plot in the format that the file's suffix names."""
+    # Names are the user's text, never mathtext. The salt makes an SVG's ids repeatable.
+    with mpl.rc_context({"text.parse_math": False, "svg.hashsalt": "moe_ep", "font.size": 9}):
+        _figure(results).savefig(path, dpi=110)
+
+
+def _figure(results: Results) -> Figure:
+    panels = list(dict.fromkeys((row.shape, row.routing) for row in results.rows))
+    formats = distinct(row.format for row in results.rows)
+    layers = [OURS, *peer_names(results.rows)]
+    columns = max(1, min(_COLUMNS, len(panels)))
+    rows = max(1, math.ceil(len(panels) / columns))
+    figure = Figure(figsize=(max(6, 3.6 * columns), 2.6 * rows + 0.8), layout="constrained")
+    figure.suptitle(f"Efficiency (floor / time) on {results.card}")
+    top = max((efficiency(row, who) or 0 for row in results.rows for who in layers), default=0)
+    legend = {}
+    for index, panel in enumerate(panels):
+        axes = figure.add_subplot(rows, columns, index + 1)
+        cells = [row for row in results.rows if (row.shape, row.routing) == panel]
+        for colour, name in enumerate(formats):
+            for number, who in enumerate(layers):
+                points = sorted(
+                    (row.tokens, value)
+                    for row in cells
+                    if row.format == name and (value := efficiency(row, who))
+                )
+                if points:
+                    (legend[f"{who}, {name}"],) = axes.plot(
+                        *zip(*points, strict=True),
+                        color=f"C{colour}",
+                        marker=_PEER_MARKERS[(number - 1) % len(_PEER_MARKERS)] if number else "o",
+                        markersize=4,
+                        linestyle=":" if number else "-",
+                    )
+        tokens = sorted({row.tokens for row in cells})
+        axes.set(xscale="log", xlabel="tokens", ylim=(0, 1.05 * max(1, top)))
+        axes.set_title(", ".join(panel))
+        axes.set_xticks(tokens, [str(count) for count in tokens])
+        axes.minorticks_off()
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
+        axes.grid(alpha=0.3)
+    if legend:
+        figure.legend(legend.values(), legend.keys(), loc="outside lower center", ncols=4)
+    return figure

@@ -1,0 +1,128 @@
+"""The benchmark's results, and the versioned JSON file that stores them."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+from moe_ep import MoEEpConfigError
+
+VERSION = 1
+UNIFORM = "uniform"
+
+
+@dataclass
+class Measurement:
+    """One checked time. `failure` says why there is none, or why it does not count."""
+
+    us: float | None = None
+    replays: int = 0
+    error: float | None = None
+    worst_token_error: float | None = None
+    failure: str | None = None
+
+    @property
+    def valid_us(self) -> float | None:
+        """The time, if the output passed its check."""
+        return None if self.failure else self.us
+
+
+@dataclass(kw_only=True)
+class Row(Measurement):
+    """One cell. `study` is "grid", or "routing" for traces and their uniform counterpart."""
+
+    card: str
+    commit: str
+    study: str
+    shape: str
+    hidden: int
+    intermediate: int
+    experts: int
+    top_k: int
+    format: str
+    routing: str
+    tokens: int
+    experts_hit: int
+    floor_us: float | None
+    peers: dict[str, Measurement] = field(default_factory=dict)
+
+
+@dataclass
+class LayerMemory:
+    """Bytes of one layer. `device_growth` is the driver's count of what building it took."""
+
+    shape: str
+    format: str
+    kernel: str
+    max_tokens: int
+    source: int
+    packed: int
+    workspace: int
+    build_peak: int
+    device_growth: int | None
+
+
+@dataclass
+class Overhead:
+    """The same work on one rank, and spread over `ranks` that share the device."""
+
+    shape: str
+    format: str
+    tokens: int
+    ranks: int
+    one: Measurement
+    many: Measurement
+
+
+@dataclass
+class Results:
+    """One run. `complete` stays false in the file of a run that was cut off."""
+
+    card: str
+    commit: str
+    date: str
+    torch: str
+    command: str
+    complete: bool = False
+    read_bytes_per_s: dict[str, float] = field(default_factory=dict)
+    matrix_flop_per_s: dict[str, float] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    layers: list[LayerMemory] = field(default_factory=list)
+    rows: list[Row] = field(default_factory=list)
+    overheads: list[Overhead] = field(default_factory=list)
+
+    @property
+    def passed(self) -> bool:
+        """Whether every cell of our own layer ran and met its accuracy bound."""
+        sides = [side for cell in self.overheads for side in (cell.one, cell.many)]
+        return not any(measurement.failure for measurement in (*self.rows, *sides))
+
+    def save(self, path: Path) -> None:
+        """Replaces the file in one step, so that it is whole whenever the run ends."""
+        partial = path.with_name(path.name + ".partial")
+        text = json.dumps({"version": VERSION, **asdict(self)}, indent=1, allow_nan=False)
+        partial.write_text(text + "\n", encoding="utf-8")
+        partial.replace(path)
+
+    @classmethod
+    def load(cls, path: Path) -> Results:
+        """Reads what `save` wrote."""
+        try:
+            data = json.loads(path.read_bytes())
+            version = data.pop("version")
+            if version != VERSION:
+                raise ValueError(f"its version is {version}, and this release reads {VERSION}")
+            data["layers"] = [LayerMemory(**layer) for layer in data["layers"]]
+            for row in data["rows"]:
+                row["peers"] = {name: Measurement(**peer) for name, peer in row["peers"].items()}
+            data["rows"] = [Row(**row) for row in data["rows"]]
+            for cell in data["overheads"]:
+                cell.update(one=Measurement(**cell["one"]), many=Measurement(**cell["many"]))
+            data["overheads"] = [Overhead(**cell) for cell in data["overheads"]]
+            return cls(**data)
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            raise MoEEpConfigError(
+                f"{path} is not a benchmark result ({type(error).__name__}: {error}). "
+                "Write it again with moe-ep bench --json."
+            ) from error

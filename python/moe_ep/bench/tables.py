@@ -1,0 +1,166 @@
+"""Results as plain tables, which the terminal and the performance page both show."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from moe_ep.bench.results import Measurement, Results, Row
+
+GROUPS = ("One token", "Decode", "Middle", "Prefill")
+OURS = "moe_ep"
+MAX_DECODE_TOKENS = 128
+
+
+@dataclass(frozen=True)
+class Table:
+    """Text cells. The first `labels` columns name a row, and the rest are figures."""
+
+    title: str
+    header: list[str]
+    rows: list[list[str]]
+    labels: int
+
+
+def group_of(tokens: int) -> str:
+    """The group that a token count is summarised in."""
+    return GROUPS[(tokens > 1) + (tokens > MAX_DECODE_TOKENS) + (tokens >= 2048)]
+
+
+def measurement_of(row: Row, who: str) -> Measurement | None:
+    """Our own measurement of a cell, or a peer's."""
+    return row if who == OURS else row.peers.get(who)
+
+
+def efficiency(row: Row, who: str = OURS) -> float | None:
+    """Floor over time, for a measurement that passed its check."""
+    measurement = measurement_of(row, who)
+    if measurement is None or measurement.valid_us is None or row.floor_us is None:
+        return None
+    return row.floor_us / measurement.valid_us
+
+
+def distinct(names: Iterable[str]) -> list[str]:
+    """Each name once, in order of appearance."""
+    return list(dict.fromkeys(names))
+
+
+def peer_names(rows: list[Row]) -> list[str]:
+    """The peers that were tried in any row."""
+    return distinct(name for row in rows for name in row.peers)
+
+
+def _figure(value: float | None, pattern: str) -> str:
+    return "-" if value is None else format(value, pattern)
+
+
+def _time(measurement: Measurement | None) -> str:
+    if measurement is None:
+        return "-"
+    return "failed" if measurement.failure else _figure(measurement.us, ",.1f")
+
+
+def _group_figure(rows: list[Row], who: str, group: str) -> str:
+    rows = [row for row in rows if group_of(row.tokens) == group]
+    pairs = [(row.floor_us, e) for row in rows if (e := efficiency(row, who)) and row.floor_us]
+    if not pairs:
+        return "-"
+    if group == GROUPS[0]:
+        above = statistics.fmean(floor / e - floor for floor, e in pairs)
+        text = f"floor {'-' if above < 0 else '+'} {abs(above):.0f} µs"
+    else:
+        text = f"{statistics.geometric_mean(e for _, e in pairs):.1%}"
+    return text if len(pairs) == len(rows) else f"{text} ({len(pairs)} of {len(rows)})"
+
+
+def summary_table(results: Results, study: str, title: str) -> Table:
+    """One line for each format, routing and implementation."""
+    lines = []
+    rows = [row for row in results.rows if row.study == study]
+    for name, routing in dict.fromkeys((row.format, row.routing) for row in rows):
+        cells = [row for row in rows if (row.format, row.routing) == (name, routing)]
+        lines += [
+            [name, routing, who, *(_group_figure(cells, who, group) for group in GROUPS)]
+            for who in (OURS, *peer_names(cells))
+        ]
+    return Table(title, ["Format", "Routing", "Layer", *GROUPS], lines, labels=3)
+
+
+def cell_table(results: Results, study: str, title: str) -> Table:
+    """One line for each cell, with each peer's time and our speed relative to it."""
+    rows = [row for row in results.rows if row.study == study]
+    peers = peer_names(rows)
+    header = ["Shape" if study == "grid" else "Routing", "Format", "Tokens", "Time µs", "Floor µs"]
+    header += ["Efficiency", "Error"]
+    for name in peers:
+        header += [f"{name} µs", "Speed-up"]
+    lines = []
+    for row in rows:
+        line = [row.shape if study == "grid" else row.routing, row.format, str(row.tokens)]
+        line += [_time(row), _figure(row.floor_us, ",.1f"), _figure(efficiency(row), ".1%")]
+        line.append(_figure(row.error, ".1e"))
+        for peer in map(row.peers.get, peers):
+            ratio = (
+                peer.valid_us / row.valid_us if peer and peer.valid_us and row.valid_us else None
+            )
+            line += [_time(peer), _figure(ratio, ".2f")]
+        lines.append(line)
+    return Table(title, header, lines, labels=2)
+
+
+def overhead_table(results: Results) -> Table:
+    """The extra time that ranks take over one rank."""
+    lines = []
+    for cell in results.overheads:
+        one, many = cell.one.valid_us, cell.many.valid_us
+        extra = [f"{many - one:+,.1f}", f"{many / one - 1:+.1%}"] if one and many else ["-", "-"]
+        labels = [cell.shape, cell.format, str(cell.ranks), str(cell.tokens)]
+        lines.append([*labels, _time(cell.one), _time(cell.many), *extra])
+    header = ["Shape", "Format", "Ranks", "Tokens", "1 rank µs", "N ranks µs", "Extra µs", "Extra"]
+    return Table("Protocol overhead, ranks sharing one device", header, lines, labels=2)
+
+
+def memory_table(results: Results) -> Table:
+    """What each layer holds, and what building it took."""
+    lines = []
+    for layer in results.layers:
+        total = layer.source + layer.packed + layer.workspace
+        driver = None if layer.device_growth is None else layer.source + layer.device_growth
+        sizes = (layer.source, layer.packed, layer.workspace, total, layer.build_peak, driver)
+        megabytes = [_figure(None if size is None else size / 1e6, ",.1f") for size in sizes]
+        lines.append([layer.shape, layer.kernel, *megabytes])
+    header = ["Shape", "Kernel", "Source", "Packed", "Workspace", "Sum", "Build peak", "By driver"]
+    return Table("Memory, MB", header, lines, labels=2)
+
+
+def ceilings_text(results: Results) -> str:
+    """The ceilings that the floors of a run rest on."""
+    parts = [f"read {rate / 1e9:,.0f} GB/s ({n})" for n, rate in results.read_bytes_per_s.items()]
+    parts += [f"{n} {rate / 1e12:,.4g} TFLOP/s" for n, rate in results.matrix_flop_per_s.items()]
+    return ", ".join(parts) or "none measured"
+
+
+def failures(results: Results) -> list[str]:
+    """Why each failed measurement failed."""
+    named: list[tuple[str, Measurement]] = []
+    for row in results.rows:
+        label = f"{row.shape} {row.format} {row.routing}, {row.tokens} tokens"
+        named += [(f"{who}, {label}", m) for who, m in {OURS: row, **row.peers}.items()]
+    for cell in results.overheads:
+        label = f"{cell.shape} {cell.format}, {cell.tokens} tokens"
+        named += [(f"1 rank, {label}", cell.one), (f"{cell.ranks} ranks, {label}", cell.many)]
+    return [f"{label}: {m.failure}" for label, m in named if m.failure]
+
+
+def tables(results: Results) -> list[Table]:
+    """Every table that has rows, the headline first."""
+    every = (
+        summary_table(results, "grid", "Efficiency"),
+        summary_table(results, "routing", "Efficiency on recorded routing"),
+        overhead_table(results),
+        memory_table(results),
+        cell_table(results, "grid", "Cells"),
+        cell_table(results, "routing", "Cells on recorded routing"),
+    )
+    return [table for table in every if table.rows]

@@ -1,0 +1,129 @@
+"""The one timing method that the layer, the peers and the ceilings share."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import torch
+
+Call = Callable[[], torch.Tensor]
+_Run = Callable[[int], list[float]]  # Runs so many times, and gives each time in microseconds.
+
+MIN_REPLAYS = 10
+MAX_REPLAYS = 200
+_PILOT_REPLAYS = 3
+FLUSH_L2_SIZES = 5
+
+
+@dataclass(frozen=True)
+class Timing:
+    """A median time, and what each call wrote in its last timed run."""
+
+    us: float
+    replays: int
+    outputs: list[torch.Tensor]
+
+
+class Timer:
+    """Times calls for about `seconds` each: by graph replay on a GPU, by the clock on the CPU."""
+
+    def __init__(self, device: torch.device, seconds: float) -> None:
+        self.device = device
+        self._seconds = seconds
+        self._streams: list[torch.cuda.Stream] = []
+        if device.type == "cuda":
+            l2_bytes = torch.cuda.get_device_properties(device).L2_cache_size
+            self._flush_buffer = torch.rand(FLUSH_L2_SIZES * l2_bytes // 4, device=device)
+
+    def measure(
+        self,
+        calls: Sequence[Call],
+        *,
+        replays: int | None = None,
+        check: Callable[[], None] = lambda: None,
+        forked: bool = False,
+    ) -> Timing:
+        """The median time of all `calls` at once, as ranks run.
+
+        `check` raises what the device recorded, so that a stall costs a single deadline. Several
+        calls start from and join one stream; `forked` charges that cost to a lone call too.
+        """
+        run, outputs = self._graphs(calls, forked) if self.device.type == "cuda" else _host(calls)
+        run(1)
+        check()
+        if replays is None:
+            fitting = int(self._seconds * 1e6 / min(run(_PILOT_REPLAYS)))
+            replays = min(max(fitting, MIN_REPLAYS), MAX_REPLAYS)
+        us = statistics.median(run(replays))
+        check()
+        return Timing(us, replays, outputs)
+
+    def _graphs(self, calls: Sequence[Call], forked: bool) -> tuple[_Run, list[torch.Tensor]]:
+        while len(self._streams) < len(calls):
+            self._streams.append(torch.cuda.Stream(self.device))
+        streams = self._streams[: len(calls)]
+        graphs = [torch.cuda.CUDAGraph() for _ in calls]
+        outputs = []
+        for call, graph, stream in zip(calls, graphs, streams, strict=True):
+            torch.cuda.synchronize(self.device)
+            with torch.cuda.stream(stream):
+                if len(calls) == 1:
+                    call()  # Libraries set themselves up, per stream, on first use.
+                    stream.synchronize()
+                graph.capture_begin(capture_error_mode="thread_local")
+                try:
+                    outputs.append(call())
+                finally:
+                    graph.capture_end()
+        main = torch.cuda.current_stream(self.device)
+
+        def replay(start: torch.cuda.Event) -> None:
+            if len(calls) == 1 and not forked:
+                graphs[0].replay()
+                return
+            for graph, stream in zip(graphs, streams, strict=True):
+                stream.wait_event(start)
+                with torch.cuda.stream(stream):
+                    graph.replay()
+            for stream in streams:
+                main.wait_stream(stream)
+
+        def run(count: int) -> list[float]:
+            events = [
+                (torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True))
+                for _ in range(count)
+            ]
+            for output in outputs:
+                output.fill_(float("nan"))  # Only what these replays write can pass the check.
+            for start, end in events:
+                # Reading leaves clean lines in L2; writing would leave write-backs for the timed
+                # kernel. It also lets the host run ahead, so no launch delay is timed.
+                for _ in range(len(calls) + forked):
+                    self._flush_buffer.sum()
+                start.record(main)
+                replay(start)
+                end.record(main)
+            main.synchronize()
+            return [start.elapsed_time(end) * 1e3 for start, end in events]
+
+        return run, outputs
+
+
+def _host(calls: Sequence[Call]) -> tuple[_Run, list[torch.Tensor]]:
+    outputs: list[torch.Tensor] = []
+
+    def run(count: int) -> list[float]:
+        times = []
+        with ThreadPoolExecutor(len(calls)) as pool:
+            for _ in range(count):
+                start = time.perf_counter()
+                others = [pool.submit(call) for call in calls[1:]]
+                outputs[:] = [calls[0](), *(other.result() for other in others)]
+                times.append((time.perf_counter() - start) * 1e6)
+        return times
+
+    return run, outputs

@@ -1,0 +1,190 @@
+"""Shapes, and the seeded weights, tokens, routing and layers that the commands run them with."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from moe_ep import (
+    AutoMegaMoeConfig,
+    BootstrapConfig,
+    FleetParams,
+    MegaConfig,
+    MoEEpConfigError,
+    MoEEpMegaLayer,
+    MoEEpTensors,
+    MoEWeightPack,
+)
+
+MAX_EXPERTS = 4096
+_MAX_TOP_K = 32
+_BLOCK = 128
+
+
+@dataclass(frozen=True)
+class Shape:
+    """The sizes of one MoE layer."""
+
+    name: str
+    hidden: int
+    intermediate: int
+    experts: int
+    top_k: int
+
+
+GRID = (
+    Shape("dsv3", 7168, 2048, 32, 8),
+    Shape("dsv4pro", 7168, 3072, 96, 6),
+    Shape("qwen3", 2048, 768, 128, 8),
+    Shape("mixtral", 4096, 14336, 8, 2),
+    Shape("gptoss", 2880, 2880, 128, 4),
+)
+"""Each is one rank's share of a real model."""
+
+SMALL = Shape("small", 512, 256, 16, 4)
+SHAPES = {shape.name: shape for shape in (*GRID, SMALL)}
+
+
+def parse_shape(text: str) -> Shape:
+    """A named shape, or `HIDDENxINTERMEDIATExEXPERTSxTOPK`."""
+    if text in SHAPES:
+        return SHAPES[text]
+    sizes = [int(size) if size.isdecimal() else 0 for size in text.lower().split("x")]
+    if len(sizes) != 4 or 0 in sizes:
+        raise MoEEpConfigError(
+            f"shape {text!r} is unknown. Choose from {', '.join(SHAPES)}, or give four positive "
+            "sizes as HIDDENxINTERMEDIATExEXPERTSxTOPK, such as 4096x1536x16x8."
+        )
+    shape = Shape(text, *sizes)
+    if shape.experts > MAX_EXPERTS or shape.top_k > min(shape.experts, _MAX_TOP_K):
+        raise MoEEpConfigError(
+            f"shape {text!r} has top-k {shape.top_k} and {shape.experts} experts. Give up to "
+            f"{MAX_EXPERTS} experts, and a top-k of at most {_MAX_TOP_K} and at most their number."
+        )
+    return shape
+
+
+@dataclass(frozen=True)
+class Format:
+    """What the tools need to know of a weight format."""
+
+    name: str
+    activations: str
+    dtype: torch.dtype
+    block_scaled: bool
+
+    def expert_bytes(self, shape: Shape) -> int:
+        """Weights and scales of one expert, as a checkpoint stores them."""
+        scales = _blocks(shape.hidden) * _blocks(shape.intermediate) if self.block_scaled else 0
+        return 3 * (shape.hidden * shape.intermediate * self.dtype.itemsize + 4 * scales)
+
+
+FORMATS = {
+    "bf16": Format("bf16", "bf16", torch.bfloat16, block_scaled=False),
+    "fp8_block": Format("fp8_block", "fp8", torch.float8_e4m3fn, block_scaled=True),
+}
+
+
+def _blocks(size: int) -> int:
+    return math.ceil(size / _BLOCK)
+
+
+def random_weights(
+    shape: Shape, weight_format: Format, experts: range, device: torch.device
+) -> MoEWeightPack:
+    """Gaussian experts that keep activations near unit size. Each is seeded by its global id."""
+    count, hidden, width = len(experts), shape.hidden, shape.intermediate
+    w13 = torch.empty(count, 2 * width, hidden, dtype=weight_format.dtype, device=device)
+    w2 = torch.empty(count, hidden, width, dtype=weight_format.dtype, device=device)
+    w13_scale = w2_scale = None
+    if weight_format.block_scaled:
+        w13_scale = torch.empty(count, 2 * _blocks(width), _blocks(hidden), device=device)
+        w2_scale = torch.empty(count, _blocks(hidden), _blocks(width), device=device)
+    generator = torch.Generator(device)
+    for index, expert in enumerate(experts):
+        generator.manual_seed(1_000_000 + expert)
+        for matrices, scales in ((w13, w13_scale), (w2, w2_scale)):
+            deviation = matrices.shape[2] ** -0.5
+            if scales is None:
+                matrices[index].normal_(0, deviation, generator=generator)
+                continue
+            # A Gaussian block's maximum, which quantisers map to 448, is about four deviations.
+            codes = torch.empty_like(matrices[index], dtype=torch.bfloat16)
+            matrices[index] = codes.normal_(0, 112, generator=generator).clamp_(-448, 448)
+            scales[index].uniform_(0.5, 1.5, generator=generator).mul_(deviation / 112)
+    return MoEWeightPack(w13, w2, w13_scale, w2_scale)
+
+
+@dataclass(frozen=True)
+class Routing:
+    """A router's decisions: int32 ids and float32 weights, both `[T, K]`."""
+
+    ids: torch.Tensor
+    weights: torch.Tensor
+
+
+def uniform_routing(shape: Shape, tokens: int, seed: int = 0) -> Routing:
+    """Distinct experts for each token, all equally likely. The same on every device."""
+    generator = torch.Generator().manual_seed(seed)
+    scores, ids = torch.rand(tokens, shape.experts, generator=generator).topk(shape.top_k)
+    return Routing(ids.int(), scores.mul(4).softmax(dim=1))
+
+
+def random_batch(
+    shape: Shape, routing: Routing, device: torch.device, seed: int = 0
+) -> MoEEpTensors:
+    """Gaussian tokens with the given routing."""
+    generator = torch.Generator(device).manual_seed(seed)
+    x = torch.empty(len(routing.ids), shape.hidden, dtype=torch.bfloat16, device=device)
+    return MoEEpTensors(
+        x.normal_(generator=generator), routing.ids.to(device), routing.weights.to(device)
+    )
+
+
+def build_layer(
+    bootstrap: BootstrapConfig,
+    shape: Shape,
+    weights: MoEWeightPack,
+    max_tokens: int,
+    **options: Any,
+) -> MoEEpMegaLayer:
+    """This rank's fused layer. `options` are fields of `AutoMegaMoeConfig`."""
+    return MoEEpMegaLayer(
+        bootstrap,
+        FleetParams(shape.experts, max_tokens, shape.hidden),
+        weights,
+        MegaConfig(AutoMegaMoeConfig(shape.intermediate, shape.top_k, **options)),
+    )
+
+
+def local_experts(shape: Shape, rank: int, world_size: int) -> range:
+    """The global ids of one rank's experts."""
+    if shape.experts % world_size:
+        raise MoEEpConfigError(
+            f"the {shape.experts} experts of {shape.name} do not divide among {world_size} ranks. "
+            f"Choose a number of ranks that divides {shape.experts}."
+        )
+    count = shape.experts // world_size
+    return range(rank * count, (rank + 1) * count)
+
+
+def require_memory(what: str, needed: int, device: torch.device) -> None:
+    """Refuses up front what would otherwise end in a long swap or a killed process."""
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        free = torch.cuda.mem_get_info(device)[0]
+    else:
+        lines = Path("/proc/meminfo").read_text(encoding="ascii").splitlines()
+        free = next(int(line.split()[1]) << 10 for line in lines if line.startswith("MemAvail"))
+        group_limit = Path("/sys/fs/cgroup/memory.max")
+        if group_limit.exists() and (limit := group_limit.read_bytes().strip()).isdigit():
+            free = min(free, int(limit))
+    if needed > free:
+        raise MoEEpConfigError(
+            f"{what} needs at least {needed / 1e9:,.1f} GB on {device}, but {free / 1e9:,.1f} GB "
+            "is free. Choose a smaller shape or fewer tokens."
+        )

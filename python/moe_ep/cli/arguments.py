@@ -1,0 +1,126 @@
+"""The command line's grammar."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Callable
+from pathlib import Path
+
+_SHAPES = "small, dsv3, dsv4pro, qwen3, mixtral, gptoss, or HIDDENxINTERMEDIATExEXPERTSxTOPK"
+_FORMATS = ("bf16", "fp8_block")
+_MAX_RANKS = 64
+_MAX_TOKENS = 131072
+
+
+def _whole_number(low: int, high: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not (text.isdecimal() and low <= int(text) <= high):
+            raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from {low} to {high}")
+        return int(text)
+
+    return parse
+
+
+def _seconds(text: str) -> float:
+    if not 0 < float(text) <= 86400:
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not a number of seconds above 0, up to a day"
+        )
+    return float(text)
+
+
+def _path(text: str) -> Path:
+    return Path(text).expanduser()
+
+
+def make_parser() -> argparse.ArgumentParser:
+    """The parser of `moe-ep` and its commands."""
+    parser = argparse.ArgumentParser(
+        prog="moe-ep", description="Run and measure an expert-parallel MoE layer."
+    )
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, summary, add_arguments in (
+        ("run", "run one layer over several ranks and check it against the reference", _add_run),
+        ("bench", "time the layer against the hardware's floor and its peers", _add_bench),
+    ):
+        command = commands.add_parser(name, help=summary, description=summary.capitalize() + ".")
+        add_arguments(command)
+        command.add_argument(
+            "--device", help="cpu, cuda or cuda:N (default: a GPU if there is one)"
+        )
+    return parser
+
+
+def _add_run(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument
+    add(
+        "--ranks",
+        type=_whole_number(1, _MAX_RANKS),
+        metavar="N",
+        help="ranks, as threads (default: 4, or the processes of torchrun, mpirun or srun)",
+    )
+    source = command.add_mutually_exclusive_group()
+    source.add_argument("--model", metavar="DIR_OR_HUB_ID", help="a safetensors checkpoint")
+    source.add_argument("--shape", metavar="NAME", help=f"random weights: {_SHAPES}")
+    add(
+        "--layer",
+        type=_whole_number(0, 9999),
+        metavar="L",
+        help="the model's layer (default: its first MoE layer)",
+    )
+    add("--routing", type=_path, metavar="FILE", help="recorded routing (default: uniform)")
+    add("--trace", metavar="NAME", help="the trace to use (default: the file's first by name)")
+    add(
+        "--tokens",
+        type=_whole_number(0, _MAX_TOKENS),
+        nargs="+",
+        default=[64],
+        metavar="T",
+        help="tokens on every rank, or a count for each rank (default: 64)",
+    )
+    add("--format", choices=_FORMATS, help="weight format (default: the model's own, or bf16)")
+    add("--backend", choices=("mega",), default="mega", help="mega: one launch per rank")
+    add(
+        "--timeout",
+        type=_seconds,
+        default=600.0,
+        metavar="S",
+        help="wait for a peer (default: 600)",
+    )
+
+
+def _add_bench(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument
+    add(
+        "--shapes",
+        nargs="*",
+        metavar="NAME",
+        help=f"{_SHAPES} (default: all but small on a GPU, small on the CPU)",
+    )
+    add("--formats", nargs="+", choices=_FORMATS, default=_FORMATS, help="(default: all)")
+    add(
+        "--tokens",
+        type=_whole_number(1, _MAX_TOKENS),
+        nargs="+",
+        metavar="T",
+        help="(default: 1 16 128 512 2048 8192; the first three on the CPU)",
+    )
+    add("--routing", type=_path, metavar="FILE", help="also run every trace of this file")
+    add(
+        "--ranks",
+        type=_whole_number(2, _MAX_RANKS),
+        nargs="+",
+        metavar="N",
+        help="in place of the grid, measure the protocol overhead of N ranks sharing the device",
+    )
+    add("--no-peers", action="store_true", help="time this layer alone")
+    add(
+        "--seconds",
+        type=_seconds,
+        default=0.25,
+        metavar="S",
+        help="time to spend on each measurement, within 10 to 200 replays (default: 0.25)",
+    )
+    add("--json", type=_path, metavar="FILE", help="write the results, after every cell")
+    add("--plot", type=_path, metavar="FILE", help="draw efficiency against tokens (.png, .svg)")
+    add("--commit", help="the commit to record (default: the current folder's git HEAD)")

@@ -1,0 +1,216 @@
+"""`moe-ep bench`: plans the cells, runs them in turn and reports."""
+
+from __future__ import annotations
+
+import argparse
+import shlex
+import subprocess
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import datetime, timezone
+from pathlib import Path
+
+import torch
+
+from moe_ep import MoEEpConfigError
+from moe_ep.bench import ceilings, tables
+from moe_ep.bench.checked import CHECKED_TOKENS, one_line
+from moe_ep.bench.grid import LayerPlan, run_layer
+from moe_ep.bench.overhead import OverheadPlan, run_overhead
+from moe_ep.bench.peers import PEERS
+from moe_ep.bench.results import UNIFORM, Measurement, Results
+from moe_ep.bench.timing import Timer
+from moe_ep.bench.traces import read_traces, shape_for_trace
+from moe_ep.bench.workload import (
+    FORMATS,
+    GRID,
+    SHAPES,
+    SMALL,
+    Format,
+    Routing,
+    Shape,
+    local_experts,
+    parse_shape,
+    uniform_routing,
+)
+from moe_ep.cli.terminal import (
+    choose_device,
+    device_name,
+    make_console,
+    make_progress,
+    print_table,
+)
+from moe_ep.core.launcher import detect_launcher
+
+_TOKENS = [1, 16, 128, 512, 2048, 8192]
+
+
+def bench(args: argparse.Namespace, argv: list[str]) -> int:
+    """Runs the command. A cell that fails is reported, and the others still run."""
+    _check_arguments(args)
+    device = choose_device(args.device)
+    results = Results(
+        card=device_name(device),
+        commit=args.commit or _git_commit(),
+        date=datetime.now(timezone.utc).isoformat(timespec="seconds"),
+        torch=str(torch.__version__),
+        command=shlex.join(["moe-ep", *argv]),
+    )
+    formats = [FORMATS[name] for name in dict.fromkeys(args.formats)]
+    layers, overheads = _plan(args, formats, device.type == "cuda", results.notes)
+    peers = () if args.no_peers else PEERS
+    if layers:
+        results.notes += [
+            f"{peer.name} was not run in {each.name}: it has no layer in that format."
+            for peer in peers
+            for each in formats
+            if each.name not in peer.formats
+        ]
+    timer = Timer(device, args.seconds)
+    with make_progress() as progress:
+        total = sum(len(plan.cells) for plan in layers) + sum(len(p.tokens) for p in overheads)
+        task = progress.add_task("ceilings", total=total)
+
+        def finished(line: str) -> None:
+            progress.update(task, advance=1, description=line)
+            if progress.disable:
+                progress.console.print(line)
+            if args.json:
+                results.save(args.json)
+
+        if layers:
+            _measure_ceilings(timer, formats, results)
+            progress.console.print(f"{results.card}: {tables.ceilings_text(results)}")
+        for plan in layers:
+            with _noting(f"{plan.shape.name} in {plan.format.name} did not end cleanly", results):
+                for row in run_layer(plan, peers, timer, results):
+                    results.rows.append(row)
+                    label = f"{row.shape} {row.format} {row.routing} {row.tokens}"
+                    finished(f"{label}: {_outcome(row)}")
+        for each in overheads:
+            with _noting(f"{each.shape.name} in {each.format.name} did not end cleanly", results):
+                for cell in run_overhead(each, timer):
+                    results.overheads.append(cell)
+                    label = f"{cell.shape} {cell.format} {cell.tokens}: {_outcome(cell.one)}"
+                    finished(f"{label}; on {cell.ranks} ranks: {_outcome(cell.many)}")
+    results.complete = len(results.rows) + len(results.overheads) == total
+    _report(results, args)
+    return 0 if results.complete and results.passed else 1
+
+
+def _check_arguments(args: argparse.Namespace) -> None:
+    """Refuses before the run what would otherwise fail after it."""
+    launcher = detect_launcher()
+    if launcher and launcher.world_size > 1:
+        raise MoEEpConfigError(
+            f"{launcher.name} started {launcher.world_size} processes, but the benchmark is one "
+            "process. Start it alone, with --ranks for ranks that share the device."
+        )
+    for option, path in (("--json", args.json), ("--plot", args.plot)):
+        if path and (path.is_dir() or not path.parent.is_dir()):
+            raise MoEEpConfigError(f"{option} is {path}. Name a file in a folder that exists.")
+    if args.plot and args.plot.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise MoEEpConfigError(f"--plot is {args.plot}. End its name in .png, .svg or .pdf.")
+    if args.plot and args.ranks and not args.routing:
+        raise MoEEpConfigError("--plot draws efficiency, which --ranks does not measure. Drop one.")
+
+
+def _git_commit() -> str:
+    command = ["git", "describe", "--always", "--dirty", "--abbrev=12", "--exclude=*"]
+    try:
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
+    except (OSError, subprocess.CalledProcessError):
+        return "unknown"
+
+
+def _plan(
+    args: argparse.Namespace, formats: list[Format], on_gpu: bool, notes: list[str]
+) -> tuple[list[LayerPlan], list[OverheadPlan]]:
+    shapes = list(GRID) if on_gpu else [SMALL]
+    if args.shapes is not None:
+        shapes = [parse_shape(name) for name in dict.fromkeys(args.shapes)]
+    tokens = sorted(set(args.tokens or (_TOKENS if on_gpu else _TOKENS[:3])))
+    layers, overheads = [], []
+    for ranks in dict.fromkeys(args.ranks or ()):
+        even = [count for count in tokens if count % ranks == 0]
+        notes += [
+            f"{count} tokens were not run on {ranks} ranks: they do not divide."
+            for count in tokens
+            if count not in even
+        ]
+        for shape in shapes if even else ():
+            local_experts(shape, 0, ranks)
+            overheads += [OverheadPlan(shape, each, ranks, even) for each in formats]
+    for shape in () if args.ranks else shapes:
+        cells = [(UNIFORM, uniform_routing(shape, count)) for count in tokens]
+        layers += [LayerPlan("grid", shape, each, cells) for each in formats]
+    if args.routing:
+        sizes = SHAPES["dsv3"] if on_gpu else SMALL
+        for shape, cells in _trace_cells(args.routing, sizes, tokens, notes).items():
+            layers += [LayerPlan("routing", shape, each, cells) for each in formats]
+    if not layers and not overheads:
+        raise MoEEpConfigError(" ".join(["no cell to run: give --shapes or --routing.", *notes]))
+    return layers, overheads
+
+
+def _trace_cells(
+    path: Path, sizes: Shape, tokens: list[int], notes: list[str]
+) -> dict[Shape, list[tuple[str, Routing]]]:
+    """Each trace at `sizes` with its own experts and top-k, beside uniform routing."""
+    cells: dict[Shape, list[tuple[str, Routing]]] = {}
+    for name, trace in read_traces(path).items():
+        shape, length = shape_for_trace(sizes, trace), len(trace.ids)
+        if shape not in cells:
+            cells[shape] = [(UNIFORM, uniform_routing(shape, count)) for count in tokens]
+        shuffled = torch.randperm(length, generator=torch.Generator().manual_seed(0))
+        for count in tokens:
+            if count > length:
+                notes.append(f"{name} was not run at {count} tokens: it holds {length}.")
+                continue
+            # A decode batch mixes sequences, whereas a prefill batch is a run of one.
+            rows = shuffled[:count] if count <= tables.MAX_DECODE_TOKENS else slice(count)
+            label = f"{name} (trace)" if name == UNIFORM else name
+            cells[shape].append((label, Routing(trace.ids[rows], trace.weights[rows])))
+    return cells
+
+
+@contextmanager
+def _noting(what: str, results: Results) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        results.notes.append(f"{what}: {one_line(error)}")
+
+
+def _measure_ceilings(timer: Timer, formats: list[Format], results: Results) -> None:
+    for name, reader in ceilings.readers(timer.device).items():
+        with _noting(f"Read bandwidth by {name} was not measured", results):
+            results.read_bytes_per_s[name] = ceilings.read_bandwidth(timer, reader)
+    for name in tables.distinct(each.activations for each in formats):
+        with _noting(f"The {name} matrix rate was not measured", results):
+            results.matrix_flop_per_s[name] = ceilings.matrix_rate(timer, name)
+
+
+def _outcome(measurement: Measurement) -> str:
+    time = "" if measurement.us is None else f"{measurement.us:,.1f} µs"
+    return f"{time} FAILED, {measurement.failure}".strip() if measurement.failure else time
+
+
+def _report(results: Results, args: argparse.Namespace) -> None:
+    if args.json:
+        results.save(args.json)
+    console = make_console()
+    for table in reversed(tables.tables(results)):  # The headline last, where it stays in view.
+        print_table(console, table)
+    console.print(f"\n{results.card}, commit {results.commit}.")
+    if results.rows:
+        console.print(f"Ceilings: {tables.ceilings_text(results)}.")
+    console.print(f"Each cell is checked against float64, on up to {CHECKED_TOKENS} of its tokens.")
+    for note in results.notes:
+        console.print(note)
+    for failure in tables.failures(results):
+        console.print(f"FAILED {failure}", style="red")
+    if args.plot:
+        from moe_ep.bench.plot import save_plot
+
+        save_plot(results, args.plot)

@@ -1,0 +1,189 @@
+"""`moe-ep run`: one layer over several ranks, with every token checked against the reference."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import time
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from datetime import timedelta
+
+import torch
+
+from moe_ep import BootstrapConfig, MoEEpConfigError, MoEEpTensors, MoEWeightPack, run_ranks
+from moe_ep.bench.tables import Table
+from moe_ep.bench.workload import build_layer, random_batch, require_memory
+from moe_ep.cli.job import Job, plan_job
+from moe_ep.cli.terminal import (
+    choose_device,
+    device_name,
+    make_console,
+    make_progress,
+    print_table,
+)
+from moe_ep.core.launcher import Launcher, detect_launcher
+from moe_ep.core.stores import launcher_store
+from moe_ep.reference import ERROR_BOUNDS, Accuracy, compare, reference_forward
+
+_DEFAULT_RANKS = 4
+
+
+@dataclass(frozen=True)
+class _Report:
+    """What one rank found."""
+
+    kernel: str
+    workspace_bytes: int
+    seconds: float
+    error: float
+    worst_token_error: float
+
+
+def run(args: argparse.Namespace) -> int:
+    """Runs the command. Under a launcher, rank 0 reports for all and carries the exit status."""
+    launcher = detect_launcher()
+    if launcher and launcher.world_size == 1:
+        launcher = None  # As inside an interactive srun: the ranks are threads.
+    ranks = launcher.world_size if launcher else args.ranks or _DEFAULT_RANKS
+    if launcher and args.ranks not in (None, ranks):
+        raise MoEEpConfigError(
+            f"--ranks is {args.ranks}, but {launcher.name} started {ranks}. Leave out --ranks."
+        )
+    device = choose_device(args.device, launcher.local_rank if launcher else 0)
+    job = plan_job(args, ranks)
+    own = [launcher.rank] if launcher else list(range(ranks))
+    require_memory(f"{job.shape.name} in {job.format.name}", _least_memory(job, own), device)
+
+    with make_progress(quiet=own[0] != 0) as progress:
+        task = progress.add_task("", total=2 * ranks + 1)
+        steps = iter(range(2 * ranks + 1))
+
+        def begin(step: str) -> None:
+            progress.update(task, completed=next(steps), description=step)
+
+        batches = {r: random_batch(job.shape, job.routing(r), device, seed=r) for r in own}
+        weights, expected = _load_and_compute_reference(job, batches, device, begin)
+        begin("running the layer")
+
+        def run_rank(bootstrap: BootstrapConfig) -> _Report:
+            rank = bootstrap.rank
+            layer = build_layer(
+                bootstrap,
+                job.shape,
+                weights.pop(rank),
+                max(1, *job.tokens),
+                clamp=job.clamp,
+                timeout_s=args.timeout,
+            )
+            try:
+                layer.warmup()  # So that the time below leaves out the ranks' arrival.
+                start = time.perf_counter()
+                output = layer.forward(batches[rank])
+                layer.check()
+                seconds = time.perf_counter() - start
+                info = layer.describe()
+            finally:
+                layer.destroy()
+            accuracy = compare(output, expected[rank])
+            return _Report(
+                info["kernel"],
+                info["workspace_bytes"],
+                seconds,
+                accuracy.overall,
+                accuracy.worst_token,
+            )
+
+        if launcher:
+            reports = _gather(run_rank(BootstrapConfig(ranks, own[0])), launcher, args.timeout)
+        else:
+            reports = run_ranks(run_rank, ranks, device)
+    if not reports:
+        return 0
+    where = f"processes of {launcher.name}" if launcher else "threads"
+    return 0 if _print_result(job, reports, f"{ranks} ({where}) on {device_name(device)}") else 1
+
+
+def _least_memory(job: Job, own: list[int]) -> int:
+    """Source and packed weights, and the reference's float64 tensors. The layer adds its own."""
+    shape = job.shape
+    weights = 2 * len(own) * len(job.experts(0)) * job.format.expert_bytes(shape)
+    tokens = sum(job.tokens[rank] for rank in own)
+    return weights + 8 * shape.hidden * (2 * shape.intermediate + 3 * tokens)
+
+
+def _load_and_compute_reference(
+    job: Job, batches: dict[int, MoEEpTensors], device: torch.device, begin: Callable[[str], None]
+) -> tuple[dict[int, MoEWeightPack], dict[int, torch.Tensor]]:
+    """This process's weights and expected outputs.
+
+    It reads the other ranks' experts too, one rank's at a time, so that the check rests on nothing
+    that the ranks send each other.
+    """
+    x = torch.cat([batch.hidden_states for batch in batches.values()])
+    ids = torch.cat([batch.topk_ids for batch in batches.values()])
+    route_weights = torch.cat([batch.topk_weights for batch in batches.values()])
+    expected = torch.zeros_like(x, dtype=torch.float64)
+    weights = {}
+    for rank in range(len(job.tokens)):
+        begin(f"weights of rank {rank}")
+        pack = job.weights(rank, device)
+        begin(f"reference for the experts of rank {rank}")
+        expected += reference_forward(
+            pack, x, ids, route_weights, first_expert=job.experts(rank).start, clamp=job.clamp
+        )
+        if rank in batches:
+            weights[rank] = pack
+        del pack
+    shares = expected.split([job.tokens[rank] for rank in batches])
+    return weights, dict(zip(batches, shares, strict=True))
+
+
+def _gather(report: _Report, launcher: Launcher, timeout_s: float) -> list[_Report]:
+    """All reports on rank 0, and none elsewhere."""
+    store = launcher_store(launcher, timeout_s)
+    keys = [f"moe-ep run/{rank}" for rank in range(launcher.world_size)]
+    store.set(keys[launcher.rank], json.dumps(asdict(report)))
+    if launcher.rank != 0:
+        return []
+    store.wait(keys, timedelta(seconds=timeout_s))
+    return [_Report(**json.loads(store.get(key))) for key in keys]
+
+
+def _print_result(job: Job, reports: list[_Report], ranks: str) -> bool:
+    shape, bound = job.shape, ERROR_BOUNDS[job.format.activations]
+    ids = torch.cat([job.routing(rank).ids.flatten() for rank in range(len(reports))])
+    lines, failed = [], []
+    for rank, report in enumerate(reports):
+        experts = job.experts(rank)
+        passed = Accuracy(report.error, report.worst_token_error).meets(bound)
+        failed += [] if passed else [str(rank)]
+        routes = int(((ids >= experts.start) & (ids < experts.stop)).sum())
+        lines.append(
+            [
+                str(rank),
+                f"{experts[0]}-{experts[-1]}",
+                str(job.tokens[rank]),
+                str(routes),
+                f"{report.workspace_bytes / 1e6:,.1f}",
+                f"{report.seconds * 1e3:,.1f}",
+                f"{report.error:.1e}",
+                f"{report.worst_token_error:.1e}",
+            ]
+        )
+    console = make_console()
+    console.print(f"Weights  {shape.name}{'' if job.saved else ' (random)'}, {job.format.name}")
+    console.print(
+        f"Sizes    hidden {shape.hidden}, intermediate {shape.intermediate}, "
+        f"{shape.experts} experts, top-{shape.top_k}"
+    )
+    console.print(f"Routing  {job.routing_name}")
+    console.print(f"Ranks    {ranks}, kernel {reports[0].kernel}")
+    header = ["Rank", "Experts", "Tokens", "Routes in", "Workspace MB", "Wall ms", "Error"]
+    print_table(console, Table("One forward", [*header, "Worst token"], lines, labels=2))
+    limits = f"{bound:g} of the float64 reference ({2 * bound:g} for any one token)"
+    if failed:
+        console.print(f"\nFAIL: rank {', '.join(failed)} not within {limits}.", style="bold red")
+    else:
+        console.print(f"\nPASS: every rank is within {limits}.", style="bold green")
+    return not failed
