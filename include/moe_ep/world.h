@@ -90,6 +90,10 @@ class ThreadGroup {
   /// on the CPU, under graph capture, and on any thread but the rank's own.
   bool pass_launch_gate(int rank, Stream stream, double timeout_s);
 
+  /// Forgets the gates that `rank` has passed, so that a group in which some rank missed a call is
+  /// in step again. Every rank calls it between two collectives.
+  void reset_launch_gate(int rank);
+
  private:
   struct State;
   explicit ThreadGroup(std::span<const Device> devices);
