@@ -1,0 +1,49 @@
+# PYTHON=... names an interpreter that already has moe_ep. Without it, targets set up .venv first.
+ifeq ($(PYTHON),)
+override PYTHON := .venv/bin/python
+READY := .venv/.installed
+endif
+export PYTHON
+
+# The wheel and the C++ tests compile the same sources.
+ifneq ($(shell command -v ccache),)
+export CMAKE_CXX_COMPILER_LAUNCHER ?= ccache
+export CMAKE_CUDA_COMPILER_LAUNCHER ?= ccache
+endif
+
+# Folders are listed too, so that deleting a file also rebuilds.
+SOURCES := CMakeLists.txt \
+           $(shell find cmake include src python -name __pycache__ -prune -o -print)
+
+.PHONY: setup run test lint format clean
+
+setup: $(READY)
+
+run: $(READY)
+	"$(PYTHON)" -m moe_ep run --ranks 4
+
+test: $(READY)
+	tests/run_tests.sh all
+
+lint: $(READY)
+	scripts/lint.sh
+
+format: $(READY)
+	scripts/lint.sh format
+
+clean:
+	rm -rf build .venv/.installed
+
+.venv/.dependencies: pyproject.toml
+	scripts/install_packages.sh build
+	python3 -m venv .venv
+	.venv/bin/python -m pip install --quiet "pip>=25.1"
+	.venv/bin/python -m pip install --group dev
+	touch $@
+
+# The stamp bears the time at which the build began, so an edit made meanwhile still counts.
+.venv/.installed: .venv/.dependencies $(SOURCES)
+	touch $@.new
+	PATH="$(CURDIR)/.venv/bin:$$PATH" .venv/bin/python -m pip install --no-build-isolation \
+	    --config-settings build-dir=build/wheel .
+	mv $@.new $@

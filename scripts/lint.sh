@@ -1,0 +1,35 @@
+#!/usr/bin/env bash
+# Checks formatting, lint and types. With `format`, rewrites the files' layout instead.
+set -euo pipefail
+source "$(dirname "$0")/common.sh"
+
+mapfile -t sources < <(find include src python examples tests -type f -regex '.*\.\(h\|cpp\|cuh?\)')
+
+if [[ ${1:-} == format ]]; then
+  clang-format-22 -i "${sources[@]}"
+  "$PYTHON" -m ruff check --quiet --select I --fix
+  exec "$PYTHON" -m ruff format
+fi
+
+clang-format-22 --dry-run --Werror "${sources[@]}"
+"$PYTHON" -m ruff format --check
+"$PYTHON" -m ruff check
+"$PYTHON" -m mypy
+
+configure build/lint -DMOE_EP_BUILD_PYTHON=ON -DPython_EXECUTABLE="$PYTHON"
+cache() { sed -n "s/^$1:[A-Z]*=//p" build/lint/CMakeCache.txt; }
+tidy() { xargs -d '\n' -r -P "$CMAKE_BUILD_PARALLEL_LEVEL" -I {} clang-tidy-22 --quiet {} "$@"; }
+# The sources with one suffix that this build compiles.
+compiled() {
+  for file in "${sources[@]}"; do
+    if [[ $file == *."$1" ]] && grep -qF "/$file\"" build/lint/compile_commands.json; then
+      echo "$file"
+    fi
+  done
+}
+
+compiled cpp | tidy -p build/lint --extra-arg=-Wno-unknown-warning-option
+# clang does not take nvcc's flags. A build without CUDA has no such files.
+compiled cu | tidy -- -x cuda --cuda-device-only --cuda-gpu-arch=sm_90a -Wno-unknown-cuda-version \
+  --cuda-path="$(cache CUDAToolkit_BIN_DIR)/.." -std=c++20 -DMOE_EP_WITH_CUDA -Iinclude -Isrc
+echo "Lint passed."
