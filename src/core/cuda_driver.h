@@ -14,7 +14,7 @@ void check(CUresult status, const char* function);
 
 }  // namespace moe_ep::gpu
 
-/// A pointer to a driver function, looked up once.
+/// A pointer to a driver function, looked up once. Not for names that cuda.h redefines as `_v2`.
 #define MOE_EP_DRIVER_FUNCTION(function)                                                       \
   ([] {                                                                                        \
     static const auto entry =                                                                  \

@@ -132,7 +132,7 @@ class CudaProvider final : public Provider {
     std::ignore = checked_peer(peer_id);
     try {
       Handle handle;
-      // NOLINTNEXTLINE(performance-no-int-to-ptr): the API takes the descriptor as the pointer.
+      // The descriptor itself, not its address.
       void* os_handle = reinterpret_cast<void*>(static_cast<intptr_t>(file.descriptor()));
       MOE_EP_DRIVER(cuMemImportFromShareableHandle, &handle.value, os_handle, kHandleType);
       handle.owned = true;
@@ -193,7 +193,6 @@ class CudaProvider final : public Provider {
     const auto free_addresses = MOE_EP_DRIVER_FUNCTION(cuMemAddressFree);
     CUdeviceptr address = 0;
     MOE_EP_DRIVER(cuMemAddressReserve, &address, bytes, 0, 0, 0);
-    // NOLINTNEXTLINE(performance-no-int-to-ptr): the driver's pointers are integers.
     Buffer memory(
         reinterpret_cast<std::byte*>(address), released_on(device_, [=](std::byte*) {
           cudaDeviceSynchronize();  // Unlike cudaFree, unmapping need not wait for kernels.

@@ -6,6 +6,7 @@
 #include <fstream>
 #include <map>
 #include <mutex>
+#include <set>
 
 #include "core/cuda_device.h"
 #include "core/text.h"
@@ -124,7 +125,9 @@ class Offer {
 // Threads use one address for each block. ThreadSanitizer would not connect two mappings of it.
 std::vector<Buffer> join_threads(Rendezvous& rendezvous, const Provider& provider,
                                  const std::vector<Member>& members, const Allocation& request) {
-  for (const Member& member : members) provider.reach_thread(member.device_id);
+  std::set<std::string> devices;
+  for (const Member& member : members) devices.insert(member.device_id);
+  for (const std::string& device_id : devices) provider.reach_thread(device_id);
   const Buffer ours = provider.allocate(request);
   const Offer offer(ours);
   const std::vector<std::string> tokens = rendezvous.all_gather(offer.token(), "its shared memory");

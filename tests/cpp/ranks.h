@@ -20,6 +20,10 @@
 
 namespace moe_ep::test {
 
+// Tests count the GPUs before they call run_ranks, which is then too late to set this.
+// NOLINTNEXTLINE(concurrency-mt-unsafe): before main.
+inline const int kQueuesRaised = setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", 0);
+
 /// A new folder, removed at the end of the scope.
 class ScratchFolder {
  public:
