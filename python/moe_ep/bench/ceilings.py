@@ -62,7 +62,8 @@ def matrix_rate(timer: Timer, activations: str) -> float:
         size = 512
         a, b = torch.randn(2, size, size)
         return 2 * size**3 / timer.measure([lambda: a @ b.T]).us * 1e6
-    a, b = torch.randn(2, MATRIX_SIZE, MATRIX_SIZE, dtype=torch.bfloat16, device=timer.device)
+    data = torch.randn(2, MATRIX_SIZE, MATRIX_SIZE, dtype=torch.bfloat16, device=timer.device)
+    a, b = data[0], data[1]
     if activations == "fp8":
         a, b = a.to(torch.float8_e4m3fn), b.to(torch.float8_e4m3fn)
     one = torch.ones((), device=timer.device)

@@ -32,11 +32,11 @@ def _torch_grouped_gemm(weights: MoEWeightPack) -> Forward:
         # Unlike bincount, this needs no host sync, so it can be captured.
         ends = torch.searchsorted(ids, experts, right=True, out_int32=True)
         rows = batch.hidden_states[order // top_k]
-        gate, up = functional.grouped_mm(rows, w13, offs=ends).chunk(2, dim=1)
+        gate, up = torch._grouped_mm(rows, w13, offs=ends).chunk(2, dim=1)
         # The routing weight goes on the narrower side of fc2.
         route_weights = batch.topk_weights.flatten()[order].to(up.dtype)
         rows = functional.silu(gate).mul_(up).mul_(route_weights[:, None])
-        rows = functional.grouped_mm(rows, w2, offs=ends)
+        rows = torch._grouped_mm(rows, w2, offs=ends)
         position = torch.empty_like(order).scatter_(
             0, order, torch.arange(len(order), device=order.device)
         )

@@ -1,0 +1,163 @@
+"""The benchmark's whole path on small shapes. No test asserts a speed."""
+
+import json
+from dataclasses import replace
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from moe_ep import MoEEpConfigError, MoEEpMegaLayer
+from moe_ep.bench import tables
+from moe_ep.bench.ceilings import floor_us
+from moe_ep.bench.overhead import balanced_routing
+from moe_ep.bench.page import write_page
+from moe_ep.bench.peers import Peer
+from moe_ep.bench.results import Measurement, Results, Row
+from moe_ep.bench.workload import FORMATS, SHAPES, random_weights
+from moe_ep.cli import main
+
+SHAPE = "160x96x8x2"
+
+
+def bench(folder, *arguments, device="cpu"):
+    common = ["--device", device, "--shapes", SHAPE, "--seconds", "0.001", "--commit", "abc123"]
+    status = main(["bench", *common, "--json", str(folder / "run.json"), *map(str, arguments)])
+    return status, json.loads((folder / "run.json").read_text())
+
+
+def test_grid_with_peer_plot_and_page(tmp_path, device, capsys):
+    plot = tmp_path / "plot.png"
+    status, run = bench(tmp_path, "--tokens", 1, 16, 300, "--plot", plot, device=device)
+    assert (status, run["version"], run["complete"]) == (0, 1, True)
+    cells = [(row["format"], row["tokens"]) for row in run["rows"]]
+    assert cells == [(name, tokens) for name in ("bf16", "fp8_block") for tokens in (1, 16, 300)]
+    assert not any("not measured" in note for note in run["notes"]), run["notes"]
+    for row in run["rows"]:
+        assert row["commit"] == "abc123"
+        assert min(row["us"], row["floor_us"], row["error"]) > 0
+        assert list(row["peers"]) == (["torch"] if row["format"] == "bf16" else [])
+        assert all(0 < peer["error"] < 1e-2 for peer in row["peers"].values()), row["peers"]
+    for layer in run["layers"]:
+        assert layer["max_tokens"] == 8192
+        assert layer["build_peak"] <= layer["source"] + layer["packed"] + layer["workspace"]
+    assert "Efficiency" in capsys.readouterr().out
+    assert plot.read_bytes().startswith(b"\x89PNG")
+    write_page(tmp_path, tmp_path / "performance.md")
+    assert f"| {run['rows'][0]['us']:,.1f} |" in (tmp_path / "performance.md").read_text()
+    assert (tmp_path / "performance.png").exists()
+
+
+def test_ranks_against_one_rank(tmp_path, device):
+    status, run = bench(tmp_path, "--ranks", 4, "--tokens", 1, 16, device=device)
+    assert status == 0, run["overheads"]
+    assert [(cell["ranks"], cell["tokens"]) for cell in run["overheads"]] == [(4, 16)] * 2
+    assert all(cell[side]["error"] > 0 for cell in run["overheads"] for side in ("one", "many"))
+    assert run["notes"] == ["1 tokens were not run on 4 ranks: they do not divide."]
+
+
+def test_every_trace_runs_beside_uniform_and_names_stay_text(tmp_path, capsys):
+    names = ["$\\bad{$ [red]|", "hot"]
+    traces = {f"{name}.topk_ids": torch.tensor([[0, 15, -1]] * 20) for name in names}
+    traces |= {f"{name}.topk_weights": torch.ones(20, 3) for name in names}
+    save_file(traces, tmp_path / "traces")
+    options = ["--shapes", "--formats", "bf16", "--tokens", 16, 32]
+    status, run = bench(tmp_path, *options, "--routing", tmp_path / "traces")
+    assert status == 0
+    cells = [(row["routing"], row["tokens"]) for row in run["rows"]]
+    assert cells == [("uniform", 16), ("uniform", 32), (names[0], 16), ("hot", 16)]
+    assert {(row["experts"], row["top_k"]) for row in run["rows"]} == {(16, 3)}
+    assert run["rows"][-1]["experts_hit"] == 2
+    assert not any(row["peers"]["torch"]["failure"] for row in run["rows"])
+    assert names[0] in capsys.readouterr().out
+    write_page(tmp_path, tmp_path / "page.md")
+    assert r"| \$\\bad{\$ \[red\]\| |" in (tmp_path / "page.md").read_text()
+
+
+def test_failures_cost_no_other_cell(tmp_path, monkeypatch):
+    forward = MoEEpMegaLayer.forward
+
+    def faulty(layer, batch):
+        if batch.num_tokens == 2:
+            raise RuntimeError("broken call")
+        return forward(layer, batch) * {3: 1.1, 4: float("nan")}.get(batch.num_tokens, 1)
+
+    monkeypatch.setattr(MoEEpMegaLayer, "forward", faulty)
+    monkeypatch.setattr("moe_ep.cli.bench.PEERS", [Peer("absent", ("bf16",), lambda _: 1 / 0)])
+    shapes = ["--shapes", "32768x32768x4096x2", SHAPE]
+    status, run = bench(tmp_path, *shapes, "--formats", "bf16", "--tokens", 2, 3, 4, 5)
+    assert status == 1
+    failures = [row["failure"] for row in run["rows"]]
+    expected = ["GB"] * 4 + ["broken call", "past the bound", "not finite"]
+    assert all(words in failure for words, failure in zip(expected, failures[:-1], strict=True))
+    assert failures[-1] is None
+    assert "ZeroDivisionError" in run["rows"][-1]["peers"]["absent"]["failure"]
+
+
+def test_a_run_that_is_cut_off_keeps_its_rows(tmp_path, monkeypatch):
+    forward = MoEEpMegaLayer.forward
+
+    def interrupted(layer, batch):
+        if batch.num_tokens == 3:
+            raise KeyboardInterrupt
+        return forward(layer, batch)
+
+    monkeypatch.setattr(MoEEpMegaLayer, "forward", interrupted)
+    status, run = bench(tmp_path, "--tokens", 1, 2, 3, "--no-peers")
+    assert (status, run["complete"]) == (130, False)
+    assert [(row["tokens"], row["peers"]) for row in run["rows"]] == [(1, {}), (2, {})]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["--json", "absent/run.json"], "folder that exists"),
+        (["--plot", "plot.doc"], ".png"),
+        (["--ranks", "3", "--tokens", "3"], "do not divide among 3"),
+        (["--shapes"], "no cell to run"),
+    ],
+)
+def test_bad_arguments_are_refused_before_the_run(arguments, words, capsys):
+    assert main(["bench", "--device", "cpu", *arguments]) == 2
+    assert words in capsys.readouterr().err
+
+
+def test_floor_counts_experts_hit_scales_and_tokens():
+    shape, ids = SHAPES["gptoss"], torch.tensor([[0, 5, 5, -1]])
+    size = 2 * 3 * (2880 * 2880 + 4 * 23 * 23) + 2 * 2 * 2880
+    assert floor_us(shape, FORMATS["fp8_block"], ids, 1e6, 1e30) == pytest.approx(size)
+    assert floor_us(shape, FORMATS["bf16"], ids, 1e30, 1e6) == pytest.approx(6 * 3 * 2880 * 2880)
+
+
+def test_expert_bytes_are_those_of_the_pack(weight_format):
+    shape = replace(SHAPES["small"], hidden=160, intermediate=288)
+    pack = random_weights(shape, FORMATS[weight_format], range(1), torch.device("cpu"))
+    tensors = (pack.w13, pack.w2, pack.w13_scale, pack.w2_scale)
+    size = sum(tensor.nbytes for tensor in tensors if tensor is not None)
+    assert FORMATS[weight_format].expert_bytes(shape) == size
+
+
+def test_balanced_routing_loads_every_rank_alike():
+    counts = balanced_routing(SHAPES["qwen3"], 16, 8).ids.flatten().bincount(minlength=128)
+    assert counts.view(8, 16).sum(dim=1).tolist() == [16] * 8
+    assert len((counts.view(8, 16) > 0).sum(dim=1).unique()) == 1
+
+
+def test_summaries_and_stored_versions(tmp_path):
+    labels = {"card": "c", "commit": "c", "study": "grid", "shape": "s", "routing": "uniform"}
+    sizes = {"hidden": 32, "intermediate": 32, "experts": 1, "top_k": 1, "experts_hit": 1}
+    row = Row(**labels, **sizes, format="bf16", tokens=1, floor_us=100)
+    times = [(1, 110), (1, 130), (16, 100), (128, 400), (2048, 200)]
+    rows = [replace(row, tokens=tokens, us=us) for tokens, us in times]
+    rows.append(replace(row, tokens=8192, us=1, failure="wrong", peers={"p": Measurement(125)}))
+    results = Results("c", "c", "date", "torch", "command", rows=rows)
+    assert [line[2:] for line in tables.summary_table(results, "grid", "").rows] == [
+        ["moe_ep", "floor + 20 µs", "50.0%", "-", "50.0% (1 of 2)"],
+        ["p", "-", "-", "-", "80.0% (1 of 2)"],
+    ]
+    file = tmp_path / "run.json"
+    results.save(file)
+    assert Results.load(file) == results
+    file.write_text(file.read_text().replace('"version": 1', '"version": 2'))
+    with pytest.raises(MoEEpConfigError, match="version is 2"):
+        Results.load(file)

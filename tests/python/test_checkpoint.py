@@ -1,0 +1,291 @@
+"""load_experts against what transformers holds in memory, and against damaged checkpoints."""
+
+import json
+import os
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import pytest
+import torch
+
+from moe_ep import MoEEpConfigError, load_experts
+from saved_models import (
+    EXPERTS,
+    HIDDEN,
+    MOE_LAYER,
+    WIDTH,
+    expert_tensors,
+    save_model,
+    write_checkpoint,
+)
+
+BLOCK = "model.layers.0.mlp."
+INDEX = "model.safetensors.index.json"
+
+
+def stacked(tensors, matrices, suffix="", experts=range(EXPERTS)):
+    return torch.stack(
+        [
+            torch.cat([tensors[f"{BLOCK}experts.{e}.{m}_proj.weight{suffix}"] for m in matrices])
+            for e in experts
+        ]
+    )
+
+
+def same(actual, expected):
+    return actual.dtype == expected.dtype and torch.equal(actual.cpu().float(), expected.float())
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("qwen3_moe", {}),
+        ("qwen3_moe", {"save_original_format": False}),
+        ("qwen3_moe", {"dtype": torch.float16}),
+        ("mixtral", {"max_shard_size": "200KB"}),
+        ("mixtral", {"dtype": torch.float32}),
+        ("deepseek_v3", {"max_shard_size": "200KB"}),
+        ("granitemoe", {}),
+        ("llama4_text", {}),
+    ],
+)
+def test_each_rank_gets_the_models_own_experts(tmp_path, family, options):
+    model = save_model(family, tmp_path, **options)
+    (experts,) = (
+        module
+        for name, module in model.model.layers[MOE_LAYER].named_modules()
+        if name.endswith(".experts")
+    )
+    w13, w2 = experts.gate_up_proj.data, experts.down_proj.data
+    if family == "llama4_text":
+        w13, w2 = w13.mT, w2.mT
+    if w13.dtype == torch.float16:
+        w13, w2 = w13.float(), w2.float()
+    for rank in range(4):
+        pack = load_experts(tmp_path, layer=MOE_LAYER, rank=rank, world_size=4)
+        assert pack.w13_scale is None
+        assert same(pack.w13, w13.chunk(4)[rank])
+        assert same(pack.w2, w2.chunk(4)[rank])
+
+
+@pytest.mark.parametrize("scale_dtype", [torch.float32, torch.bfloat16, torch.float8_e8m0fnu])
+def test_block_fp8_comes_as_shipped(tmp_path, device, scale_dtype):
+    tensors = {
+        name: tensor.to(scale_dtype) if name.endswith("_inv") else tensor
+        for name, tensor in expert_tensors(fp8=True).items()
+    }
+    write_checkpoint(tmp_path, tensors, shards=5)
+    pack = load_experts(tmp_path, layer=0, rank=1, world_size=2, device=device)
+    own = range(4, 8)
+    assert pack.w13.device.type == pack.w2_scale.device.type == device
+    assert same(pack.w13, stacked(tensors, ["gate", "up"], "", own))
+    assert same(pack.w2, stacked(tensors, ["down"], "", own))
+    assert same(pack.w13_scale, stacked(tensors, ["gate", "up"], "_scale_inv", own).float())
+    assert same(pack.w2_scale, stacked(tensors, ["down"], "_scale_inv", own).float())
+
+
+@pytest.mark.parametrize("scale_rows", [3, 4])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_stacked_block_fp8_keeps_its_blocking(tmp_path, scale_rows, transposed):
+    torch.manual_seed(0)
+    tensors = {
+        "gate_up_proj": torch.randn(EXPERTS, 320, 640).to(torch.float8_e4m3fn),
+        "down_proj": torch.randn(EXPERTS, 640, 160).to(torch.float8_e4m3fn),
+        "gate_up_proj_scale_inv": torch.rand(EXPERTS, scale_rows, 5),
+        "down_proj_scale_inv": torch.rand(EXPERTS, 5, 2),
+    }
+    stored = {name: t.mT.contiguous() if transposed else t for name, t in tensors.items()}
+    write_checkpoint(tmp_path, {f"{BLOCK}experts.{name}": t for name, t in stored.items()})
+    pack = load_experts(tmp_path, layer=0, rank=3, world_size=4)
+    loaded = (pack.w13, pack.w2, pack.w13_scale, pack.w2_scale)
+    assert all(same(got, want[6:]) for got, want in zip(loaded, tensors.values(), strict=True))
+
+
+def test_only_routed_experts_of_that_layer_are_taken(tmp_path):
+    tensors = expert_tensors()
+    others = {
+        name.replace(old, new): tensor + 1
+        for old, new in [("layers.0", "layers.10"), ("model.", "mtp."), (".exp", ".shared_exp")]
+        for name, tensor in tensors.items()
+    }
+    others[f"{BLOCK}experts.e_score_correction_bias"] = torch.zeros(EXPERTS)
+    write_checkpoint(tmp_path, others | tensors)
+    assert same(load_experts(tmp_path, layer=0).w2, stacked(tensors, ["down"]))
+
+
+def test_a_rank_needs_only_its_own_shards(tmp_path):
+    tensors = expert_tensors()
+    write_checkpoint(tmp_path, tensors, shards=4)
+    for other in (0, 1, 3):
+        (tmp_path / f"part-{other}.safetensors").unlink()
+    pack = load_experts(tmp_path, layer=0, rank=2, world_size=4)
+    assert same(pack.w2, stacked(tensors, ["down"], experts=[4, 5]))
+    with pytest.raises(MoEEpConfigError, match=r"part-1\.safetensors is missing"):
+        load_experts(tmp_path, layer=0, rank=1, world_size=4)
+
+
+@pytest.mark.parametrize("shards", [1, 4])
+def test_hub_download_takes_only_what_the_rank_needs(tmp_path, shards):
+    """The real hub client, against a server on loopback, and then offline from its cache."""
+    tensors = expert_tensors()
+    folder = write_checkpoint(tmp_path / "served", tensors, shards=shards)
+    downloaded = []
+
+    class Hub(BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            file = folder / self.path.rpartition("/")[2]
+            self.send_response(200 if file.is_file() else 404)
+            self.send_header("X-Repo-Commit", "a" * 40)
+            self.send_header("Content-Length", str(file.stat().st_size if file.is_file() else 0))
+            self.send_header(*(("ETag", file.name) if file.is_file() else not_found))
+            self.end_headers()
+            if self.command == "GET" and file.is_file():
+                downloaded.append(file.name)
+                self.wfile.write(file.read_bytes())
+
+        def do_GET(self):
+            self.do_HEAD()
+
+    not_found = ("X-Error-Code", "EntryNotFound")
+    script = """
+import huggingface_hub.constants, moe_ep
+for huggingface_hub.constants.HF_HUB_OFFLINE in (False, True):
+    print(moe_ep.load_experts("org/model", layer=0, rank=2, world_size=4).w2.double().sum().item())
+try:
+    moe_ep.load_experts("org/other", layer=0)
+except moe_ep.MoEEpConfigError as error:
+    print(error)
+"""
+    with HTTPServer(("127.0.0.1", 0), Hub) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        env = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
+        env.update(
+            HF_ENDPOINT=f"http://127.0.0.1:{server.server_port}",
+            HF_HOME=str(tmp_path / "home"),
+            HF_HUB_CACHE=str(tmp_path / "cache"),
+            HF_HUB_DISABLE_TELEMETRY="1",
+            no_proxy="127.0.0.1",
+        )
+        command = [sys.executable, "-c", script]
+        result = subprocess.run(command, env=env, capture_output=True, text=True, check=False)
+        server.shutdown()
+    assert result.returncode == 0, result.stderr
+    online, offline, refusal = result.stdout.splitlines()
+    expected = stacked(tensors, ["down"], experts=[4, 5]).double().sum().item()
+    assert float(online) == float(offline) == pytest.approx(expected)
+    assert "org/other: it is not a folder" in refusal
+    needed = ["model.safetensors"] if shards == 1 else [INDEX, "part-2.safetensors"]
+    assert downloaded == ["config.json", *needed]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_json_saved_on_windows(tmp_path, encoding):
+    tensors = expert_tensors()
+    write_checkpoint(tmp_path, tensors, shards=2)
+    for file in (tmp_path / "config.json", tmp_path / INDEX):
+        file.write_text(file.read_text(), encoding=encoding, newline="\r\n")
+    assert same(load_experts(tmp_path, layer=0).w2, stacked(tensors, ["down"]))
+
+
+@pytest.mark.parametrize("file", ["config.json", INDEX, "part-1.safetensors"])
+@pytest.mark.parametrize("kept", [None, 0, 5, 100, -1])
+def test_a_missing_or_truncated_file_is_named_and_the_next_call_works(tmp_path, file, kept):
+    tensors = expert_tensors()
+    write_checkpoint(tmp_path, tensors, shards=2)
+    whole = (tmp_path / file).read_bytes()
+    (tmp_path / file).unlink()
+    if kept is not None:
+        (tmp_path / file).write_bytes(whole[:kept])
+    with pytest.raises(MoEEpConfigError, match=file):
+        load_experts(tmp_path, layer=0)
+    (tmp_path / file).write_bytes(whole)
+    assert same(load_experts(tmp_path, layer=0).w2, stacked(tensors, ["down"]))
+
+
+@pytest.mark.parametrize(
+    ("file", "message"),
+    [("../part-0.safetensors", "no file of it"), ("part-1.safetensors", "which lacks it")],
+)
+def test_an_index_that_points_elsewhere(tmp_path, file, message):
+    write_checkpoint(tmp_path, expert_tensors(), shards=2)
+    index = json.loads((tmp_path / INDEX).read_text())
+    index["weight_map"][f"{BLOCK}experts.0.up_proj.weight"] = file
+    (tmp_path / INDEX).write_text(json.dumps(index))
+    with pytest.raises(MoEEpConfigError, match=message):
+        load_experts(tmp_path, layer=0)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"layer": 0}, "layer 0 is dense. Choose an MoE layer: 1"),
+        ({"layer": 7}, "layer 7 does not exist"),
+        ({"layer": -1}, "layer is -1"),
+        ({"layer": 1, "world_size": 3}, "8 experts do not divide among world_size=3"),
+        ({"layer": 1, "rank": 2, "world_size": 2}, "rank is 2"),
+        ({"layer": 1, "device": "gpu"}, "device is 'gpu'"),
+    ],
+)
+def test_bad_arguments(tmp_path, arguments, message):
+    save_model("deepseek_v3", tmp_path)
+    with pytest.raises(MoEEpConfigError, match=message):
+        load_experts(tmp_path, **arguments)
+
+
+def test_a_path_that_is_no_folder(tmp_path):
+    with pytest.raises(MoEEpConfigError, match="no such folder"):
+        load_experts(str(tmp_path / "absent"), layer=0)
+    write_checkpoint(tmp_path, expert_tensors())
+    with pytest.raises(MoEEpConfigError, match="Give the folder"):
+        load_experts(tmp_path / "model.safetensors", layer=0)
+
+
+@pytest.mark.parametrize(
+    ("name", "tensor", "message"),
+    [
+        ("3.up_proj.weight", None, r"3\.up_proj\.weight is missing"),
+        ("3.up_proj.weight_scale_inv", None, "weight_scale_inv is missing"),
+        ("3.up_proj.weight", torch.zeros(HIDDEN, WIDTH), r"is \[160, 96\].*\[96, 160\]"),
+        ("3.up_proj.weight", torch.zeros(WIDTH, HIDDEN), "is F32.*F8_E4M3"),
+        ("3.down_proj.weight_scale_inv", torch.ones(1, 1), r"is \[1, 1\].*\[2, 1\]"),
+        ("8.up_proj.weight", torch.zeros(WIDTH, HIDDEN), "says 8 experts.*has 9"),
+        ("3.up_proj.lora_A", torch.zeros(1), "lora_A is unknown"),
+        ("3.up_proj.bias", torch.zeros(WIDTH), "biases, which is not supported"),
+        ("gate_up_proj_blocks", torch.zeros(1), "MXFP4"),
+        ("0.up_proj.weight_scale_2", torch.zeros(1), "NVFP4"),
+        ("0.up_proj.weight_packed", torch.zeros(1), "INT4"),
+        ("0.up_proj.qweight", torch.zeros(1), "GPTQ"),
+        ("0.w1.scale", torch.zeros(1), "DeepSeek-V4"),
+        ("0.up_proj.weight_scale", torch.zeros(1), "per-tensor"),
+    ],
+)
+def test_a_tensor_that_does_not_fit_is_named(tmp_path, name, tensor, message):
+    tensors = expert_tensors(fp8=True) | {f"{BLOCK}experts.{name}": tensor}
+    write_checkpoint(tmp_path, {name: t for name, t in tensors.items() if t is not None})
+    with pytest.raises(MoEEpConfigError, match=message):
+        load_experts(tmp_path, layer=0)
+
+
+@pytest.mark.parametrize(
+    ("without", "settings", "message"),
+    [
+        ("_scale_inv", {}, "F8_E4M3 with no scales"),
+        ("gate_proj", {}, "without a gate"),
+        ("experts.7", {}, "says 8 experts.*has 7"),
+        ("experts", {}, "no layer has routed experts"),
+        ("nothing", {"quantization_config": {"weight_block_size": [64, 64]}}, r"is \[64, 64\]"),
+    ],
+)
+def test_a_checkpoint_that_would_be_misread_is_refused(tmp_path, without, settings, message):
+    tensors = {name: t for name, t in expert_tensors(fp8=True).items() if without not in name}
+    write_checkpoint(tmp_path, tensors | {"lm_head.weight": torch.zeros(1)}, **settings)
+    with pytest.raises(MoEEpConfigError, match=message):
+        load_experts(tmp_path, layer=0)
+
+
+def test_gpt_oss_is_not_taken_for_plain_swiglu(tmp_path):
+    save_model("gpt_oss", tmp_path)
+    with pytest.raises(MoEEpConfigError, match="biases"):
+        load_experts(tmp_path, layer=0)
