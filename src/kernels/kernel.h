@@ -11,6 +11,7 @@
 #include "moe_ep/config.h"
 #include "moe_ep/tensor.h"
 #include "moe_ep/weights.h"
+#include "protocol/call.h"
 #include "protocol/geometry.h"
 #include "protocol/report.h"
 
@@ -44,17 +45,7 @@ struct WorkspaceView {
   protocol::Failure* failure = nullptr;
 };
 
-/// Row-major and dense; `x` and `y` are aligned to 16 bytes.
-struct Batch {
-  int num_tokens = 0;
-  const void* x = nullptr;         ///< bf16 [T, H]
-  const void* topk_ids = nullptr;  ///< int32 or int64 [T, K]
-  bool ids_are_int64 = false;
-  const float* topk_weights = nullptr;  ///< [T, K]
-  void* y = nullptr;                    ///< bf16 [T, H]
-  protocol::BadId* bad_id = nullptr;
-  uint64_t timeout_ns = 0;
-};
+using protocol::Batch;
 
 class Kernel {
  public:

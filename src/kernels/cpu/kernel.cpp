@@ -1,0 +1,104 @@
+#include "kernels/cpu/kernel.h"
+
+#include <string>
+#include <thread>
+#include <vector>
+
+#include "kernels/cpu/steps.h"
+#include "protocol/progress.h"
+
+namespace moe_ep::kernels::cpu {
+namespace {
+
+/// A team of one thread.
+struct Solo {
+  static int index() { return 0; }
+  static int size() { return 1; }
+  static void sync() {}
+  static int share(int value) { return value; }
+  static void increment(int& count) { ++count; }
+  static int exclusive_sum(int /*value*/) { return 0; }
+  static int maximum(int value) { return value; }
+};
+
+void run_tiles(const Job& job, uint32_t epoch, const protocol::Plan& plan) {
+  const protocol::Call& call = job.call;
+  for (int finished = 0;; ++finished) {
+    const int ticket = protocol::take_ticket(call.counters().tile_ticket);
+    const protocol::Tile tile = protocol::tile_at(plan.schedule, job.tiling, ticket);
+    if (tile.phase == Phase::kEnd) {
+      protocol::publish_tiles(call, epoch, Solo{}, plan, finished, ticket);
+      return;
+    }
+    if (tile.phase == Phase::kFc1) {
+      protocol::await_fc1_inputs(call, epoch, Solo{}, plan);
+    } else {
+      protocol::await_fc2_inputs(call, plan, tile.block);
+    }
+    // After a failure the inputs may still be changing.
+    if (tile.slabs > 0 && !protocol::has_failed(call)) run_tile(job, tile);
+    if (tile.phase == Phase::kFc1) protocol::publish_fc1(call, tile.block);
+  }
+}
+
+void run_worker(const Job& job) {
+  const protocol::Call& call = job.call;
+  const Solo team;
+  const uint32_t epoch = protocol::read_epoch(call);
+  const int list_ticket = protocol::send_inputs(
+      call, epoch, team, protocol::take_ticket(call.counters().input_ticket),
+      protocol::has_failed(call), [&](protocol::Range pieces) { send_rows(call, pieces); });
+
+  std::vector<int> storage(protocol::PlanTables::size(call.geometry.world_size, call.local_experts));
+  const auto tables = protocol::PlanTables::at(storage.data(), call);
+  protocol::Plan plan;
+  protocol::count_routes(call, epoch, team, tables);
+  protocol::make_plan(call, job.tiling, team, tables, plan);
+  protocol::build_lists(call, epoch, team, plan, list_ticket);
+
+  run_tiles(job, epoch, plan);
+  protocol::combine_results(call, epoch, team, plan, [&](protocol::Range pieces, const auto& wait) {
+    combine(job, pieces, wait());
+  });
+  protocol::leave_call(call, epoch, team, plan);
+}
+
+class CpuKernel final : public Kernel {
+ public:
+  explicit CpuKernel(const KernelSpec& spec) : job_(make_job(spec)), format_(spec.weight_format) {
+    // Small numbers, so that small problems meet every turn of the schedule.
+    const bool whole_lines = spec.geometry.activation_format == ActivationFormat::kFp8;
+    job_.tiling.block_capacity = protocol::kLeastBlockCapacity;
+    job_.tiling.block_step = 16;
+    job_.tiling.narrow_fc1_below = whole_lines ? 0 : spec.workers;
+    job_.tiling.narrow_tail = spec.workers;
+    job_.tiling.patch_blocks = 2;
+    job_.tiling.fc2_lag_tiles = 2 * spec.workers;
+  }
+
+  [[nodiscard]] std::string name() const override { return "cpu_" + std::string(name_of(format_)); }
+
+  void launch(const WorkspaceView& workspace, const std::byte* packed_weights, const Batch& batch,
+              Stream /*stream*/) const override {
+    Job job = job_;
+    bind_call(job, workspace, packed_weights, batch);
+    std::vector<std::jthread> others;
+    others.reserve(job.call.workers);
+    for (int worker = 1; worker < job.call.workers; ++worker) {
+      others.emplace_back([&job] { run_worker(job); });
+    }
+    run_worker(job);
+  }
+
+ private:
+  Job job_;
+  WeightFormat format_;
+};
+
+}  // namespace
+
+std::unique_ptr<Kernel> make_kernel(const KernelSpec& spec) {
+  return std::make_unique<CpuKernel>(spec);
+}
+
+}  // namespace moe_ep::kernels::cpu

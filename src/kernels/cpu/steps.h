@@ -1,0 +1,17 @@
+// The steps of a call that move or compute data, on the CPU. They round where the GPU does.
+#pragma once
+
+#include "kernels/job.h"
+
+namespace moe_ep::kernels::cpu {
+
+/// Writes pieces of this rank's tokens to each rank that holds one of their experts.
+void send_rows(const protocol::Call& call, protocol::Range pieces);
+
+/// Computes a tile whose inputs have been acquired.
+void run_tile(const Job& job, const protocol::Tile& tile);
+
+/// Sums the returned rows into pieces of the output, or fills these with NaN.
+void combine(const Job& job, protocol::Range pieces, bool results_are_valid);
+
+}  // namespace moe_ep::kernels::cpu

@@ -1,0 +1,55 @@
+#include "kernels/kernel.h"
+
+#include <algorithm>
+
+#include "core/cuda_device.h"
+#include "kernels/cpu/kernel.h"
+#include "kernels/job.h"
+#include "kernels/sm90/kernel.h"
+
+namespace moe_ep::kernels {
+
+WorkspaceSize workspace_size(const protocol::Geometry& geometry) {
+  const protocol::Layout layout = protocol::make_layout(geometry);
+  // The list is zeroed too, since a failed call drains through whatever it holds.
+  return {.shared = layout.shared_bytes,
+          .shared_zeroed = layout.ids,
+          .local = layout.local_bytes,
+          .local_zeroed = layout.middle};
+}
+
+Job make_job(const KernelSpec& spec) {
+  Job job;
+  job.weight_layout = make_weight_layout(spec.geometry, spec.weight_format);
+  job.tiling.fc1_slabs = job.weight_layout.of(Phase::kFc1).slabs;
+  job.tiling.fc2_slabs = job.weight_layout.of(Phase::kFc2).slabs;
+  job.activation = {.clamps = spec.clamp.has_value(),
+                    .clamp = spec.clamp.value_or(0),
+                    .takes_route_weight = spec.route_weighting == RouteWeighting::kBeforeFc2};
+  job.call.geometry = spec.geometry;
+  job.call.rank = spec.rank;
+  job.call.workers = spec.workers;
+  job.call.sends_route_weights = job.activation.takes_route_weight;
+  job.call.layout = protocol::make_layout(spec.geometry);
+  return job;
+}
+
+void bind_call(Job& job, const WorkspaceView& workspace, const std::byte* packed_weights,
+               const Batch& batch) {
+  job.weights = packed_weights;
+  job.call.batch = batch;
+  job.call.failure = workspace.failure;
+  job.call.local = workspace.local;
+  std::ranges::copy(workspace.shared, std::begin(job.call.shared));
+  protocol::derive_work(job.call);
+}
+
+std::unique_ptr<Kernel> make_kernel(const KernelSpec& spec) {
+  gpu::require_device(spec.device);
+#ifdef MOE_EP_WITH_CUDA
+  if (spec.device.type == DeviceType::kCuda) return sm90::make_kernel(spec);
+#endif
+  return cpu::make_kernel(spec);
+}
+
+}  // namespace moe_ep::kernels

@@ -1,0 +1,144 @@
+// The memory operations that the protocol is written in, for host and device.
+#pragma once
+
+#include <atomic>
+#include <chrono>
+#include <cstdint>
+#include <thread>
+
+#include "core/host_device.h"
+
+namespace moe_ep::protocol {
+
+/// Who may observe an operation: this rank's workers, or its peers too. The CPU has one scope.
+enum class Scope : uint8_t { kRank, kWorld };
+
+#ifdef __CUDA_ARCH__
+
+MOE_EP_HD uint32_t load_relaxed(uint32_t& word) {
+  uint32_t value = 0;
+  asm volatile("ld.relaxed.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(&word) : "memory");
+  return value;
+}
+
+/// Counters are of rank scope.
+MOE_EP_HD uint32_t load_acquire(uint32_t& counter) {
+  uint32_t value = 0;
+  asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(&counter) : "memory");
+  return value;
+}
+
+/// Flags are of world scope.
+MOE_EP_HD uint64_t load_acquire(uint64_t& flag) {
+  uint64_t value = 0;
+  asm volatile("ld.acquire.sys.global.u64 %0, [%1];" : "=l"(value) : "l"(&flag) : "memory");
+  return value;
+}
+
+MOE_EP_HD void store_relaxed(int64_t& word, int64_t value) {
+  asm volatile("st.relaxed.sys.global.s64 [%0], %1;" ::"l"(&word), "l"(value) : "memory");
+}
+
+/// With any number of `store_after_fence`, a release of world scope for the price of one.
+MOE_EP_HD void release_fence() { asm volatile("fence.acq_rel.sys;" ::: "memory"); }
+
+MOE_EP_HD void store_after_fence(uint64_t& flag, uint64_t value) {
+  asm volatile("st.relaxed.sys.global.u64 [%0], %1;" ::"l"(&flag), "l"(value) : "memory");
+}
+
+MOE_EP_HD void store_after_fence(uint32_t& word, uint32_t value) {
+  asm volatile("st.relaxed.sys.global.u32 [%0], %1;" ::"l"(&word), "r"(value) : "memory");
+}
+
+MOE_EP_HD uint32_t fetch_add_relaxed(uint32_t& counter, uint32_t amount) {
+  uint32_t old = 0;
+  asm volatile("atom.relaxed.gpu.global.add.u32 %0, [%1], %2;"
+               : "=r"(old)
+               : "l"(&counter), "r"(amount)
+               : "memory");
+  return old;
+}
+
+MOE_EP_HD void add_release(uint32_t& counter, uint32_t amount) {
+  asm volatile("red.release.gpu.global.add.u32 [%0], %1;" ::"l"(&counter), "r"(amount) : "memory");
+}
+
+template <Scope kScope>
+MOE_EP_HD uint32_t fetch_add_acq_rel(uint32_t& counter, uint32_t amount) {
+  uint32_t old = 0;
+  if constexpr (kScope == Scope::kWorld) {
+    asm volatile("atom.acq_rel.sys.global.add.u32 %0, [%1], %2;"
+                 : "=r"(old)
+                 : "l"(&counter), "r"(amount)
+                 : "memory");
+  } else {
+    asm volatile("atom.acq_rel.gpu.global.add.u32 %0, [%1], %2;"
+                 : "=r"(old)
+                 : "l"(&counter), "r"(amount)
+                 : "memory");
+  }
+  return old;
+}
+
+MOE_EP_HD uint64_t now_ns() {
+  uint64_t time = 0;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time));
+  return time;
+}
+
+/// A poll's round trip to L2 is pause enough.
+MOE_EP_HD void pause_polling(uint32_t /*polls*/) {}
+
+#else
+
+inline uint32_t load_relaxed(uint32_t& word) {
+  return std::atomic_ref(word).load(std::memory_order_relaxed);
+}
+
+template <class Word>
+Word load_acquire(Word& word) {
+  return std::atomic_ref(word).load(std::memory_order_acquire);
+}
+
+inline void store_relaxed(int64_t& word, int64_t value) {
+  std::atomic_ref(word).store(value, std::memory_order_relaxed);
+}
+
+// ThreadSanitizer does not follow fences, so on the CPU each store is its own release.
+inline void release_fence() {}
+
+template <class Word>
+void store_after_fence(Word& word, Word value) {
+  std::atomic_ref(word).store(value, std::memory_order_release);
+}
+
+inline uint32_t fetch_add_relaxed(uint32_t& counter, uint32_t amount) {
+  return std::atomic_ref(counter).fetch_add(amount, std::memory_order_relaxed);
+}
+
+inline void add_release(uint32_t& counter, uint32_t amount) {
+  std::atomic_ref(counter).fetch_add(amount, std::memory_order_release);
+}
+
+template <Scope>
+uint32_t fetch_add_acq_rel(uint32_t& counter, uint32_t amount) {
+  return std::atomic_ref(counter).fetch_add(amount, std::memory_order_acq_rel);
+}
+
+inline uint64_t now_ns() {
+  const auto time = std::chrono::steady_clock::now().time_since_epoch();
+  return static_cast<uint64_t>(std::chrono::nanoseconds(time).count());
+}
+
+/// Ranks may outnumber cores, so the awaited one needs this core.
+inline void pause_polling(uint32_t polls) {
+  if (polls < 64) {
+    std::this_thread::yield();
+  } else {
+    std::this_thread::sleep_for(std::chrono::microseconds(100));
+  }
+}
+
+#endif
+
+}  // namespace moe_ep::protocol

@@ -1,0 +1,184 @@
+// Everything that the workers of one rank know about one call, and its buffers by type.
+//
+// A worker is a thread block on the GPU and a thread on the CPU. Steps that its threads share take
+// a `Team`, which has:
+//   index(), size()   this thread, of how many
+//   sync()            a barrier that orders the team's memory accesses
+//   share(value)      thread 0's value, in every thread
+//   increment(count)  adds one to an int of the worker's own memory
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "core/host_device.h"
+#include "protocol/geometry.h"
+#include "protocol/layout.h"
+#include "protocol/report.h"
+
+namespace moe_ep::protocol {
+
+struct Range {
+  int begin;
+  int end;
+};
+
+/// Deals items to at most one ticket a worker. There is always a ticket, even for no items,
+/// because finishing the last one is what raises a flag.
+struct Split {
+  int items = 0;
+  int per_ticket = 1;
+  int tickets = 0;
+
+  MOE_EP_HD static Split of(int items, int multiple, int workers) {
+    const int per_ticket = round_up(larger(ceil_div(items, workers), 1), multiple);
+    return {items, per_ticket, larger(ceil_div(items, per_ticket), 1)};
+  }
+  [[nodiscard]] MOE_EP_HD Range range(int ticket) const {
+    return {ticket * per_ticket, smaller(items, (ticket + 1) * per_ticket)};
+  }
+};
+
+/// Groups of ids that one ticket sends or lists, at least: one a thread on the GPU.
+inline constexpr int kGroupsPerTicket = 256;
+
+/// Tokens are sent and combined in pieces of this many channels, a warp's work on the GPU.
+inline constexpr int kSendChannels = 2048;
+inline constexpr int kCombineChannels = 512;
+inline constexpr int kPiecesPerTicket = 8;
+
+inline constexpr uint64_t kLocalWorkAllowanceNs = 600'000'000'000;
+
+/// Row-major and dense; `x` and `y` are aligned to 16 bytes.
+struct Batch {
+  int num_tokens = 0;
+  const void* x = nullptr;         ///< bf16 [T, H]
+  const void* topk_ids = nullptr;  ///< int32 or int64 [T, K]
+  bool ids_are_int64 = false;
+  const float* topk_weights = nullptr;  ///< [T, K]
+  void* y = nullptr;                    ///< bf16 [T, H]
+  BadId* bad_id = nullptr;
+  uint64_t timeout_ns = 0;
+};
+
+struct Call {
+  Geometry geometry;
+  int rank = 0;
+  int local_experts = 0;
+  int workers = 0;
+  bool sends_route_weights = false;
+  Batch batch;
+  uint64_t local_timeout_ns = 0;
+  Split routing_sends;  ///< Of id groups.
+  Split row_sends;      ///< Of pieces of tokens. No tickets when the rows are read in place.
+  Split combines;       ///< Of pieces of tokens.
+  Layout layout;
+  Failure* failure = nullptr;
+  std::byte* local = nullptr;
+  std::byte* shared[kMaxRanks] = {};
+
+  template <class T>
+  [[nodiscard]] MOE_EP_HD T* local_at(size_t offset) const {
+    return reinterpret_cast<T*>(local + offset);
+  }
+  template <class T>
+  [[nodiscard]] MOE_EP_HD T* shared_at(int owner, size_t offset) const {
+    return reinterpret_cast<T*>(shared[owner] + offset);
+  }
+
+  [[nodiscard]] MOE_EP_HD Counters& counters() const { return *local_at<Counters>(0); }
+  [[nodiscard]] MOE_EP_HD uint32_t& cursor(int local_expert) const {
+    return local_at<uint32_t>(layout.cursors)[static_cast<size_t>(local_expert) * layout.cursor_stride];
+  }
+  [[nodiscard]] MOE_EP_HD uint32_t& block_progress(int block) const {
+    return local_at<uint32_t>(layout.block_progress)[block];
+  }
+  [[nodiscard]] MOE_EP_HD Route* list() const { return local_at<Route>(layout.list); }
+
+  [[nodiscard]] MOE_EP_HD Mailbox& mailbox(int owner, int source) const {
+    return shared_at<Mailbox>(owner, 0)[source];
+  }
+  [[nodiscard]] MOE_EP_HD IdGroup* ids(int owner, int source, uint32_t epoch) const {
+    const size_t set = (epoch & 1U) * geometry.world_size + source;
+    return shared_at<IdGroup>(owner, layout.ids) + set * layout.id_groups;
+  }
+  [[nodiscard]] MOE_EP_HD float* route_weights(int owner, int source) const {
+    return shared_at<float>(owner, layout.route_weights) +
+           static_cast<size_t>(source) * geometry.max_tokens * geometry.top_k;
+  }
+
+  /// A route's place in its own rank's `topk_ids`.
+  [[nodiscard]] MOE_EP_HD int position(Route route) const {
+    return route.token() * geometry.top_k + route.slot();
+  }
+  /// The weight of a route to one of this rank's experts.
+  [[nodiscard]] MOE_EP_HD float weight_of(Route route) const {
+    if (route.rank() != rank) return route_weights(rank, route.rank())[position(route)];
+    // After a failure the list may be that of an earlier, larger batch.
+    return route.token() < batch.num_tokens ? batch.topk_weights[position(route)] : 0.0F;
+  }
+  /// The expert of one of this rank's own routes as the caller gave it, valid or not.
+  [[nodiscard]] MOE_EP_HD int64_t given_id(int position) const {
+    return batch.ids_are_int64 ? static_cast<const int64_t*>(batch.topk_ids)[position]
+                               : static_cast<const int32_t*>(batch.topk_ids)[position];
+  }
+  [[nodiscard]] MOE_EP_HD bool is_expert(int64_t id) const {
+    return static_cast<uint64_t>(id) < static_cast<uint64_t>(geometry.num_experts);
+  }
+
+  /// A token's row in the `rows` of every rank that it is sent to.
+  [[nodiscard]] MOE_EP_HD uint32_t row_index(int source, int token) const {
+    return static_cast<uint32_t>(source * geometry.max_tokens + token);
+  }
+  [[nodiscard]] MOE_EP_HD std::byte* sent_row(int owner, int token) const {
+    return shared_at<std::byte>(owner, layout.rows) +
+           static_cast<size_t>(row_index(rank, token)) * layout.row_stride;
+  }
+  [[nodiscard]] MOE_EP_HD float* sent_row_scales(int owner, int token) const {
+    return shared_at<float>(owner, layout.row_scales) +
+           static_cast<size_t>(row_index(rank, token)) * layout.row_lines;
+  }
+  [[nodiscard]] MOE_EP_HD const std::byte* received_rows() const {
+    return layout.rows_in_place ? static_cast<const std::byte*>(batch.x)
+                                : shared_at<std::byte>(rank, layout.rows);
+  }
+  [[nodiscard]] MOE_EP_HD const float* received_row_scales() const {
+    return shared_at<float>(rank, layout.row_scales);
+  }
+  [[nodiscard]] MOE_EP_HD uint16_t* returned_row(int owner, int position) const {
+    return shared_at<uint16_t>(owner, layout.returns) +
+           static_cast<size_t>(position) * geometry.hidden;
+  }
+};
+
+/// Fills in what follows from the geometry, the batch and the number of workers.
+inline void derive_work(Call& call) {
+  const Geometry& geometry = call.geometry;
+  const int tokens = call.batch.num_tokens;
+  call.local_experts = geometry.num_experts / geometry.world_size;
+  // Local work stalls only behind a wait on a peer, whose earlier deadline names the cause. This one
+  // is a last resort, and must outlast honest work however short the user's deadline is.
+  call.local_timeout_ns = 2 * call.batch.timeout_ns + kLocalWorkAllowanceNs;
+  call.routing_sends =
+      Split::of(ceil_div(tokens * geometry.top_k, kGroupRoutes), kGroupsPerTicket, call.workers);
+  call.row_sends = call.layout.rows_in_place
+                       ? Split{}
+                       : Split::of(tokens * ceil_div(geometry.hidden, kSendChannels),
+                                   kPiecesPerTicket, call.workers);
+  call.combines = Split::of(tokens * ceil_div(geometry.hidden, kCombineChannels), kPiecesPerTicket,
+                            call.workers);
+}
+
+/// A piece of a token: the channels from `first_channel` up to a piece's width or the row's end.
+struct Piece {
+  int token;
+  int first_channel;
+};
+
+template <int kChannels>
+MOE_EP_HD Piece piece_at(const Call& call, int index) {
+  const int per_token = ceil_div(call.geometry.hidden, kChannels);
+  return {index / per_token, index % per_token * kChannels};
+}
+
+}  // namespace moe_ep::protocol

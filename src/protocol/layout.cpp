@@ -1,0 +1,66 @@
+#include "protocol/layout.h"
+
+#include <algorithm>
+
+namespace moe_ep::protocol {
+namespace {
+
+/// Cursors spread over this many words, so that their atomics land on different L2 slices.
+constexpr int kCursorWords = 2 * kMaxExperts;
+
+class Arena {
+ public:
+  size_t take(size_t bytes) {
+    const size_t offset = size_;
+    size_ += round_up<size_t>(bytes, 256);
+    return offset;
+  }
+  [[nodiscard]] size_t size() const { return size_; }
+
+ private:
+  size_t size_ = 0;
+};
+
+}  // namespace
+
+Layout make_layout(const Geometry& geometry) {
+  const bool scaled = geometry.activation_format == ActivationFormat::kFp8;
+  const int value_bytes = scaled ? 1 : 2;
+  const int local_experts = geometry.num_experts / geometry.world_size;
+  const auto ranks = static_cast<size_t>(geometry.world_size);
+  const size_t own_routes = static_cast<size_t>(geometry.max_tokens) * geometry.top_k;
+  const size_t routes = ranks * own_routes;
+
+  Layout layout;
+  layout.id_groups = ceil_div(static_cast<int>(own_routes), kGroupRoutes);
+  layout.rows_in_place = ranks == 1 && !scaled;
+  layout.row_bytes = geometry.hidden * value_bytes;
+  layout.row_lines = ceil_div(layout.row_bytes, kLineBytes);
+  layout.row_stride = layout.rows_in_place ? layout.row_bytes : layout.row_lines * kLineBytes;
+  layout.middle_lines = ceil_div(geometry.intermediate * value_bytes, kLineBytes);
+  layout.cursor_stride = kCursorWords / local_experts;
+
+  const size_t rows = layout.rows_in_place ? 0 : ranks * geometry.max_tokens;
+  Arena shared;
+  shared.take(ranks * sizeof(Mailbox));
+  layout.ids = shared.take(2 * ranks * layout.id_groups * sizeof(IdGroup));
+  layout.route_weights = shared.take(routes * sizeof(float));
+  layout.rows = shared.take(rows * layout.row_stride);
+  layout.row_scales = shared.take(scaled ? rows * layout.row_lines * sizeof(float) : 0);
+  layout.returns = shared.take(own_routes * geometry.hidden * sizeof(uint16_t));
+  layout.shared_bytes = shared.size();
+
+  // Every expert with a route may end in a partial block.
+  const size_t blocks = routes / kLeastBlockCapacity + std::min<size_t>(routes, kMaxExperts);
+  Arena local;
+  local.take(sizeof(Counters));
+  layout.cursors = local.take(kCursorWords * sizeof(uint32_t));
+  layout.block_progress = local.take(blocks * sizeof(uint32_t));
+  layout.list = local.take(routes * sizeof(Route));
+  layout.middle = local.take(routes * layout.middle_lines * kLineBytes);
+  layout.middle_scales = local.take(scaled ? routes * layout.middle_lines * sizeof(float) : 0);
+  layout.local_bytes = local.size();
+  return layout;
+}
+
+}  // namespace moe_ep::protocol

@@ -1,0 +1,92 @@
+// Where everything lies in a rank's workspace.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "core/host_device.h"
+#include "protocol/geometry.h"
+
+namespace moe_ep::protocol {
+
+/// Activations move in lines of this size: one row of a tensor-core operand.
+inline constexpr int kLineBytes = 128;
+
+/// Routes whose expert ids travel together.
+inline constexpr int kGroupRoutes = 8;
+
+/// No back end caps its token blocks below this, which bounds their number.
+inline constexpr int kLeastBlockCapacity = 64;
+
+/// What one peer has told this rank; only that peer writes it. A flag is {epoch, payload}, and
+/// there are two of each, by epoch parity, because a peer may be one call ahead.
+struct alignas(64) Mailbox {
+  uint64_t routing[2];  ///< Its ids and routing weights are here. Payload: its token count.
+  uint64_t rows[2];     ///< Its tokens are here.
+  uint64_t results[2];  ///< Its experts' outputs are here, and it has read all our tokens.
+  uint64_t failure;     ///< Not zero: it gave up a wait. See `FailureNotice`.
+};
+
+/// Shared by the workers of one rank. The last worker to leave a call zeroes all but the first two.
+struct Counters {
+  uint32_t finished_epoch;
+  uint32_t failed;
+  uint32_t input_ticket;
+  uint32_t tile_ticket;
+  uint32_t combine_ticket;
+  uint32_t workers_left;
+  // These are polled, so they keep off the tickets' cache line.
+  alignas(128) uint32_t routing_sent;
+  uint32_t rows_sent;
+  uint32_t lists_built;
+  uint32_t tiles_done;
+};
+
+/// Expert ids as 16-bit halves; 0xffff is a skipped slot.
+struct alignas(16) IdGroup {
+  uint32_t pairs[kGroupRoutes / 2];
+};
+
+/// One slot of one token of one rank.
+struct Route {
+  uint32_t bits;
+
+  MOE_EP_HD static Route of(int rank, int token, int slot) {
+    return {static_cast<uint32_t>(rank << 22 | token << 5 | slot)};
+  }
+  [[nodiscard]] MOE_EP_HD int rank() const { return static_cast<int>(bits >> 22); }
+  [[nodiscard]] MOE_EP_HD int token() const { return static_cast<int>(bits >> 5 & 0x1ffffU); }
+  [[nodiscard]] MOE_EP_HD int slot() const { return static_cast<int>(bits & 31U); }
+};
+static_assert(kMaxTopK <= 1 << 5 && kMaxTokensPerRank <= 1 << 17);
+
+/// Byte offsets and strides. W ranks, M tokens a rank, K slots a token, R = W * M * K routes.
+struct Layout {
+  // The shared part opens with Mailbox[W].
+  size_t ids = 0;            ///< IdGroup [2][W][id_groups], by epoch parity and source.
+  size_t route_weights = 0;  ///< float [W][M * K], by source.
+  size_t rows = 0;           ///< [W * M][row_stride]: a token, once, whichever experts want it.
+  size_t row_scales = 0;     ///< float [W * M][row_lines], with FP8 activations.
+  size_t returns = 0;        ///< bf16 [M * K][H]: fc2's output for this rank's own routes.
+  size_t shared_bytes = 0;
+
+  // The local part opens with Counters.
+  size_t cursors = 0;         ///< uint32 per local expert, `cursor_stride` apart: routes listed.
+  size_t block_progress = 0;  ///< uint32 per token block: its finished fc1 tiles.
+  size_t list = 0;            ///< Route [R], in expert order.
+  size_t middle = 0;          ///< fc1's output, `middle_lines` lines a route: see `middle_line`.
+  size_t middle_scales = 0;   ///< float per line of `middle`, with FP8 activations.
+  size_t local_bytes = 0;
+
+  int id_groups = 0;
+  int row_bytes = 0;
+  int row_lines = 0;
+  int row_stride = 0;
+  int middle_lines = 0;
+  int cursor_stride = 0;
+  bool rows_in_place = false;  ///< One rank with bf16 activations reads the caller's tokens.
+};
+
+Layout make_layout(const Geometry& geometry);
+
+}  // namespace moe_ep::protocol

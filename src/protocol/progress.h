@@ -1,0 +1,97 @@
+// The last steps: what a tile waits for and publishes, the combine, and leaving the call.
+#pragma once
+
+#include <cstdint>
+
+#include "protocol/call.h"
+#include "protocol/plan.h"
+#include "protocol/schedule.h"
+#include "protocol/signals.h"
+
+namespace moe_ep::protocol {
+
+/// Acquires the lists and every rank's tokens. Once a worker is enough.
+template <class Team>
+MOE_EP_HD void await_fc1_inputs(const Call& call, uint32_t epoch, const Team& team,
+                                const Plan& plan) {
+  await_rows(call, epoch, team);
+  if (team.index() == team.size() - 1) {
+    await_count(call, call.counters().lists_built, plan.lists.tickets);
+  }
+  team.sync();
+}
+
+/// Releases an fc1 tile's part of `middle`; pairs with `await_fc2_inputs`.
+MOE_EP_HD void publish_fc1(const Call& call, int block) {
+  add_release(call.block_progress(block), 1);
+}
+
+/// Acquires a block's `middle`, and its part of the list through the fc1 tiles that read it.
+MOE_EP_HD void await_fc2_inputs(const Call& call, const Plan& plan, int block) {
+  await_count(call, call.block_progress(block), plan.schedule.fc1_tiles);
+}
+
+/// Reports the `finished` tickets of a worker that has drawn `last_ticket` and found no tile.
+///
+/// The first ticket past the tiles counts as well, and its holder waits for all tokens. So even a
+/// rank without tiles sends its results flag only when its peers have stopped writing its `rows`.
+template <class Team>
+MOE_EP_HD void publish_tiles(const Call& call, uint32_t epoch, const Team& team, const Plan& plan,
+                             int finished, int last_ticket) {
+  if (last_ticket == plan.schedule.tickets) {
+    if (call.geometry.world_size > 1) await_rows(call, epoch, team);
+    team.sync();
+    ++finished;
+  }
+  if (team.index() != 0 || finished == 0) return;
+  if (arrive_for_peers(call, call.counters().tiles_done, finished, plan.schedule.tickets + 1) &&
+      !has_failed(call)) {
+    raise_flags(call, epoch, Awaited::kResults, 0);
+  }
+}
+
+/// Works through the combine tickets. `combine(Range, wait)` sums pieces of tokens; before it reads
+/// a returned row, the whole team calls `wait()`, which is false if the output must be NaN.
+///
+/// Some worker always waits here for every rank. So no rank gets two calls ahead of another, and
+/// once a call has ended no peer still writes to this rank.
+template <class Team, class Combine>
+MOE_EP_HD void combine_results(const Call& call, uint32_t epoch, const Team& team, const Plan& plan,
+                               Combine combine) {
+  Counters& counters = call.counters();
+  const auto wait = [&] {
+    await_all_ranks(call, epoch, team, Awaited::kResults, counters.tiles_done,
+                    plan.schedule.tickets + 1);
+    team.sync();
+    return !has_failed(call);
+  };
+  MOE_EP_NO_UNROLL
+  for (int ticket = take_ticket(team, counters.combine_ticket); ticket < call.combines.tickets;
+       ticket = take_ticket(team, counters.combine_ticket)) {
+    combine(call.combines.range(ticket), wait);
+  }
+}
+
+/// The last worker to leave readies the counters for the next call.
+template <class Team>
+MOE_EP_HD void leave_call(const Call& call, uint32_t epoch, const Team& team, const Plan& plan) {
+  Counters& counters = call.counters();
+  const auto left = static_cast<int>(
+      team.index() == 0 ? fetch_add_acq_rel<Scope::kRank>(counters.workers_left, 1) + 1 : 0);
+  if (team.share(left) != call.workers) return;
+  MOE_EP_NO_UNROLL
+  for (int expert = team.index(); expert < call.local_experts; expert += team.size()) {
+    call.cursor(expert) = 0;
+  }
+  MOE_EP_NO_UNROLL
+  for (int block = team.index(); block < plan.schedule.blocks; block += team.size()) {
+    call.block_progress(block) = 0;
+  }
+  if (team.index() != 0) return;
+  counters.finished_epoch = epoch;
+  counters.input_ticket = counters.tile_ticket = counters.combine_ticket = 0;
+  counters.routing_sent = counters.rows_sent = counters.lists_built = counters.tiles_done = 0;
+  counters.workers_left = 0;
+}
+
+}  // namespace moe_ep::protocol

@@ -1,0 +1,157 @@
+// Turns a ticket into a tile of work.
+//
+// An expert's routes are cut into token blocks, its matrices into slabs of weight rows. A tile
+// multiplies one block by one or two slabs. A tile's ticket comes after those of all that it needs,
+// so the oldest unfinished tile can always run, and one resident worker suffices.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "core/host_device.h"
+
+namespace moe_ep::protocol {
+
+/// How a back end wants its work cut.
+struct Tiling {
+  int block_capacity = 0;  ///< Most tokens in a block; a multiple of `block_step`.
+  int block_step = 0;      ///< Blocks are as even as multiples of this allow.
+  int fc1_slabs = 0;
+  int fc2_slabs = 0;
+  /// Work that fits in this many wide fc1 tiles takes one slab a tile, so that more workers load.
+  int narrow_fc1_below = 0;
+  int narrow_tail = 0;    ///< The last tiles, this many, are halved so that workers end together.
+  int patch_blocks = 0;   ///< Blocks that walk an expert's slabs together, sharing them through L2.
+  int fc2_lag_tiles = 0;  ///< fc1 tiles between a block's own and its fc2, at least.
+};
+
+/// What every worker derives, alike, from the routing.
+struct Schedule {
+  const int* first_row = nullptr;    ///< [L + 1]: each local expert's start in the list.
+  const int* first_block = nullptr;  ///< [L + 1]
+  int experts = 0;
+  int blocks = 0;
+  int most_tokens = 0;  ///< In any block.
+  int fc1_width = 0;    ///< Slabs a tile.
+  int fc1_tiles = 0;    ///< A block.
+  int fc2_tiles = 0;    ///< A block.
+  int round_blocks = 0;
+  int whole_tickets = 0;  ///< Later tickets are half tiles.
+  int tickets = 0;
+};
+
+enum class Phase : uint8_t { kFc1, kFc2, kEnd };
+
+struct Tile {
+  Phase phase = Phase::kEnd;
+  bool shares_weights = false;  ///< Other blocks read the same slabs.
+  int expert = 0;
+  int block = 0;
+  int first_row = 0;  ///< In the list.
+  int tokens = 0;
+  int first_slab = 0;
+  int slabs = 0;  ///< 0 for the second half of a tile that has only one slab.
+};
+
+/// Completes a schedule whose offsets are filled in. `most_routes` is the busiest expert's count.
+MOE_EP_HD void finish_schedule(Schedule& schedule, const Tiling& tiling, int most_routes) {
+  const int blocks = schedule.first_block[schedule.experts];
+  const bool narrow = blocks * ceil_div(tiling.fc1_slabs, 2) <= tiling.narrow_fc1_below;
+  const int fc1_tiles = narrow ? tiling.fc1_slabs : ceil_div(tiling.fc1_slabs, 2);
+  const int fc2_tiles = ceil_div(tiling.fc2_slabs, 2);
+  const int patch = smaller(tiling.patch_blocks, ceil_div(most_routes, tiling.block_capacity));
+  schedule.blocks = blocks;
+  schedule.most_tokens = smaller(most_routes, tiling.block_capacity);
+  schedule.fc1_width = narrow ? 1 : 2;
+  schedule.fc1_tiles = fc1_tiles;
+  schedule.fc2_tiles = fc2_tiles;
+  schedule.round_blocks = smaller(blocks, patch + ceil_div(tiling.fc2_lag_tiles, fc1_tiles));
+  // At least a round's worth of fc2 tiles ends the order.
+  const int halved = smaller(schedule.round_blocks * fc2_tiles, tiling.narrow_tail);
+  schedule.whole_tickets = blocks * (fc1_tiles + fc2_tiles) - halved;
+  schedule.tickets = schedule.whole_tickets + 2 * halved;
+}
+
+/// A tile's place among all tiles of its phase.
+struct Place {
+  Phase phase;
+  int index;
+};
+
+/// The phases alternate in rounds, fc2 one round behind: 1a, 1b 2a, 1c 2b, 2c. Results thus flow to
+/// peers all along. A round holds at least a patch, so fc2 never overtakes the fc1 that it needs.
+MOE_EP_HD Place place_of(const Schedule& schedule, int order) {
+  const int fc1_round = schedule.round_blocks * schedule.fc1_tiles;
+  const int fc2_round = schedule.round_blocks * schedule.fc2_tiles;
+  const int fc1_total = schedule.blocks * schedule.fc1_tiles;
+  if (order < fc1_round) return {Phase::kFc1, order};
+  const int round = (order - fc1_round) / (fc1_round + fc2_round);
+  const int fc1_issued = smaller(fc1_total, (round + 2) * fc1_round);
+  const int fc1_index = order - round * fc2_round;
+  return fc1_index < fc1_issued ? Place{Phase::kFc1, fc1_index}
+                                : Place{Phase::kFc2, order - fc1_issued};
+}
+
+/// The expert that owns a block.
+MOE_EP_HD int expert_of(const Schedule& schedule, int block) {
+  int low = 0;
+  for (int high = schedule.experts; high - low > 1;) {
+    const int middle = (low + high) / 2;
+    if (schedule.first_block[middle] <= block) {
+      low = middle;
+    } else {
+      high = middle;
+    }
+  }
+  return low;
+}
+
+MOE_EP_HD Tile tile_at(const Schedule& schedule, const Tiling& tiling, int ticket) {
+  Tile tile;
+  if (ticket >= schedule.tickets) return tile;
+  const int half = ticket - schedule.whole_tickets;
+  const Place place = place_of(schedule, half < 0 ? ticket : schedule.whole_tickets + half / 2);
+  const bool fc1 = place.phase == Phase::kFc1;
+  const int tiles = fc1 ? schedule.fc1_tiles : schedule.fc2_tiles;
+  tile.phase = place.phase;
+  tile.expert = expert_of(schedule, place.index / tiles);
+  tile.block = schedule.first_block[tile.expert];
+  tile.first_row = schedule.first_row[tile.expert];
+  tile.tokens = schedule.first_row[tile.expert + 1] - tile.first_row;
+
+  const int blocks = schedule.first_block[tile.expert + 1] - tile.block;
+  int column = place.index - tile.block * tiles;
+  if (blocks > 1) {
+    // Neighbouring tickets take the same slabs for the blocks of a patch.
+    const int patch = ceil_div(blocks, ceil_div(blocks, tiling.patch_blocks));
+    const int patch_start = column / (patch * tiles) * patch;
+    const int patch_size = smaller(patch, blocks - patch_start);
+    const int in_patch = column - patch_start * tiles;
+    const int block = patch_start + in_patch % patch_size;
+    column = in_patch / patch_size;
+
+    const int steps = ceil_div(tile.tokens, tiling.block_step);
+    const int least = steps / blocks;
+    const int longer = steps % blocks;
+    const int start = (block * least + smaller(block, longer)) * tiling.block_step;
+    tile.shares_weights = true;
+    tile.block += block;
+    tile.first_row += start;
+    tile.tokens =
+        smaller(tile.tokens - start, (least + (block < longer ? 1 : 0)) * tiling.block_step);
+  }
+
+  const int width = fc1 ? schedule.fc1_width : 2;
+  tile.first_slab = column * width + (half < 0 ? 0 : half % 2);
+  tile.slabs =
+      smaller(half < 0 ? width : 1, (fc1 ? tiling.fc1_slabs : tiling.fc2_slabs) - tile.first_slab);
+  return tile;
+}
+
+/// Where line `line` of a block's first token lies in `middle`, in lines. The block's other tokens
+/// follow it, so one bulk copy loads that line of them all.
+MOE_EP_HD size_t middle_line(const Tile& tile, int lines, int line) {
+  return static_cast<size_t>(tile.first_row) * lines + static_cast<size_t>(line * tile.tokens);
+}
+
+}  // namespace moe_ep::protocol

@@ -1,0 +1,150 @@
+// Tickets, flags and bounded waits.
+//
+// A wait that fails returns like one that succeeds, and so does every later wait of the rank. The
+// call therefore drains through its ordinary steps, on stale but in-bounds data. `has_failed` then
+// withholds the results from peers and turns the output into NaN.
+#pragma once
+
+#include <cstdint>
+
+#include "protocol/atomics.h"
+#include "protocol/call.h"
+
+namespace moe_ep::protocol {
+
+/// Numbers a workspace's calls. It is kept in the workspace, since a CUDA graph freezes arguments.
+MOE_EP_HD uint32_t read_epoch(const Call& call) {
+  return load_relaxed(call.counters().finished_epoch) + 1;
+}
+
+MOE_EP_HD bool has_failed(const Call& call) { return load_relaxed(call.counters().failed) != 0; }
+
+MOE_EP_HD int take_ticket(uint32_t& counter) {
+  return static_cast<int>(fetch_add_relaxed(counter, 1));
+}
+
+template <class Team>
+MOE_EP_HD int take_ticket(const Team& team, uint32_t& counter) {
+  return team.share(team.index() == 0 ? take_ticket(counter) : 0);
+}
+
+MOE_EP_HD uint64_t& flag_of(Mailbox& mailbox, Awaited what, uint32_t epoch) {
+  uint64_t* flags = mailbox.results;
+  if (what == Awaited::kRouting) flags = mailbox.routing;
+  if (what == Awaited::kRows) flags = mailbox.rows;
+  return flags[epoch & 1U];
+}
+
+/// Releases all that this thread wrote or acquired to every rank; pairs with `await_flag`.
+MOE_EP_HD void raise_flags(const Call& call, uint32_t epoch, Awaited what, uint32_t payload) {
+  release_fence();
+  MOE_EP_NO_UNROLL
+  for (int peer = 0; peer < call.geometry.world_size; ++peer) {
+    store_after_fence(flag_of(call.mailbox(peer, call.rank), what, epoch),
+                      uint64_t{epoch} << 32 | payload);
+  }
+}
+
+/// Counts finished work whose writes may have gone to peers. True in the one thread that completes
+/// the count and so has to tell them; it has acquired the writes of all who came before.
+MOE_EP_HD bool arrive_for_peers(const Call& call, uint32_t& counter, int amount, int total) {
+  if (call.geometry.world_size == 1) {
+    add_release(counter, amount);
+    return false;
+  }
+  return static_cast<int>(fetch_add_acq_rel<Scope::kWorld>(counter, amount)) + amount == total;
+}
+
+/// What a rank that gave up leaves in its peers' mailboxes, so that they need not wait as long.
+struct FailureNotice {
+  Awaited awaited;
+  int silent_rank;
+  int reporter;
+
+  [[nodiscard]] MOE_EP_HD uint64_t encode() const {
+    return 1U << 24 | static_cast<uint32_t>(awaited) << 16 | silent_rank << 8 | reporter;
+  }
+  MOE_EP_HD static FailureNotice decode(uint64_t word) {
+    return {static_cast<Awaited>(word >> 16 & 0xffU), static_cast<int>(word >> 8 & 0xffU),
+            static_cast<int>(word & 0xffU)};
+  }
+};
+
+/// Records the rank's first failure for the host and for its peers.
+MOE_EP_HD void give_up(const Call& call, FailureNotice notice, uint32_t expected,
+                       uint32_t observed) {
+  if (fetch_add_acq_rel<Scope::kRank>(call.counters().failed, 1) != 0) return;
+  Failure& failure = *call.failure;
+  failure.awaited = notice.awaited;
+  failure.peer = notice.silent_rank;
+  failure.reporter = notice.reporter;
+  failure.expected_epoch = expected;
+  failure.observed_epoch = observed;
+  release_fence();
+  store_after_fence(failure.recorded, 1U);
+  MOE_EP_NO_UNROLL
+  for (int peer = 0; peer < call.geometry.world_size; ++peer) {
+    store_after_fence(call.mailbox(peer, call.rank).failure, notice.encode());
+  }
+}
+
+MOE_EP_HD uint32_t progress_of(uint32_t counter) { return counter; }
+MOE_EP_HD uint32_t progress_of(uint64_t flag) { return static_cast<uint32_t>(flag >> 32); }
+
+/// Polls a counter or flag that `writer` advances. Returns the word, or 0 once the rank has failed.
+template <class Word>
+MOE_EP_HD Word await_word(const Call& call, Word& word, uint32_t expected, Awaited what, int writer,
+                          uint64_t timeout_ns) {
+  constexpr uint32_t kPollsPerCheck = 64;
+  uint64_t start_ns = 0;
+  MOE_EP_NO_UNROLL
+  for (uint32_t polls = 1;; ++polls) {
+    const Word seen = load_acquire(word);
+    if (progress_of(seen) == expected) return seen;
+    pause_polling(polls);
+    if (polls % kPollsPerCheck != 0) continue;
+
+    if (has_failed(call)) return 0;
+    const uint64_t told = load_acquire(call.mailbox(call.rank, writer).failure);
+    const uint64_t time_ns = now_ns();
+    if (start_ns == 0) start_ns = time_ns;
+    if (told == 0 && time_ns < start_ns + timeout_ns) continue;
+
+    // The word may have come while this thread was not running, or just before the notice.
+    const Word last = load_acquire(word);
+    if (progress_of(last) == expected) return last;
+    give_up(call, told != 0 ? FailureNotice::decode(told) : FailureNotice{what, writer, call.rank},
+            expected, progress_of(last));
+    return 0;
+  }
+}
+
+/// Acquires what `peer` released with `raise_flags`, and returns the payload.
+MOE_EP_HD uint32_t await_flag(const Call& call, uint32_t epoch, Awaited what, int peer) {
+  uint64_t& flag = flag_of(call.mailbox(call.rank, peer), what, epoch);
+  const bool own = peer == call.rank;
+  return static_cast<uint32_t>(await_word(call, flag, epoch, own ? Awaited::kLocalWork : what, peer,
+                                          own ? call.local_timeout_ns : call.batch.timeout_ns));
+}
+
+/// Acquires the work that this rank's own workers count on `counter`.
+MOE_EP_HD void await_count(const Call& call, uint32_t& counter, int total) {
+  await_word(call, counter, total, Awaited::kLocalWork, call.rank, call.local_timeout_ns);
+}
+
+/// Waits for a step on every rank: for the peers' flags, and for this rank's own count, which is
+/// complete one round trip sooner than its flag would be. The caller syncs the team afterwards.
+template <class Team>
+MOE_EP_HD void await_all_ranks(const Call& call, uint32_t epoch, const Team& team, Awaited what,
+                               uint32_t& own_counter, int own_total) {
+  MOE_EP_NO_UNROLL
+  for (int peer = team.index(); peer < call.geometry.world_size; peer += team.size()) {
+    if (peer == call.rank) {
+      await_count(call, own_counter, own_total);
+    } else {
+      await_flag(call, epoch, what, peer);
+    }
+  }
+}
+
+}  // namespace moe_ep::protocol
