@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from moe_ep.errors import MoEEpConfigError
 
 if TYPE_CHECKING:
-    from torch.distributed import ProcessGroup, Store
+    from torch._C._distributed_c10d import ProcessGroup, Store
 
 
 class EpAlgorithm(IntEnum):

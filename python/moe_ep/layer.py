@@ -15,7 +15,7 @@ _SPLIT_BACKENDS = ("nccl_ep", "nixl_ep", "peer")
 _CHOICES = "the choices are: MegaConfig(megakernel=AutoMegaMoeConfig(intermediate_size, top_k))."
 
 
-def MoEEpLayer(  # noqa: N802 - called like a class
+def MoEEpLayer(
     bootstrap: BootstrapConfig,
     fleet_params: FleetParams,
     weights: MoEWeightPack,

@@ -35,14 +35,6 @@ class MoEWeightPack:
     w13_global_scale: Tensor | None = None
     w2_global_scale: Tensor | None = None
 
-    def __new__(
-        cls, w13: Tensor = None, w2: Tensor = None, w13_scale: Tensor = None, *_: Any, **__: Any
-    ) -> MoEWeightPack:
-        if cls is not MoEWeightPack:
-            return object.__new__(cls)
-        scaled = w13_scale is not None
-        return object.__new__(PrequantizedMoEWeights if scaled else UnquantizedMoEWeights)
-
     def __post_init__(self) -> None:
         scaled = self.w13_scale is not None
         if scaled != (self.w2_scale is not None):
@@ -50,7 +42,10 @@ class MoEWeightPack:
             raise MoEEpConfigError(
                 f"{given} is given, but {missing} is None; pass both or neither."
             )
-        if isinstance(self, UnquantizedMoEWeights if scaled else PrequantizedMoEWeights):
+        if type(self) is MoEWeightPack:
+            subclass = PrequantizedMoEWeights if scaled else UnquantizedMoEWeights
+            object.__setattr__(self, "__class__", subclass)
+        elif isinstance(self, UnquantizedMoEWeights if scaled else PrequantizedMoEWeights):
             raise MoEEpConfigError(
                 f"w13_scale and w2_scale are {'given' if scaled else 'None'}, which does not fit "
                 f"{type(self).__name__}; call MoEWeightPack, which picks the class."

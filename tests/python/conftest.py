@@ -8,6 +8,9 @@ from moe_ep import _core
 
 pytest.register_assert_rewrite("layer_problem")
 
+# References are many small operations, for which torch's threads only compete with the ranks.
+torch.set_num_threads(1)
+
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 settings.load_profile("seeded")
 

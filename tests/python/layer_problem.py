@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 
 import torch
-from layer_oracle import quantize_blocks, quantize_halves, reference
 
+from layer_oracle import quantize_blocks, quantize_halves, reference
 from moe_ep import (
     AutoMegaMoeConfig,
     BootstrapConfig,

@@ -6,8 +6,8 @@ import time
 
 import torch
 import torch.distributed as dist
-from layer_problem import Problem, same_bits
 
+from layer_problem import Problem, same_bits
 from moe_ep import BootstrapConfig, MoEEpConfigError, MoEEpTransportError
 from moe_ep.core.launcher import detect_launcher
 

@@ -2,9 +2,9 @@
 
 import pytest
 import torch
+
 from layer_oracle import quantize_blocks, values_of
 from layer_problem import Problem, same_bits
-
 from moe_ep import MoEWeightPack
 
 UNEVEN_TOKENS = [16, 0, 5, 1, 11, 0, 16, 3]

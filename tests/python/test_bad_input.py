@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import pytest
 import torch
-from layer_problem import Problem, same_bits
 
+from layer_problem import Problem, same_bits
 from moe_ep import (
     AutoMegaMoeConfig,
     BootstrapConfig,
@@ -103,7 +103,7 @@ def test_bad_arguments_of_forward(device):
     layer, t = problem.layer(), problem.batch(16)
     with pytest.raises(TypeError, match="Tensor; pass a MoEEpTensors"):
         layer(t.hidden_states)
-    with pytest.raises(MoEEpConfigError, match="return_workspace_view.*supports_output_view"):
+    with pytest.raises(MoEEpConfigError, match=r"return_workspace_view.*supports_output_view"):
         layer(t, return_workspace_view=True)
     problem.assert_accurate([t], [layer(t)])
 

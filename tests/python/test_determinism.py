@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+
 from layer_problem import Problem, joined, rows, same_bits
 
 

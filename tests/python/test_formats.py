@@ -2,9 +2,9 @@
 
 import pytest
 import torch
+
 from layer_oracle import expert_values, quantize_blocks
 from layer_problem import Problem
-
 from moe_ep import (
     MoEEpConfigError,
     MoEWeightPack,

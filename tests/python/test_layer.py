@@ -5,8 +5,8 @@ import weakref
 
 import pytest
 import torch
-from layer_problem import Problem, same_bits
 
+from layer_problem import Problem, same_bits
 from moe_ep import MoEEpConfigError, MoEEpTensors, MoEWeightPack, run_ranks
 
 

@@ -57,7 +57,7 @@ def test_variables_of_launchers_that_give_no_address(tmp_path, rank, size, job):
     variables = {size: "2", job: "17", "TMPDIR": str(tmp_path), "MASTER_ADDR": ""}
     arguments = [RANK_SCRIPT, "cpu", "environment"]
     run_to_end([(arguments, variables | {rank: str(r)}) for r in range(2)], 2, timeout_s=300)
-    assert [path for path in tmp_path.glob("moe_ep*/*")] == []
+    assert list(tmp_path.glob("moe_ep*/*")) == []
 
 
 def test_rank_zero_serves_the_store_and_shares_it_with_a_later_group():

@@ -3,6 +3,7 @@
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+
 from layer_problem import Problem
 
 WIDTHS = st.integers(2, 10).map(lambda n: 32 * n)

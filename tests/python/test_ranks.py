@@ -7,8 +7,8 @@ from dataclasses import replace
 
 import pytest
 import torch
-from layer_problem import Problem
 
+from layer_problem import Problem
 from moe_ep import BootstrapConfig, MoEEpConfigError, MoEEpTransportError, run_ranks
 
 

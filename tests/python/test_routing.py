@@ -2,8 +2,8 @@
 
 import pytest
 import torch
-from layer_problem import Problem, same_bits
 
+from layer_problem import Problem, same_bits
 from moe_ep import MoEEpConfigError, MoEEpTensors, run_ranks
 
 RANKS = [1, 2, 4, 8]

@@ -4,8 +4,8 @@ import threading
 
 import pytest
 import torch
-from layer_problem import Problem, same_bits
 
+from layer_problem import Problem, same_bits
 from moe_ep import BootstrapConfig, MoEEpConfigError, MoEEpTensors, run_ranks
 
 pytestmark = pytest.mark.gpu

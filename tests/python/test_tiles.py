@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+
 from layer_problem import Problem, rows, same_bits
 
 

@@ -12,7 +12,7 @@ from moe_ep.core.torch_support import HAVE_TORCH, torch
 from moe_ep.errors import MoEEpConfigError
 
 if TYPE_CHECKING:
-    from torch.distributed import ProcessGroup, Store
+    from torch._C._distributed_c10d import ProcessGroup, Store
 
 
 def find_meeting_place(

@@ -11,14 +11,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from moe_ep.core.launcher import Launcher, integer_variable
 from moe_ep.core.torch_support import require_torch, torch
 from moe_ep.errors import MoEEpConfigError, MoEEpTransportError
 
 if TYPE_CHECKING:
-    from torch.distributed import Store
+    from torch._C._distributed_c10d import Store
 
 _LOOPBACK = "127.0.0.1"
 _JOB_VARIABLES = ("PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid", "SLURM_JOB_ID", "SLURM_STEP_ID")
@@ -64,7 +64,7 @@ def has_master_address() -> bool:
 
 
 def launcher_store(launcher: Launcher, timeout_s: float) -> Store:
-    """The store at MASTER_ADDR and MASTER_PORT; without those, a file that one node's ranks share."""
+    """The store at MASTER_ADDR and MASTER_PORT; without those, a file on this machine."""
     if launcher not in _launcher_stores:
         require_torch(f"Meeting the ranks of {launcher.name}")
         store = _tcp_store(launcher, timeout_s) if has_master_address() else _file_store(launcher)
@@ -74,7 +74,7 @@ def launcher_store(launcher: Launcher, timeout_s: float) -> Store:
     return _launcher_stores[launcher]
 
 
-def _tcp_store(launcher: Launcher, timeout_s: float) -> Store:
+def _tcp_store(launcher: Launcher, timeout_s: float) -> Any:
     host, port = os.environ["MASTER_ADDR"], integer_variable("MASTER_PORT")
     serves = launcher.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
     remedy = f"Check MASTER_ADDR ({host}) and MASTER_PORT ({port}), and that rank 0 is running."
@@ -93,7 +93,7 @@ def _tcp_store(launcher: Launcher, timeout_s: float) -> Store:
         )
 
 
-def _file_store(launcher: Launcher) -> Store:
+def _file_store(launcher: Launcher) -> Any:
     folder = Path(tempfile.gettempdir()) / f"moe_ep-{os.getuid()}"
     folder.mkdir(mode=0o700, exist_ok=True)
     status = folder.lstat()
@@ -102,7 +102,7 @@ def _file_store(launcher: Launcher) -> Store:
             f"{folder} is not private to this user; remove it, or set MASTER_ADDR and MASTER_PORT."
         )
     # A node's ranks are children of one daemon, which names the job where no variable does.
-    job = [os.environ[name] for name in _JOB_VARIABLES if name in os.environ] or [os.getppid()]
-    name = hashlib.sha256(repr(job).encode()).hexdigest()[:16]
+    job = [os.environ[name] for name in _JOB_VARIABLES if name in os.environ]
+    name = hashlib.sha256(repr(job or os.getppid()).encode()).hexdigest()[:16]
     # The last rank to close the store removes its file.
     return torch.distributed.FileStore(str(folder / name), launcher.world_size)

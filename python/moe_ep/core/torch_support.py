@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from importlib import import_module
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
@@ -11,11 +12,11 @@ __all__ = ["HAVE_TORCH", "Module", "current_stream", "require_torch", "torch"]
 
 HAVE_TORCH = find_spec("torch") is not None
 
+torch: Any = import_module("torch") if HAVE_TORCH else None
+
 if TYPE_CHECKING or HAVE_TORCH:
-    import torch
     from torch.nn import Module
 else:
-    torch = None
 
     class Module:
         """Makes a layer callable where there is no `torch.nn.Module`."""
@@ -35,4 +36,5 @@ def current_stream(gpu: int | None) -> int:
     if gpu is None or not HAVE_TORCH:
         return 0
     # torch.cuda.current_stream() builds a Stream object, which takes microseconds.
-    return torch._C._cuda_getCurrentRawStream(gpu)
+    stream: int = torch._C._cuda_getCurrentRawStream(gpu)
+    return stream

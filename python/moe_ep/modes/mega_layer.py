@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from numbers import Real
 from typing import Any
 
@@ -142,7 +142,7 @@ class MoEEpMegaLayer(Module):
         # The weights were made on the current stream, so that is the one to read them on.
         return place.for_rank(self._bootstrap, current_stream(self._gpu), self._timeout_s)
 
-    def _on_own_stream(self) -> AbstractContextManager[object]:
+    def _on_own_stream(self) -> Any:
         """Makes torch allocate the output, and copy inputs, on the bootstrap's stream."""
         if self._gpu is None or not HAVE_TORCH:
             return nullcontext()
@@ -170,7 +170,7 @@ def _choose_gpu(bootstrap: BootstrapConfig, weights: MoEWeightPack) -> int | Non
 
 
 def _dense(tensor: Tensor, alignment: int = 1) -> Tensor:
-    """The tensor, or a copy without gaps. What is no strided tensor is left for the core to refuse."""
+    """The tensor, or a copy without gaps. The core refuses what is no strided tensor."""
     if not isinstance(tensor, torch.Tensor) or tensor.layout is not torch.strided:
         return tensor
     tensor = tensor.contiguous()
