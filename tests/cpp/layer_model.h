@@ -4,6 +4,7 @@
 #include <cmath>
 #include <ostream>
 #include <random>
+#include <span>
 
 #include "formats/numbers.h"
 #include "tensors.h"
@@ -74,32 +75,74 @@ class Model {
     return batch;
   }
 
-  /// Whether `y` is within the promised error of the reference, overall and for each token.
+  /// Whether `y` is within the promised errors.
   [[nodiscard]] testing::AssertionResult matches(const Tokens& batch,
                                                  const std::vector<uint16_t>& y) const {
-    const double bound = format_ == WeightFormat::kBf16 ? 1e-2 : 7e-2;
+    const bool fp8 = format_ == WeightFormat::kFp8Block;
+    const double bound = fp8 ? 7e-2 : 1e-2;
+    const Errors exact = errors(batch, y, /*fp8_rounding=*/false);
+    if (exact.worst_token > 2 * bound || exact.overall > bound) {
+      return testing::AssertionFailure() << "relative error " << exact.overall << " over "
+                                         << batch.count << " tokens; worst " << exact.worst_token;
+    }
+    // In a few tokens, one activation that rounds the other way could decide this figure.
+    if (fp8 && batch.count >= 16) {
+      if (const double error = errors(batch, y, /*fp8_rounding=*/true).overall; error > 1.5e-2) {
+        return testing::AssertionFailure() << "relative error " << error << " with FP8 rounding";
+      }
+    }
+    return testing::AssertionSuccess();
+  }
+
+ private:
+  struct Errors {
+    double overall = 0;
+    double worst_token = 0;
+  };
+
+  [[nodiscard]] Errors errors(const Tokens& batch, const std::vector<uint16_t>& y,
+                              bool fp8_rounding) const {
+    const auto relative = [](double error, double norm) {
+      if (std::isnan(error)) return double{INFINITY};
+      return error == 0 ? 0 : std::sqrt(error / norm);
+    };
+    double worst = 0;
     double total_error = 0;
     double total_norm = 0;
     for (int64_t token = 0; token < batch.count; ++token) {
-      const std::vector<double> expected = reference(batch, token);
+      const std::vector<double> expected = reference(batch, token, fp8_rounding);
       double error = 0;
       double norm = 0;
       for (size_t h = 0; h < expected.size(); ++h) {
         error += std::pow(formats::from_bf16(y[(token * expected.size()) + h]) - expected[h], 2);
         norm += std::pow(expected[h], 2);
       }
-      if (std::isnan(error) || error > 4 * bound * bound * norm) {
-        return testing::AssertionFailure() << "token " << token << " of " << batch.count
-                                           << " has relative error " << std::sqrt(error / norm);
-      }
+      worst = std::max(worst, relative(error, norm));
       total_error += error;
       total_norm += norm;
     }
-    if (total_error <= bound * bound * total_norm) return testing::AssertionSuccess();
-    return testing::AssertionFailure() << "relative error " << std::sqrt(total_error / total_norm);
+    return {relative(total_error, total_norm), worst};
   }
 
- private:
+  static double round_to_bf16(double value) {
+    return formats::from_bf16(formats::to_bf16(static_cast<float>(value)));
+  }
+
+  // One scale for each 128 channels.
+  static void round_to_fp8(std::vector<double>& row) {
+    for (size_t first = 0; first < row.size(); first += 128) {
+      const std::span block(&row[first], std::min<size_t>(128, row.size() - first));
+      float amax = 0;
+      for (const double value : block) amax = std::max(amax, static_cast<float>(std::abs(value)));
+      // A product, as in the kernels: bf16 inputs often land on ties, which a quotient breaks
+      // apart.
+      const float factor = 448 / amax;
+      for (double& value : block) {
+        value = formats::from_e4m3(formats::to_e4m3(static_cast<float>(value) * factor)) / factor;
+      }
+    }
+  }
+
   // Magnitudes vary from tile to tile, so that taking a neighbour's scale shows in the result.
   static Tensor random_matrices(const Shape& shape, std::mt19937& random) {
     Tensor tensor(DType::kFloat32, kHost, shape);
@@ -114,7 +157,8 @@ class Model {
     return tensor;
   }
 
-  [[nodiscard]] std::vector<double> reference(const Tokens& batch, int64_t token) const {
+  [[nodiscard]] std::vector<double> reference(const Tokens& batch, int64_t token,
+                                              bool fp8_rounding) const {
     const int64_t hidden = fleet.token_hidden_size;
     const int64_t width = config.intermediate_size;
     const double clamp = config.clamp.value_or(INFINITY);
@@ -126,6 +170,7 @@ class Model {
     };
     std::vector<double> x(hidden);
     for (int64_t h = 0; h < hidden; ++h) x[h] = formats::from_bf16(batch.x[(token * hidden) + h]);
+    if (fp8_rounding) round_to_fp8(x);
 
     std::vector<double> y(hidden);
     std::vector<double> activation(width);
@@ -140,6 +185,13 @@ class Model {
         if (config.w13_order == W13Order::kUpGate) std::swap(gate, up);
         gate = std::min(gate, clamp);
         activation[i] = gate / (1 + std::exp(-gate)) * std::clamp(up, -clamp, clamp);
+      }
+      if (fp8_rounding) {
+        // With a scale of its own, a row rounds alike wherever its route's weight comes in.
+        if (config.route_weighting == RouteWeighting::kInCombine) {
+          std::ranges::transform(activation, activation.begin(), round_to_bf16);
+        }
+        round_to_fp8(activation);
       }
       for (int64_t h = 0; h < hidden; ++h) {
         y[h] += batch.weights[slot] * dot(exact_.pack.w2, (expert * hidden) + h, activation);

@@ -11,7 +11,7 @@ class Layer : public LayerFixture {
   static void expect_correct(const Model& model) {
     on_ranks([&](const Bootstrap& rank) {
       MegaLayer layer = model.build(rank, device());
-      EXPECT_TRUE(computes(layer, model, model.tokens(9, rank.rank), rank.stream));
+      EXPECT_TRUE(computes(layer, model, model.tokens(16, rank.rank), rank.stream));
     });
   }
 };
@@ -29,7 +29,7 @@ TEST_P(Layer, ServesUnevenAndEmptyRanks) {
 }
 
 TEST_P(Layer, QueuesManyCallsWithChangingTokenCounts) {
-  const Model model = make_model({.intermediate_size = 64, .top_k = 2}, {8, 16, 64});
+  const Model model = make_model({.intermediate_size = 128, .top_k = 2}, {8, 16, 128});
   on_ranks([&](const Bootstrap& rank) {
     MegaLayer layer = model.build(rank, device());
     std::vector<Tokens> batches;
