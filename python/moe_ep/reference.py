@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -25,7 +26,8 @@ def _dequantize(codes: torch.Tensor, scale: torch.Tensor | None, parts: int) -> 
     if scale is None:
         return values
     rows, columns = values.shape
-    if scale.shape[0] == -(-rows // _BLOCK):
+    # Where both ways of blocking give as many rows of scales, a pack's parts are blocked apart.
+    if scale.shape[0] != parts * math.ceil(rows / parts / _BLOCK):
         parts = 1
     part_rows = rows // parts
     row = torch.arange(rows, device=values.device)

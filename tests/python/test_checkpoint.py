@@ -103,6 +103,17 @@ def test_stacked_block_fp8_keeps_its_blocking(tmp_path, scale_rows, transposed):
     assert all(same(got, want[6:]) for got, want in zip(loaded, tensors.values(), strict=True))
 
 
+def test_stacked_scales_that_fit_both_blockings_are_refused(tmp_path):
+    tensors = expert_tensors(fp8=True)
+    fused = {
+        f"{BLOCK}experts.{'_'.join(matrices)}_proj{suffix}": stacked(tensors, matrices, suffix)
+        for matrices in (["gate", "up"], ["down"])
+        for suffix in ("", "_scale_inv")
+    }
+    with pytest.raises(MoEEpConfigError, match="at intermediate size 96"):
+        load_experts(write_checkpoint(tmp_path, fused), layer=0)
+
+
 def test_only_routed_experts_of_that_layer_are_taken(tmp_path):
     tensors = expert_tensors()
     others = {

@@ -6,25 +6,25 @@ import torch
 from moe_ep import MoEWeightPack
 from moe_ep.reference import compare, reference_forward
 
-HIDDEN, WIDTH = 192, 160
+HIDDEN = 192
 
 
 def expand(scale, rows, columns):
     return torch.kron(scale.double(), torch.ones(1, 128, 128))[:, :rows, :columns]
 
 
-@pytest.mark.parametrize("scale_rows", [None, 3, 4])
+@pytest.mark.parametrize(("width", "scale_rows"), [(160, None), (160, 3), (160, 4), (224, 4)])
 @pytest.mark.parametrize("clamp", [None, 2.0])
-def test_ranks_shares_sum_to_the_formula(device, scale_rows, clamp):
+def test_ranks_shares_sum_to_the_formula(device, width, scale_rows, clamp):
     torch.manual_seed(0)
     dtype = torch.bfloat16 if scale_rows is None else torch.float8_e4m3fn
-    tensors = [torch.randn(4, 2 * WIDTH, HIDDEN).to(dtype), torch.randn(4, HIDDEN, WIDTH).to(dtype)]
+    tensors = [torch.randn(4, 2 * width, HIDDEN).to(dtype), torch.randn(4, HIDDEN, width).to(dtype)]
     w13, w2 = (tensor.double() for tensor in tensors)
     if scale_rows:
         tensors += [torch.rand(4, scale_rows, 2), torch.rand(4, 2, 2)]
         parts = tensors[2].chunk(2 if scale_rows == 4 else 1, dim=1)
-        w13 *= torch.cat([expand(part, 2 * WIDTH // len(parts), HIDDEN) for part in parts], dim=1)
-        w2 *= expand(tensors[3], HIDDEN, WIDTH)
+        w13 *= torch.cat([expand(part, 2 * width // len(parts), HIDDEN) for part in parts], dim=1)
+        w2 *= expand(tensors[3], HIDDEN, width)
     x = torch.randn(4, HIDDEN).bfloat16()
     ids = torch.tensor([[0, 3], [2, 2], [-1, 1], [-1, 4]])
     weights = torch.rand(4, 2).masked_fill(ids < 0, float("nan"))

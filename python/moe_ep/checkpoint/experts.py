@@ -127,6 +127,12 @@ class _Reader:
         )
         # A fused tensor is blocked either as a whole or as gate and up apart. A pack takes both.
         if len(layout.w13) == 1:
+            if rows == 2 * width and self._width % encoding.block:
+                raise self._checkpoint.error(
+                    f"at intermediate size {self._width}, the scales of {layout.w13[0]} could "
+                    "belong to blocks of the whole matrix or of gate and up apart. "
+                    "Use a checkpoint that stores gate and up as separate tensors."
+                )
             shape = self._shape(layout.w13[0] + encoding.scale_suffix)
             rows = 2 * width if shape[self._transposed] == 2 * width else rows
         return MoEWeightPack(
