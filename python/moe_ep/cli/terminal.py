@@ -9,7 +9,6 @@ import re
 
 import rich.table
 import torch
-from rich import box
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
@@ -68,7 +67,9 @@ def make_progress(*, quiet: bool = False) -> Progress:
 def print_table(console: Console, table: Table) -> None:
     """Prints a table with its figures aligned right. A narrow terminal folds cells, losing none."""
     console.print(f"\n{table.title}", style="bold")
-    view = rich.table.Table(box=box.SIMPLE_HEAD, show_edge=False, collapse_padding=True)
+    # Single gaps let the grid's cells fit 80 columns.
+    padding = (0, 1 if console.width < 100 else 2, 0, 0)
+    view = rich.table.Table(box=None, padding=padding, pad_edge=False)
     for index, name in enumerate(table.header):
         view.add_column(name, justify="left" if index < table.labels else "right", overflow="fold")
     for row in table.rows:
