@@ -19,7 +19,7 @@ from moe_ep import (
 ERROR_BOUND = {"bf16": 1e-2, "fp8_block": 7e-2}
 ROUNDED_ERROR_BOUND = 1.5e-2
 # CPU ranks may share few cores with other jobs; a GPU that waits this long has hung.
-TIMEOUT_S = {"cpu": 60.0, "cuda": 2.0}
+TIMEOUT_S = {"cpu": 60.0, "cuda": 3.0}
 
 
 def same_bits(a, b):

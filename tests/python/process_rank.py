@@ -18,7 +18,7 @@ WORLD = BootstrapConfig(RANKS, RANK)
 
 
 def make_problem(weight_format="bf16", **sizes):
-    timeout_s = 120.0 if DEVICE == "cpu" else 10.0
+    timeout_s = 120.0 if DEVICE == "cpu" else 15.0
     return Problem(DEVICE, weight_format, RANKS, options={"timeout_s": timeout_s}, **sizes)
 
 

@@ -27,7 +27,6 @@ BAD_TENSORS = [
     ("hidden_states", lambda x: x[None], r"\[1, 16, 256\]"),
     ("hidden_states", lambda x: x[0, 0], r"shape \[\]"),
     ("hidden_states", lambda x: x.view(1, 1, 1, 1, 1, 16, 256), "7 dimensions"),
-    ("hidden_states", lambda x: x.to("meta"), "meta"),
     ("hidden_states", lambda x: x.cpu().to_sparse(), "strided"),
     ("hidden_states", lambda x: x.tolist(), "list"),
     ("hidden_states", lambda x: None, "None"),
@@ -41,6 +40,7 @@ BAD_TENSORS = [
     ("topk_weights", lambda w: w.double(), "float64"),
     ("topk_weights", lambda w: w[:0], "0 rows.*16"),
     ("topk_weights", lambda w: w.flatten(), r"\[32\]"),
+    ("topk_weights", lambda w: w.to("meta"), "meta"),
     ("topk_weights", lambda w: 0.5, "float"),
     *(
         (name, lambda _: torch.ones(4), "not available")

@@ -1,7 +1,9 @@
 """A layer as an object: what it takes, keeps, reports and frees."""
 
 import gc
+import re
 import weakref
+from pathlib import Path
 
 import pytest
 import torch
@@ -123,3 +125,11 @@ def test_is_freed_without_the_cycle_collector(device):
         assert watched() is None
     finally:
         gc.enable()
+
+
+def test_the_first_example_of_the_manual():
+    manual = (Path(__file__).parents[2] / "docs" / "python.md").read_text()
+    names = {}
+    exec(re.search(r"```python\n(.*?)```", manual, re.DOTALL)[1], names)
+    assert [tuple(y.shape) for y in names["outputs"]] == [(16, 256)] * 4
+    assert all(y.isfinite().all() and y.any() for y in names["outputs"])

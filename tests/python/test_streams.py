@@ -1,5 +1,6 @@
 """Streams and CUDA graphs."""
 
+import gc
 import threading
 
 import pytest
@@ -11,6 +12,12 @@ from moe_ep import BootstrapConfig, MoEEpConfigError, MoEEpTensors, run_ranks
 pytestmark = pytest.mark.gpu
 
 CYCLES_PER_MS = 2_000_000
+
+
+@pytest.fixture(autouse=True)
+def no_layers_left_to_collect():
+    """Freeing a layer waits for the device, which a capture forbids."""
+    gc.collect()
 
 
 def fields(t):
