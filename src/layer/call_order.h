@@ -14,7 +14,7 @@ class CallOrder {
   explicit CallOrder(Device device);
   CallOrder(const CallOrder&) = delete;
   CallOrder& operator=(const CallOrder&) = delete;
-  ~CallOrder();
+  ~CallOrder();  // NOLINT(performance-trivially-destructible): only without CUDA.
 
   /// Makes later work on `stream` wait for the last call.
   void before_call(Stream stream) const;

@@ -18,10 +18,6 @@ namespace {
 
 constexpr const char* kConstruction = "MegaLayer";
 
-// The deadline once the launch gate has found a rank missing: the waiting is over, and the kernel
-// only has to record who is silent. It is long enough for the ranks that did come to launch.
-constexpr double kGateFailedTimeoutSeconds = 0.1;
-
 constexpr int kMaxCpuWorkers = 256;
 
 // On a GPU, ranks that took more than their share could not all run at once.
@@ -95,17 +91,14 @@ struct MegaLayer::State {
     const gpu::DeviceGuard guard(spec.device);
     refuse_capture("Connecting a layer", spec.device, rendezvous.bootstrap().stream);
     layer::require_agreement(rendezvous, spec);
-    // Building a new layer is how ranks recover from a missed call.
-    if (const auto& threads = rendezvous.bootstrap().threads) threads->reset_launch_gate(spec.rank);
     layer::Workspace::Acquired acquired = layer::Workspace::acquire(rendezvous, spec);
     load_kernel(acquired.workspace->worker_share());
     return acquired;
   }
 
-  void adopt(const layer::Workspace::Acquired& acquired, const Bootstrap& bootstrap) {
+  void adopt(const layer::Workspace::Acquired& acquired) {
     workspace = acquired.workspace;
     if (!acquired.reused) peak_bytes = std::max(peak_bytes, experts.bytes + workspace->bytes());
-    if (spec.device.type == DeviceType::kCuda && bootstrap.world_size > 1) gate = bootstrap.threads;
   }
 
   void throw_if_failed(const char* function) const {
@@ -133,7 +126,6 @@ struct MegaLayer::State {
   world::Buffer bad_id;
   size_t peak_bytes = 0;
   std::shared_ptr<layer::Workspace> workspace;  ///< Null until connected.
-  std::shared_ptr<ThreadGroup> gate;            ///< Null unless the ranks are threads on GPUs.
 };
 
 MegaLayer::MegaLayer(const Bootstrap& bootstrap, const FleetParams& fleet,
@@ -143,7 +135,7 @@ MegaLayer::MegaLayer(const Bootstrap& bootstrap, const FleetParams& fleet,
     state_ = std::make_unique<State>(bootstrap, fleet, weights, config);
     acquired = state_->join(rendezvous);
   });
-  state_->adopt(acquired, bootstrap);
+  state_->adopt(acquired);
 }
 
 MegaLayer MegaLayer::prepare(const Bootstrap& bootstrap, const FleetParams& fleet,
@@ -157,7 +149,7 @@ void MegaLayer::connect(const Bootstrap& bootstrap) {
   layer::Workspace::Acquired acquired;
   world::Rendezvous::run(bootstrap, kConstruction,
                          [&](world::Rendezvous& rendezvous) { acquired = self.join(rendezvous); });
-  self.adopt(acquired, bootstrap);
+  self.adopt(acquired);
 }
 
 void MegaLayer::abandon(const Bootstrap& bootstrap, std::string_view reason) noexcept {
@@ -187,11 +179,6 @@ void MegaLayer::forward(const TensorView& hidden_states, const TensorView& topk_
       validate_inputs(self.limits, hidden_states, topk_ids, topk_weights, output);
 
   const gpu::DeviceGuard guard(self.spec.device);
-  const auto pass_gate = [&](double seconds) {
-    return !self.gate || self.gate->pass_launch_gate(self.spec.rank, stream, seconds);
-  };
-  const double timeout_s =
-      pass_gate(self.config.timeout_s) ? self.config.timeout_s : kGateFailedTimeoutSeconds;
   const kernels::Batch batch{
       .num_tokens = num_tokens,
       .x = hidden_states.data,
@@ -200,10 +187,9 @@ void MegaLayer::forward(const TensorView& hidden_states, const TensorView& topk_
       .topk_weights = static_cast<const float*>(topk_weights.data),
       .y = output.data,
       .bad_id = self.bad_id_record(),
-      .timeout_ns = static_cast<uint64_t>(timeout_s * 1e9),
   };
-  self.workspace->launch(*self.kernel, self.experts.memory.get(), batch, stream);
-  pass_gate(timeout_s);  // If a rank is missing here, the kernel's own deadline reports it.
+  self.workspace->launch(*self.kernel, self.experts.memory.get(), batch, self.config.timeout_s,
+                         stream);
 }
 
 void MegaLayer::check(Stream stream) {

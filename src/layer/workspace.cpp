@@ -10,6 +10,10 @@
 namespace moe_ep::layer {
 namespace {
 
+// The deadline once the launch gate has found a rank missing: the waiting is over, and the kernel
+// only has to record who is silent. It is long enough for the ranks that did come to launch.
+constexpr double kGateFailedTimeoutSeconds = 0.1;
+
 struct PoolKey {
   std::string member_id;
   Device device;
@@ -65,6 +69,9 @@ kernels::WorkspaceSize affordable_size(const kernels::KernelSpec& spec) {
 
 Workspace::Acquired Workspace::acquire(world::Rendezvous& rendezvous,
                                        const kernels::KernelSpec& spec) {
+  // Building a new layer is how ranks recover from a missed call.
+  if (const auto& threads = rendezvous.bootstrap().threads) threads->reset_launch_gate(spec.rank);
+
   static Pool pool;
   const PoolKey key{rendezvous.member_id(), spec.device, spec.geometry};
   std::shared_ptr<Workspace> held = pool.find(key);
@@ -86,6 +93,10 @@ Workspace::Acquired Workspace::acquire(world::Rendezvous& rendezvous,
 Workspace::Workspace(world::Rendezvous& rendezvous, const kernels::KernelSpec& spec, std::string id)
     : id_(std::move(id)),
       device_(spec.device),
+      rank_(spec.rank),
+      gate_(spec.device.type == DeviceType::kCuda && spec.geometry.world_size > 1
+                ? rendezvous.bootstrap().threads
+                : nullptr),
       size_(affordable_size(spec)),
       local_(world::allocate(
           request(spec.device, rendezvous.bootstrap().stream, size_.local, size_.local_zeroed))),
@@ -95,13 +106,21 @@ Workspace::Workspace(world::Rendezvous& rendezvous, const kernels::KernelSpec& s
       order_(spec.device) {}
 
 void Workspace::launch(const kernels::Kernel& kernel, const std::byte* packed_weights,
-                       const kernels::Batch& batch, Stream stream) {
+                       kernels::Batch batch, double timeout_s, Stream stream) {
   const kernels::WorkspaceView view{shared_.peers(), local_.get(),
                                     reinterpret_cast<protocol::Failure*>(failure_.get())};
   const bool capturing = gpu::is_capturing(device_, stream);
   const std::scoped_lock lock(launching_);
+  if (gate_ && !gate_->pass_launch_gate(rank_, stream, timeout_s)) {
+    timeout_s = kGateFailedTimeoutSeconds;
+  }
+  batch.timeout_ns = static_cast<uint64_t>(timeout_s * 1e9);
   if (!capturing) order_.before_call(stream);
   kernel.launch(view, packed_weights, batch, stream);
+  // If a rank is missing here, the kernel's own deadline reports it.
+  if (gate_) gate_->pass_launch_gate(rank_, stream, timeout_s);
+  // Only now: in a hardware queue that two ranks' streams share, an event that waits for this
+  // kernel would hold back the peer's kernel, for which this one waits.
   if (!capturing) order_.after_call(stream);
 }
 

@@ -21,7 +21,8 @@ class Workspace {
   };
 
   /// Collective. Reuses the workspace of this group, device and geometry if every rank still holds
-  /// it and no wait on it has failed. Otherwise every rank allocates a new one.
+  /// it and no wait on it has failed. Otherwise every rank allocates a new one. The ranks must just
+  /// have met in another collective, so that none is still at the launch gate.
   [[nodiscard]] static Acquired acquire(world::Rendezvous& rendezvous,
                                         const kernels::KernelSpec& spec);
 
@@ -29,8 +30,8 @@ class Workspace {
   Workspace(world::Rendezvous& rendezvous, const kernels::KernelSpec& spec, std::string id);
 
   /// Runs or queues one call, after the last eager one. Order in a graph is up to its owner.
-  void launch(const kernels::Kernel& kernel, const std::byte* packed_weights,
-              const kernels::Batch& batch, Stream stream);
+  void launch(const kernels::Kernel& kernel, const std::byte* packed_weights, kernels::Batch batch,
+              double timeout_s, Stream stream);
 
   /// Waits for the eager calls.
   void wait() const { order_.wait(); }
@@ -44,6 +45,8 @@ class Workspace {
  private:
   std::string id_;
   Device device_;
+  int rank_;
+  std::shared_ptr<ThreadGroup> gate_;  ///< Null unless the ranks are threads on GPUs.
   kernels::WorkspaceSize size_;
   world::Buffer local_;
   world::Buffer failure_;

@@ -39,10 +39,12 @@ TEST_P(LayerStreams, ReplaysInAGraphOnNewInputs) {
     auto* stream = static_cast<cudaStream_t>(rank.stream);
     cudaGraph_t graph = nullptr;
     cudaGraphExec_t replay = nullptr;
+    barrier(rank);  // No rank frees memory while another captures.
     MOE_EP_CUDA(cudaStreamBeginCapture, stream, cudaStreamCaptureModeThreadLocal);
     call.forward(layer);
     EXPECT_TRUE(refuses([&] { layer.check(stream); }, {"check", "captured"}));
     MOE_EP_CUDA(cudaStreamEndCapture, stream, &graph);
+    barrier(rank);
     size_t nodes = 0;
     MOE_EP_CUDA(cudaGraphGetNodes, graph, nullptr, &nodes);
     EXPECT_EQ(nodes, 1U);
