@@ -6,7 +6,10 @@ from hypothesis import strategies as st
 
 from layer_problem import Problem
 
-WIDTHS = st.integers(2, 10).map(lambda n: 32 * n)
+HIDDEN_SIZES = st.sampled_from(range(64, 321, 32))
+# With 64 channels, e4m3 itself puts about one token in 10,000 past the bound for a single token,
+# in the reference too. test_accuracy.py covers narrow experts, with few tokens.
+INTERMEDIATE_SIZES = st.sampled_from(range(192, 417, 32))
 
 
 @settings(max_examples=20)
@@ -19,8 +22,8 @@ def test_any_geometry_and_routing(device, weight_format, data):
         ranks,
         experts=ranks * data.draw(st.integers(1, 3), "local experts"),
         top_k=data.draw(st.integers(1, 7), "top_k"),
-        hidden=data.draw(WIDTHS, "hidden"),
-        intermediate=data.draw(WIDTHS, "intermediate"),
+        hidden=data.draw(HIDDEN_SIZES, "hidden"),
+        intermediate=data.draw(INTERMEDIATE_SIZES, "intermediate"),
         capacity=data.draw(st.integers(8, 40 if device == "cpu" else 300), "capacity"),
         seed=data.draw(st.integers(0, 2**16), "seed"),
     )

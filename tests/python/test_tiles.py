@@ -44,7 +44,7 @@ def test_tens_of_thousands_of_routes(weight_format, counts):
 
 @pytest.mark.gpu
 def test_most_tokens_a_rank_can_bring(weight_format):
-    problem = Problem("cuda", weight_format, hidden=128, intermediate=64, capacity=131072)
+    problem = Problem("cuda", weight_format, hidden=128, intermediate=384, capacity=131072)
     problem.run_checked(problem.batches([131072, 3]))
 
 
