@@ -11,6 +11,15 @@ enum class WeightFormat : uint8_t { kBf16, kFp8Block };
 
 enum class ActivationFormat : uint8_t { kBf16, kFp8 };
 
+/// With g the gate and u the up value, after any clamp.
+enum class ActivationKind : uint8_t {
+  kSwiglu,     ///< silu(g) * u
+  kSwigluOai,  ///< g * sigmoid(1.702 g) * (u + 1)
+  kRelu2,      ///< relu(u)^2. There is no gate: `w13` is [L, I, H].
+  kSitu,       ///< 4 tanh(g / 4) * sigmoid(g) * 25 tanh(u / 25)
+  kGeglu,      ///< gelu(g) * u, in gelu's tanh form
+};
+
 /// Where the gate and up rows lie in `w13`.
 enum class W13Order : uint8_t { kGateUp, kUpGate, kInterleaved };
 
@@ -19,6 +28,7 @@ enum class RouteWeighting : uint8_t {
   kInCombine,  ///< On the expert's bf16 output, in fp32.
   kBeforeFc2,  ///< On the fp32 activation, which is then rounded once, straight to fc2's input
                ///< type.
+  kOnInput,    ///< On the token, before fc1.
 };
 
 struct FleetParams {

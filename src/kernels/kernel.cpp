@@ -20,16 +20,17 @@ WorkspaceSize workspace_size(const protocol::Geometry& geometry) {
 
 Job make_job(const KernelSpec& spec) {
   Job job;
-  job.weight_layout = make_weight_layout(spec.geometry, spec.weight_format);
+  job.weight_layout = make_weight_layout(spec);
   job.tiling.fc1_slabs = job.weight_layout.of(Phase::kFc1).slabs;
   job.tiling.fc2_slabs = job.weight_layout.of(Phase::kFc2).slabs;
-  job.activation = {.clamps = spec.clamp.has_value(),
-                    .clamp = spec.clamp.value_or(0),
-                    .takes_route_weight = spec.route_weighting == RouteWeighting::kBeforeFc2};
+  job.activation = {.kind = spec.activation,
+                    .weighting = spec.route_weighting,
+                    .clamps = spec.clamp.has_value(),
+                    .clamp = spec.clamp.value_or(0)};
   job.call.geometry = spec.geometry;
   job.call.rank = spec.rank;
   job.call.workers = spec.workers;
-  job.call.sends_route_weights = job.activation.takes_route_weight;
+  job.call.sends_route_weights = spec.route_weighting != RouteWeighting::kInCombine;
   job.call.layout = protocol::make_layout(spec.geometry);
   return job;
 }

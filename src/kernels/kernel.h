@@ -8,6 +8,7 @@
 #include <span>
 #include <string>
 
+#include "kernels/encoding.h"
 #include "moe_ep/config.h"
 #include "moe_ep/tensor.h"
 #include "moe_ep/weights.h"
@@ -23,6 +24,9 @@ struct KernelSpec {
   int rank = 0;
   Device device;
   WeightFormat weight_format = WeightFormat::kBf16;
+  Encoding encoding = Encoding::kBf16;  ///< Decides the geometry's activation format.
+  ActivationKind activation = ActivationKind::kSwiglu;
+  bool has_biases = false;
   W13Order w13_order = W13Order::kGateUp;
   RouteWeighting route_weighting = RouteWeighting::kInCombine;
   std::optional<float> clamp;

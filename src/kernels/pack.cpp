@@ -23,13 +23,13 @@ void run(const MatrixPacker& packer, [[maybe_unused]] Device device,
 }  // namespace
 
 size_t packed_expert_bytes(const KernelSpec& spec) {
-  return make_weight_layout(spec.geometry, spec.weight_format).expert_bytes;
+  return make_weight_layout(spec).expert_bytes;
 }
 
 void pack_weights(const KernelSpec& spec, const WeightPack& source, std::byte* packed,
                   Stream stream) {
   const protocol::Geometry& geometry = spec.geometry;
-  const WeightLayout layout = make_weight_layout(geometry, spec.weight_format);
+  const WeightLayout layout = make_weight_layout(spec);
   for (const Phase phase : {Phase::kFc1, Phase::kFc2}) {
     const bool fc1 = phase == Phase::kFc1;
     const auto& scales = fc1 ? source.w13_scale : source.w2_scale;

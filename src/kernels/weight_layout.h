@@ -9,6 +9,8 @@
 #include <cstdint>
 
 #include "core/host_device.h"
+#include "kernels/four_bit.h"
+#include "kernels/kernel.h"
 #include "moe_ep/config.h"
 #include "protocol/layout.h"
 #include "protocol/schedule.h"
@@ -58,17 +60,29 @@ struct SlabRow {
   [[nodiscard]] MOE_EP_HD constexpr int scale_index() const { return quad / 2 * 2 + octet; }
 };
 
-inline constexpr int kScalesPerStep = 4;
-inline constexpr int kSlabStepBytes = kSlabRows * kLineBytes;
+/// The 64 channels of `middle` that an fc1 slab's octet produces. With a gate, the two octets make
+/// one set. Without, a pair of slabs makes 128 neighbouring channels for each octet.
+MOE_EP_HD constexpr int fc1_channel_set(bool gated, int slab, int octet) {
+  return gated ? slab : slab / 2 * 4 + 2 * octet + slab % 2;
+}
 
+inline constexpr int kScalesPerStep = 4;
+
+/// Of weights that wgmma reads as they are.
+inline constexpr int kOperandStepBytes = kSlabRows * kLineBytes;
+
+/// Offsets within an expert. A row's result is its sum times its factor, plus its bias.
 struct MatrixLayout {
   int slabs = 0;
   int steps = 0;
-  size_t codes = 0;   ///< Offset in the expert of [slabs][steps][kSlabStepBytes].
-  size_t scales = 0;  ///< Offset in the expert of float [steps][slabs][kScalesPerStep].
+  int step_bytes = 0;
+  size_t codes = 0;    ///< [slabs][steps][step_bytes]
+  size_t scales = 0;   ///< float [steps][slabs][kScalesPerStep], for FP8 blocks.
+  size_t factors = 0;  ///< float [2], by octet, if `has_factors`.
+  size_t biases = 0;   ///< float [slabs][kSlabRows], if `has_biases`.
 
   [[nodiscard]] MOE_EP_HD size_t codes_at(int slab, int step) const {
-    return codes + static_cast<size_t>(slab * steps + step) * kSlabStepBytes;
+    return codes + static_cast<size_t>(slab * steps + step) * step_bytes;
   }
   [[nodiscard]] MOE_EP_HD size_t scales_at(int slab, int step) const {
     return scales + static_cast<size_t>(step * slabs + slab) * kScalesPerStep * sizeof(float);
@@ -78,26 +92,56 @@ struct MatrixLayout {
 struct WeightLayout {
   MatrixLayout matrices[2];
   size_t expert_bytes = 0;
+  bool has_factors = false;
+  bool has_biases = false;
 
   [[nodiscard]] MOE_EP_HD const MatrixLayout& of(Phase phase) const {
     return matrices[static_cast<int>(phase)];
   }
 };
 
-inline WeightLayout make_weight_layout(const protocol::Geometry& geometry, WeightFormat format) {
-  const bool scaled = format == WeightFormat::kFp8Block;
-  const int step_channels = scaled ? kLineBytes : kLineBytes / 2;
-  WeightLayout layout{{
-      {ceil_div(geometry.intermediate, kFc1SlabChannels), ceil_div(geometry.hidden, step_channels)},
-      {ceil_div(geometry.hidden, kSlabRows), ceil_div(geometry.intermediate, step_channels)},
-  }};
-  size_t size = 0;
-  for (MatrixLayout& matrix : layout.matrices) {
-    matrix.codes = size;
-    matrix.scales = matrix.codes_at(matrix.slabs, 0);
-    size = round_up<size_t>(scaled ? matrix.scales_at(0, matrix.steps) : matrix.scales, 256);
+constexpr int step_bytes_of(Encoding encoding) {
+  switch (encoding) {
+    case Encoding::kMxfp4ToBf16:
+      return sizeof(Mxfp4ToBf16::Step);
+    case Encoding::kNvfp4ToBf16:
+      return sizeof(Nvfp4ToBf16::Step);
+    case Encoding::kInt4By32ToBf16:
+      return sizeof(Int4ToBf16<2>::Step);
+    case Encoding::kInt4By128ToBf16:
+      return sizeof(Int4ToBf16<1>::Step);
+    case Encoding::kMxfp4ToFp8:
+    case Encoding::kInt4By128ToFp8:
+      return sizeof(Fp8Step);
+    default:
+      return kOperandStepBytes;
   }
-  layout.expert_bytes = size;
+}
+
+inline WeightLayout make_weight_layout(const KernelSpec& spec) {
+  const int hidden = spec.geometry.hidden;
+  const int intermediate = spec.geometry.intermediate;
+  const Encoding encoding = spec.encoding;
+  const bool fp8 = spec.geometry.activation_format == ActivationFormat::kFp8;
+  const int step_channels = fp8 ? kLineBytes : kLineBytes / 2;
+  const int sets = ceil_div(intermediate, kFc1SlabChannels);
+  const bool gated = spec.activation != ActivationKind::kRelu2;
+  const bool has_scales = encoding == Encoding::kE4m3Blocks || encoding == Encoding::kE5m2Blocks;
+  WeightLayout layout{
+      .matrices = {{gated ? sets : sets / 4 * 2 + smaller(sets % 4, 2),
+                    ceil_div(hidden, step_channels)},
+                   {ceil_div(hidden, kSlabRows), ceil_div(intermediate, step_channels)}},
+      .has_factors = encoding == Encoding::kMxfp4ToBf16 || encoding == Encoding::kNvfp4ToBf16,
+      .has_biases = spec.has_biases};
+  for (MatrixLayout& matrix : layout.matrices) {
+    matrix.step_bytes = step_bytes_of(encoding);
+    matrix.codes = layout.expert_bytes;
+    matrix.scales = matrix.codes_at(matrix.slabs, 0);
+    matrix.factors = matrix.scales_at(0, has_scales ? matrix.steps : 0);
+    matrix.biases = matrix.factors + (layout.has_factors ? 2 * sizeof(float) : 0);
+    const size_t bias_bytes = sizeof(float) * kSlabRows * (layout.has_biases ? matrix.slabs : 0);
+    layout.expert_bytes = round_up<size_t>(matrix.biases + bias_bytes, 256);
+  }
   return layout;
 }
 

@@ -16,12 +16,17 @@ MOE_EP_HD int expert_in(const IdGroup& group, int index) {
 
 /// One group of this rank's own ids, from the caller's tensor. `bad_id` takes any id out of range.
 MOE_EP_HD IdGroup read_own_ids(const Call& call, int group, int64_t& bad_id) {
-  const int routes = call.batch.num_tokens * call.geometry.top_k;
+  const int first = group * kGroupRoutes;
+  const int count = call.batch.num_tokens * call.geometry.top_k - first;
   int64_t ids[kGroupRoutes];
-  MOE_EP_UNROLL
-  for (int i = 0; i < kGroupRoutes; ++i) {
-    const int position = group * kGroupRoutes + i;
-    ids[i] = position < routes ? call.given_id(position) : -1;
+  const auto load = [&](const auto* given) {
+    MOE_EP_UNROLL
+    for (int i = 0; i < kGroupRoutes; ++i) ids[i] = i < count ? given[i] : -1;
+  };
+  if (call.batch.ids_are_int64) {
+    load(static_cast<const int64_t*>(call.batch.topk_ids) + first);
+  } else {
+    load(static_cast<const int32_t*>(call.batch.topk_ids) + first);
   }
   IdGroup result{};
   MOE_EP_UNROLL

@@ -34,10 +34,9 @@ struct Line {
     if (fp8) {
       float largest = 0;
       for (const float value : values) largest = std::fmax(largest, std::fabs(value));
-      const Fp8Scale scale = Fp8Scale::of(largest);
-      line.scale = scale.scale;
+      line.scale = fp8_scale(largest);
       std::ranges::transform(values, line.bytes.begin(), [&](float value) {
-        return std::byte{formats::to_e4m3(value * scale.factor)};
+        return std::byte{formats::to_e4m3(value / line.scale)};
       });
     } else {
       std::array<uint16_t, kLineBytes / 2> codes{};
@@ -161,11 +160,16 @@ void run_fc1(const Job& job, const Tile& tile) {
         const int channel = slab_row.fc1_channel(call.geometry.activation_format);
         (slab_row.is_up() ? up : gate)[channel] = sums[token][row];
       }
-      activate(job.activation, gate, up);
+      with_activation(job.activation.kind, [&](auto apply) {
+        for (int i = 0; i < kFc1SlabChannels; ++i) {
+          if (job.activation.clamps) apply_clamp(job.activation.clamp, gate[i], up[i]);
+          apply(gate[i], up[i]);
+        }
+      });
       const Route route = call.list()[tile.first_row + token];
       std::ranges::transform(gate, outputs[token].begin() + ptrdiff_t{slab} * kFc1SlabChannels,
                              [&](float value) {
-                               return job.activation.takes_route_weight
+                               return !job.activation.rounds_twice()
                                           ? value * call.weight_of(route)
                                           : formats::from_bf16(formats::to_bf16(value));
                              });
@@ -249,7 +253,7 @@ void combine(const Job& job, protocol::Range pieces, bool results_are_valid) {
     if (!results_are_valid) sums.fill(std::numeric_limits<float>::quiet_NaN());
     for (int position = token * top_k; position < (token + 1) * top_k; ++position) {
       if (!results_are_valid || !call.is_expert(call.given_id(position))) continue;
-      const float weight = job.activation.takes_route_weight ? 1 : call.batch.topk_weights[position];
+      const float weight = call.sends_route_weights ? 1 : call.batch.topk_weights[position];
       const uint16_t* returned = call.returned_row(call.rank, position) + first;
       for (int i = 0; i < channels; ++i) sums[i] += weight * formats::from_bf16(returned[i]);
     }

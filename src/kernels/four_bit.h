@@ -1,0 +1,199 @@
+// How 4-bit weights are stored, and how they expand into a thread's wgmma operand.
+//
+// The GPU runs these functions in its main loop; the CPU back end reads weights through them too.
+//
+// In one step, thread `32 * warp + 4 * row + quad` of a warpgroup holds, for each `half` and `octet`,
+// slab row `64 * half + 16 * warp + 8 * octet + row`. The step is four products deep. Register
+// `2 * upper + octet` of product `depth` holds n neighbouring channels, lowest bits first, from
+// channel `n * (8 * depth + 4 * upper + quad)`; n is 2 in bf16 and 4 in FP8.
+#pragma once
+
+#include <cstdint>
+
+#include "core/host_device.h"
+#include "formats/numbers.h"
+
+namespace moe_ep::kernels {
+
+inline constexpr int kSlabThreads = 128;
+inline constexpr int kStepDepths = 4;
+
+/// The rows of one thread, which the four threads of a quad share.
+inline constexpr int kThreadRows = 4;
+
+template <int kCount>
+struct alignas(4 * kCount) Words {
+  uint32_t at[kCount];
+};
+
+using Fragment = Words<4>;
+
+namespace bits {
+
+/// Nibble i of `selector` picks byte i of the result from `low` and `high`; with its top bit set,
+/// it spreads that byte's sign.
+MOE_EP_HD uint32_t permute(uint32_t low, uint32_t high, uint32_t selector) {
+  uint32_t result = 0;
+#ifdef __CUDA_ARCH__
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(result) : "r"(low), "r"(high), "r"(selector));
+#else
+  for (int i = 0; i < 4; ++i) {
+    const uint32_t choice = selector >> (4 * i);
+    const uint32_t byte = ((choice & 4U) != 0 ? high : low) >> (8 * (choice & 3U)) & 0xffU;
+    result |= ((choice & 8U) != 0 ? (byte >> 7) * 0xffU : byte) << (8 * i);
+  }
+#endif
+  return result;
+}
+
+/// (value & mask) | extra, in one instruction.
+MOE_EP_HD uint32_t mask_or(uint32_t value, uint32_t mask, uint32_t extra) {
+#ifdef __CUDA_ARCH__
+  asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(value) : "r"(mask), "r"(extra));
+  return value;
+#else
+  return (value & mask) | extra;
+#endif
+}
+
+/// Both bf16 values of `pair`, times value `which` of `scales`.
+MOE_EP_HD uint32_t scale_pair(uint32_t pair, uint32_t scales, int which) {
+#ifdef __CUDA_ARCH__
+  const uint32_t scale = __byte_perm(scales, scales, which == 0 ? 0x1010 : 0x3232);
+  asm("mul.rn.bf16x2 %0, %0, %1;" : "+r"(pair) : "r"(scale));
+  return pair;
+#else
+  const float scale = formats::from_bf16(scales >> (16 * which));
+  return formats::to_bf16(formats::from_bf16(pair) * scale) |
+         uint32_t{formats::to_bf16(formats::from_bf16(pair >> 16) * scale)} << 16;
+#endif
+}
+
+/// Both bf16 values of `pair`, less 136.
+MOE_EP_HD uint32_t less_136(uint32_t pair) {
+#ifdef __CUDA_ARCH__
+  asm("sub.rn.bf16x2 %0, %0, %1;" : "+r"(pair) : "r"(0x43084308U));
+  return pair;
+#else
+  return formats::to_bf16(formats::from_bf16(pair) - 136) |
+         uint32_t{formats::to_bf16(formats::from_bf16(pair >> 16) - 136)} << 16;
+#endif
+}
+
+}  // namespace bits
+
+/// One step of one slab, 64 channels, that expands to bf16. A word of codes is one product's.
+template <int kScaleWords>
+struct Bf16Step {
+  using Scales = Words<kScaleWords>;
+
+  Words<kStepDepths> codes[2][kSlabThreads];  ///< [half][thread]
+  Scales scales[kSlabThreads / 4];            ///< [thread / 4]
+};
+
+/// Moves e2m1's sign and magnitude to bits 15 and 8..6, which as bf16 is the value times 2^-126.
+/// In each 16 bits of `word`, the four registers' signs are bits 15, 12, 14 and 13, and their
+/// magnitudes start at bits 6, 3, 0 and 9.
+MOE_EP_HD Fragment e2m1_as_bf16(uint32_t word) {
+  constexpr uint32_t kValue = 0x81c081c0;
+  return {{word & kValue, word << 3 & kValue, (word & 0x40074007U) * (64 + 2) & kValue,
+           bits::mask_or(word >> 3, 0x01c001c0, word << 2 & 0x80008000U)}};
+}
+
+/// `scales` is a pair of bf16, by octet.
+MOE_EP_HD Fragment scale_fragment(Fragment values, uint32_t scales) {
+  MOE_EP_UNROLL
+  for (int i = 0; i < 4; ++i) values.at[i] = bits::scale_pair(values.at[i], scales, i % 2);
+  return values;
+}
+
+/// Word `half` of the scales holds, in byte `2 * octet + group`, the exponent field of a bf16 that
+/// is the scale times 2^126. The matrix's factor takes what would overflow.
+struct Mxfp4ToBf16 {
+  using Step = Bf16Step<2>;
+
+  MOE_EP_HD static Fragment expand(uint32_t word, const Step::Scales& scales, int half, int depth) {
+    const uint32_t bytes = scales.at[half];
+    return scale_fragment(e2m1_as_bf16(word), (depth < 2 ? bytes << 7 : bytes >> 1) & 0x7f807f80U);
+  }
+};
+
+/// Word `2 * half + depth / 2` of the scales holds, in byte `2 * octet + depth % 2`, five bits of
+/// exponent e and three of mantissa m. The product is then the value times (1 + m / 8) * 2^(e - 29).
+/// That has room for e4m3's subnormals, normalised; a zero scale is stored as zero codes.
+struct Nvfp4ToBf16 {
+  using Step = Bf16Step<4>;
+
+  MOE_EP_HD static Fragment expand(uint32_t word, const Step::Scales& scales, int half, int depth) {
+    const uint32_t bytes = scales.at[2 * half + depth / 2];
+    const uint32_t placed = depth % 2 == 0 ? bytes << 4 : bytes >> 4;
+    return scale_fragment(e2m1_as_bf16(word), bits::mask_or(placed, 0x0ff00ff0, 0x70007000));
+  }
+};
+
+/// Nibble i of each 16 bits of a word is register i's value plus 8. Word `kGroups * half + group` of
+/// the scales is a pair of bf16, by octet. Groups of 128 repeat their scale in two steps.
+template <int kGroups>
+struct Int4ToBf16 {
+  using Step = Bf16Step<2 * kGroups>;
+
+  MOE_EP_HD static Fragment expand(uint32_t word, const typename Step::Scales& scales, int half,
+                                   int depth) {
+    Fragment values{};
+    MOE_EP_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      values.at[i] = bits::less_136(bits::mask_or(word >> (4 * i), 0x000f000f, 0x43004300));
+    }
+    return scale_fragment(values, scales.at[kGroups * half + depth * kGroups / kStepDepths]);
+  }
+};
+
+/// One step of one slab, 128 channels, that expands to e4m3. Each row has a scale of its own, which
+/// multiplies the step's partial sum.
+///
+/// A word of codes is one row's part of one product. Its value e (register `upper` = e / 4, byte
+/// e % 4) has a 3-bit selector at bit 4e, and its sign at bit 8 * (e % 4) + (e < 4 ? 7 : 3).
+struct Fp8Step {
+  Words<kStepDepths> codes[2][2][kSlabThreads];  ///< [half][octet][thread]
+  Words<kThreadRows> scales[kSlabThreads / 4];   ///< [thread / 4], word `2 * half + octet`
+};
+
+inline constexpr uint32_t kSelectorBits = 0x77777777;
+
+/// The selector is e2m1's magnitude. A scale word is a power of two in fp32, and holds in nibble
+/// `depth` a shift s of 0..11 for that group: the e4m3 value is e2m1's times 2^(s - 5).
+struct Mxfp4ToFp8 {
+  using Step = Fp8Step;
+
+  MOE_EP_HD static float row_scale(uint32_t scale) {
+    return formats::bits_float(scale & 0xffff0000U);
+  }
+  MOE_EP_HD static Words<2> expand(uint32_t word, uint32_t scale, int depth) {
+    constexpr uint32_t kSigns = 0x80808080;
+    const uint32_t shift = scale >> (4 * depth) & 15U;
+    const uint32_t low = 0x14100800U + shift * 0x08080800U;
+    const uint32_t high = 0x24201c18U + shift * 0x08080808U;
+    const uint32_t selectors = word & kSelectorBits;
+    return {{bits::mask_or(word, kSigns, bits::permute(low, high, selectors)),
+             bits::mask_or(word << 4, kSigns, bits::permute(low, high, selectors >> 16))}};
+  }
+};
+
+/// The selector is the value modulo 8. A scale word is the scale in fp32.
+struct Int4ToFp8 {
+  using Step = Fp8Step;
+
+  MOE_EP_HD static float row_scale(uint32_t scale) { return formats::bits_float(scale); }
+  MOE_EP_HD static Words<2> expand(uint32_t word, uint32_t /*scale*/, int /*depth*/) {
+    const auto four = [](uint32_t selectors, uint32_t signs) {
+      const uint32_t from_zero = bits::permute(0x44403800, 0x4e4c4a48, selectors);
+      const uint32_t from_minus_8 = bits::permute(0xcaccced0, 0xb8c0c4c8, selectors);
+      const uint32_t negative = bits::permute(signs, 0, 0xba98);
+      return (from_minus_8 & negative) | (from_zero & ~negative);
+    };
+    const uint32_t selectors = word & kSelectorBits;
+    return {{four(selectors, word), four(selectors >> 16, word << 4)}};
+  }
+};
+
+}  // namespace moe_ep::kernels
