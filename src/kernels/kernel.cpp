@@ -1,6 +1,7 @@
 #include "kernels/kernel.h"
 
 #include <algorithm>
+#include <array>
 
 #include "core/cuda_device.h"
 #include "kernels/cpu/kernel.h"
@@ -8,6 +9,19 @@
 #include "kernels/sm90/kernel.h"
 
 namespace moe_ep::kernels {
+
+std::string_view name_of(Encoding encoding) {
+  constexpr std::array kNames{"bf16",
+                              "fp8_block",
+                              "fp8_e5m2_block",
+                              "mxfp4_to_bf16",
+                              "nvfp4_to_bf16",
+                              "int4_by_32_to_bf16",
+                              "int4_by_128_to_bf16",
+                              "mxfp4_to_fp8",
+                              "int4_by_128_to_fp8"};
+  return kNames.at(static_cast<size_t>(encoding));
+}
 
 WorkspaceSize workspace_size(const protocol::Geometry& geometry) {
   const protocol::Layout layout = protocol::make_layout(geometry);

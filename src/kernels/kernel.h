@@ -7,6 +7,7 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <string_view>
 
 #include "kernels/encoding.h"
 #include "moe_ep/config.h"
@@ -33,8 +34,8 @@ struct KernelSpec {
   int workers = 1;  ///< SMs on the GPU, threads on the CPU.
 };
 
-/// Bytes of one rank's workspace. Both parts are aligned to 256 bytes. Before any rank's first call,
-/// the first `*_zeroed` bytes of each must be zero on every rank.
+/// Bytes of one rank's workspace. Both parts are aligned to 256 bytes. Before any rank's first
+/// call, the first `*_zeroed` bytes of each must be zero on every rank.
 struct WorkspaceSize {
   size_t shared = 0;  ///< Mapped by every peer.
   size_t shared_zeroed = 0;
@@ -58,7 +59,7 @@ class Kernel {
   Kernel& operator=(const Kernel&) = delete;
   virtual ~Kernel() = default;
 
-  /// Such as "sm90_fp8_block" or "cpu_bf16".
+  /// The back end and the encoding, such as "sm90_fp8_block" or "cpu_mxfp4_to_bf16".
   [[nodiscard]] virtual std::string name() const = 0;
 
   /// Runs one call: queued on `stream` on the GPU, to its end on the CPU. Allocates nothing on the
@@ -67,18 +68,45 @@ class Kernel {
                       const Batch& batch, Stream stream) const = 0;
 };
 
+/// "bf16", "fp8_block", "fp8_e5m2_block", "mxfp4_to_bf16", "int4_by_128_to_fp8" and so on.
+[[nodiscard]] std::string_view name_of(Encoding encoding);
+
 [[nodiscard]] WorkspaceSize workspace_size(const protocol::Geometry& geometry);
 
 /// Bytes of one expert in the kernels' layout, a multiple of 256. Experts lie back to back.
 [[nodiscard]] size_t packed_expert_bytes(const KernelSpec& spec);
 
+/// What the spec's encoding does to the values of a pack.
+struct EncodingError {
+  struct Row {
+    std::string_view tensor;  ///< "w13" or "w2"
+    int expert = 0;           ///< In the pack.
+    int row = 0;
+  };
+
+  double relative = 0;               ///< The largest relative L2 error of any expert's w13 or w2.
+  std::optional<Row> first_changed;  ///< Empty if every value is held exactly.
+};
+
+/// Compares `source` with what kernels would read after `pack_weights`, whose conditions apply. It
+/// stores no weights, and waits for `stream`. Values change only in these cases, and the others
+/// return at once:
+/// - MXFP8 in blocks: the fold. MXFP8 in kBf16: values beyond bf16's range.
+/// - kMxfp4ToFp8: the non-zero groups of a row's 128 channels span more than 12 exponents.
+/// - kMxfp4ToBf16: the scales of a matrix exceed 2 and span more than 134 exponents.
+/// - INT4 to bf16: the scale, and then its product with the value, are rounded to bf16.
+[[nodiscard]] EncodingError measure_encoding(const KernelSpec& spec, const WeightPack& source,
+                                             Stream stream);
+
 /// Writes the experts of `source` (any number of them) to `packed`. Both are on the spec's device,
-/// which must be current. Block FP8 needs both scales, in either accepted shape; its matrices are
-/// e4m3 codes, or bf16 or fp32 values that are quantised with those scales on the way.
+/// which must be current. `source` has every scale of the spec's weight format. Its matrices are
+/// that format's codes, or bf16 or fp32 values that are quantised with those scales on the way.
+/// With `has_biases`, a missing bias is zeros.
 void pack_weights(const KernelSpec& spec, const WeightPack& source, std::byte* packed,
                   Stream stream);
 
-/// Picks and loads the kernel. Throws ArchError for a GPU that has none, NotBuiltError without CUDA.
+/// Picks and loads the kernel. Throws ArchError for a GPU that has none, NotBuiltError without
+/// CUDA.
 [[nodiscard]] std::unique_ptr<Kernel> make_kernel(const KernelSpec& spec);
 
 }  // namespace moe_ep::kernels

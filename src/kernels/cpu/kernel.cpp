@@ -49,7 +49,8 @@ void run_worker(const Job& job) {
       call, epoch, team, protocol::take_ticket(call.counters().input_ticket),
       protocol::has_failed(call), [&](protocol::Range pieces) { send_rows(call, pieces); });
 
-  std::vector<int> storage(protocol::PlanTables::size(call.geometry.world_size, call.local_experts));
+  std::vector<int> storage(
+      protocol::PlanTables::size(call.geometry.world_size, call.local_experts));
   const auto tables = protocol::PlanTables::at(storage.data(), call);
   protocol::Plan plan;
   protocol::count_routes(call, epoch, team, tables);
@@ -65,7 +66,7 @@ void run_worker(const Job& job) {
 
 class CpuKernel final : public Kernel {
  public:
-  explicit CpuKernel(const KernelSpec& spec) : job_(make_job(spec)), format_(spec.weight_format) {
+  explicit CpuKernel(const KernelSpec& spec) : job_(make_job(spec)), encoding_(spec.encoding) {
     // Small numbers, so that small problems meet every turn of the schedule.
     const bool whole_lines = spec.geometry.activation_format == ActivationFormat::kFp8;
     job_.tiling.block_capacity = protocol::kLeastBlockCapacity;
@@ -76,7 +77,9 @@ class CpuKernel final : public Kernel {
     job_.tiling.fc2_lag_tiles = 2 * spec.workers;
   }
 
-  [[nodiscard]] std::string name() const override { return "cpu_" + std::string(name_of(format_)); }
+  [[nodiscard]] std::string name() const override {
+    return "cpu_" + std::string(name_of(encoding_));
+  }
 
   void launch(const WorkspaceView& workspace, const std::byte* packed_weights, const Batch& batch,
               Stream /*stream*/) const override {
@@ -92,7 +95,7 @@ class CpuKernel final : public Kernel {
 
  private:
   Job job_;
-  WeightFormat format_;
+  Encoding encoding_;
 };
 
 }  // namespace
