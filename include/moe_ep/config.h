@@ -7,7 +7,8 @@
 
 namespace moe_ep {
 
-enum class WeightFormat : uint8_t { kBf16, kFp8Block };
+/// How a checkpoint stores weights. weights.h gives each one's tensors.
+enum class WeightFormat : uint8_t { kBf16, kFp8Block, kFp8Tensor, kMxfp8, kMxfp4, kNvfp4, kInt4 };
 
 enum class ActivationFormat : uint8_t { kBf16, kFp8 };
 
@@ -40,22 +41,28 @@ struct FleetParams {
 struct MegaConfig {
   int64_t intermediate_size = 0;
   int64_t top_k = 0;
-  std::optional<WeightFormat> weight_format;          ///< Empty: as the weights are given.
+  /// Empty: as the weights are given. Weights in any other format are converted to this one, and
+  /// `describe` reports the error. INT4 gets groups of 128 for FP8 activations, else of 32.
+  std::optional<WeightFormat> weight_format;
   std::optional<ActivationFormat> activation_format;  ///< Empty: FP8 for FP8 weights, else bf16.
-  std::optional<float> clamp;                         ///< gate <= clamp and |up| <= clamp.
+  ActivationKind activation = ActivationKind::kSwiglu;
+  std::optional<float> clamp;  ///< gate <= clamp and |up| <= clamp. Empty: 7 for kSwigluOai.
   W13Order w13_order = W13Order::kGateUp;
   RouteWeighting route_weighting = RouteWeighting::kInCombine;
   std::optional<int> max_sms;  ///< SMs (worker threads on the CPU) that the layer may take.
   double timeout_s = 60.0;     ///< Deadline of every wait on a peer.
 };
 
-[[nodiscard]] std::string_view name_of(WeightFormat format);      ///< "bf16", "fp8_block"
-[[nodiscard]] std::string_view name_of(ActivationFormat format);  ///< "bf16", "fp8"
-[[nodiscard]] std::string_view name_of(W13Order order);  ///< "gate_up", "up_gate", "interleaved"
-[[nodiscard]] std::string_view name_of(RouteWeighting weighting);  ///< "in_combine", "before_fc2"
+/// The enumerator in snake case: "fp8_block", "swiglu_oai", "gate_up", "on_input".
+[[nodiscard]] std::string_view name_of(WeightFormat format);
+[[nodiscard]] std::string_view name_of(ActivationFormat format);
+[[nodiscard]] std::string_view name_of(ActivationKind kind);
+[[nodiscard]] std::string_view name_of(W13Order order);
+[[nodiscard]] std::string_view name_of(RouteWeighting weighting);
 
 /// The inverses of `name_of`. An unknown name is a ConfigError that lists the choices.
 [[nodiscard]] WeightFormat parse_weight_format(std::string_view name);
+[[nodiscard]] ActivationKind parse_activation(std::string_view name);
 [[nodiscard]] W13Order parse_w13_order(std::string_view name);
 [[nodiscard]] RouteWeighting parse_route_weighting(std::string_view name);
 

@@ -5,6 +5,7 @@
 #include <memory>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "moe_ep/config.h"
 #include "moe_ep/tensor.h"
@@ -19,10 +20,19 @@ struct LayerInfo {
   Device device;
   WeightFormat weight_format = WeightFormat::kBf16;
   ActivationFormat activation_format = ActivationFormat::kBf16;
+  ActivationKind activation = ActivationKind::kSwiglu;
   int workers = 0;                 ///< SMs on the GPU, threads on the CPU.
   size_t packed_weight_bytes = 0;  ///< This rank's experts in the kernel's layout.
   size_t workspace_bytes = 0;      ///< Shared with like layers.
   size_t peak_build_bytes = 0;     ///< The most that construction held at once, the source aside.
+
+  // How the weights in use differ from those given. An error is the relative L2 change of this
+  // rank's worst matrix, and 0 for an exact step.
+  double conversion_error = 0;     ///< From converting them to `weight_format`.
+  double packing_error = 0;        ///< From folding MXFP8's scales, or rounding INT4 to bf16.
+  std::vector<std::string> notes;  ///< A sentence for each such step.
+  std::string
+      warning;  ///< Empty, or why the layer takes a slower path than its format's usual one.
 };
 
 /// One rank's part of a layer. Every rank builds its layers, and calls them, in the same order.
@@ -36,6 +46,7 @@ class MegaLayer {
 
   /// The half of construction that needs no other rank: it validates, and packs the weights. The
   /// bootstrap need not be able to reach the other ranks yet. Call `connect` before `forward`.
+  /// Each rank then picks MXFP8's activation format alone, and `connect` refuses if they differ.
   [[nodiscard]] static MegaLayer prepare(const Bootstrap& bootstrap, const FleetParams& fleet,
                                          const WeightPack& weights, const MegaConfig& config);
 

@@ -10,10 +10,12 @@ namespace {
 
 using namespace std::string_view_literals;
 
-constexpr std::array kWeightFormats{"bf16"sv, "fp8_block"sv};
+constexpr std::array kWeightFormats{"bf16"sv,  "fp8_block"sv, "fp8_tensor"sv, "mxfp8"sv,
+                                    "mxfp4"sv, "nvfp4"sv,     "int4"sv};
 constexpr std::array kActivationFormats{"bf16"sv, "fp8"sv};
+constexpr std::array kActivations{"swiglu"sv, "swiglu_oai"sv, "relu2"sv, "situ"sv, "geglu"sv};
 constexpr std::array kW13Orders{"gate_up"sv, "up_gate"sv, "interleaved"sv};
-constexpr std::array kRouteWeightings{"in_combine"sv, "before_fc2"sv};
+constexpr std::array kRouteWeightings{"in_combine"sv, "before_fc2"sv, "on_input"sv};
 
 template <class Enum, size_t N>
 Enum parse(const char* field, std::string_view name, const std::array<std::string_view, N>& names,
@@ -36,6 +38,8 @@ std::string_view name_of(ActivationFormat format) {
   return kActivationFormats.at(static_cast<size_t>(format));
 }
 
+std::string_view name_of(ActivationKind kind) { return kActivations.at(static_cast<size_t>(kind)); }
+
 std::string_view name_of(W13Order order) { return kW13Orders.at(static_cast<size_t>(order)); }
 
 std::string_view name_of(RouteWeighting weighting) {
@@ -49,6 +53,10 @@ WeightFormat parse_weight_format(std::string_view name) {
 std::optional<ActivationFormat> parse_activation_format(std::string_view name) {
   if (name == "auto") return std::nullopt;
   return parse<ActivationFormat>("activation_format", name, kActivationFormats, "auto, ");
+}
+
+ActivationKind parse_activation(std::string_view name) {
+  return parse<ActivationKind>("activation", name, kActivations);
 }
 
 W13Order parse_w13_order(std::string_view name) {

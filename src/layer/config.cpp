@@ -108,6 +108,8 @@ kernels::KernelSpec resolve(const Bootstrap& bootstrap, const FleetParams& fleet
       .rank = bootstrap.rank,
       .device = device,
       .weight_format = format,
+      .encoding =
+          format == WeightFormat::kBf16 ? kernels::Encoding::kBf16 : kernels::Encoding::kE4m3Blocks,
       .w13_order = config.w13_order,
       .route_weighting = config.route_weighting,
       .clamp = config.clamp,
