@@ -46,11 +46,11 @@ class MegaLayer {
 
   /// The half of construction that needs no other rank: it validates, and packs the weights. The
   /// bootstrap need not be able to reach the other ranks yet. Call `connect` before `forward`.
-  /// Each rank then picks MXFP8's activation format alone, and `connect` refuses if they differ.
   [[nodiscard]] static MegaLayer prepare(const Bootstrap& bootstrap, const FleetParams& fleet,
                                          const WeightPack& weights, const MegaConfig& config);
 
   /// The collective half of construction. The rank and world size are those given to `prepare`.
+  /// Unlike the constructor, it throws if some ranks could fold their MXFP8 scales and others not.
   void connect(const Bootstrap& bootstrap);
 
   /// Takes the place of construction, or of `connect`, on a rank that cannot build its layer, so

@@ -14,12 +14,13 @@ namespace moe_ep {
 /// A matrix of N rows and K columns is stored as follows; a last block or group may be partial.
 ///
 ///     bf16        bf16 or fp32 [L, N, K]
-///     fp8_block   e4m3 or e5m2 [L, N, K]        fp32 [L, N/128, K/128]
-///     fp8_tensor  e4m3 or e5m2 [L, N, K]        fp32 [L], or [L, 2] for the halves of w13
-///     mxfp8       e4m3 or e5m2 [L, N, K]        e8m0 or uint8 [L, N, K/32]
-///     mxfp4       uint8, int8, e2m1x2 [L, N, K/2]  e8m0, uint8 or fp32 powers of 2 [L, N, K/32]
-///     nvfp4       uint8 or e2m1x2 [L, N, K/2]   e4m3 [L, N, K/16]
-///     int4        int32 [L, N, K/8]             bf16, fp16 or fp32 [L, N, K/32] or [L, N, K/128]
+///     fp8_block   e4m3 or e5m2 [L, N, K]      fp32 [L, N/128, K/128]
+///     fp8_tensor  e4m3 or e5m2 [L, N, K]      fp32 [L], or [L, 2] for the halves of w13
+///     mxfp8       e4m3 or e5m2 [L, N, K]      e8m0 or uint8 [L, N, K/32]
+///     mxfp4       uint8, int8 or e2m1x2 [L, N, K/2]
+///                                             e8m0, uint8 or fp32 powers of two [L, N, K/32]
+///     nvfp4       uint8 or e2m1x2 [L, N, K/2] e4m3 [L, N, K/16]
+///     int4        int32 [L, N, K/8]           bf16, fp16 or fp32 [L, N, K/32] or [L, N, K/128]
 ///
 /// Earlier columns take lower bits. An INT4 code is its value plus 8.
 struct WeightPack {

@@ -1,4 +1,4 @@
-target_sources(moe_ep_core PRIVATE bf16.cpp fp8_block.cpp pack.cpp quantize.cpp)
+target_sources(moe_ep_core PRIVATE convert.cpp format.cpp pack.cpp quantize.cpp)
 if(MOE_EP_WITH_CUDA)
   target_sources(moe_ep_core PRIVATE for_each.cu)
 endif()

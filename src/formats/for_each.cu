@@ -1,8 +1,7 @@
 // Runs the formats' operations on the GPU, one warp to an item.
 #include "core/cuda_check.h"
-#include "formats/bf16.h"
-#include "formats/elements.h"
-#include "formats/fp8_block.h"
+#include "formats/for_each.h"
+#include "formats/operations.h"
 
 namespace moe_ep::formats {
 namespace {
@@ -33,8 +32,9 @@ void for_each_on_gpu(int64_t count, const Operation& operation, Stream stream) {
   MOE_EP_CUDA(cudaLaunchKernelEx, &launch, run_items<Operation>, count, operation);
 }
 
-template void for_each_on_gpu(int64_t, const bf16::ConvertRow&, Stream);
-template void for_each_on_gpu(int64_t, const fp8_block::FindScale&, Stream);
-template void for_each_on_gpu(int64_t, const fp8_block::ConvertRow&, Stream);
+template void for_each_on_gpu(int64_t, const Collect<FindBadScale>&, Stream);
+template void for_each_on_gpu(int64_t, const Collect<FindAmax>&, Stream);
+template void for_each_on_gpu(int64_t, const FindScale&, Stream);
+template void for_each_on_gpu(int64_t, const Collect<Encode>&, Stream);
 
 }  // namespace moe_ep::formats

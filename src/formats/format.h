@@ -1,42 +1,39 @@
-// What the library needs to know of a weight format. Each format's file defines one Format.
+// The table of weight formats: how each is stored, and how it chooses its scales.
 #pragma once
 
 #include <optional>
 #include <span>
-#include <string_view>
 #include <vector>
 
-#include "moe_ep/config.h"
-#include "moe_ep/tensor.h"
+#include "formats/matrix.h"
+#include "moe_ep/weights.h"
 
 namespace moe_ep::formats {
 
-/// w13 or w2 of a pack.
-struct Matrix {
-  std::string_view name;
-  TensorView data;
-  std::optional<TensorView> scale;
-  bool has_halves = false;  ///< Gate rows fill one half and up rows the other.
+/// Which finite values a scale may have, and so how amax / (the largest code) becomes one.
+enum class ScaleRule : uint8_t {
+  kAnyFloat,    ///< Rounded to nearest; 1 in place of 0.
+  kPowerOfTwo,  ///< Rounded up, within e8m0's range.
+  kUnsigned,    ///< Rounded to nearest. A scale of 0 has codes of 0.
 };
 
-/// The functions run on the matrices' device, which must be current, and do not wait for it.
 struct Format {
   WeightFormat id;
   std::vector<DType> data_dtypes;   ///< `quantize` writes the first.
   std::vector<DType> scale_dtypes;  ///< Likewise. Empty: the format has no scales.
-  ActivationFormat activation_format;
+  std::optional<Number> nibbles;    ///< What the codes are, if several share an element.
 
-  /// The shapes that `matrix.scale` may have; `quantize` writes the first. Null without scales.
-  std::vector<Shape> (*scale_shapes)(const Matrix& matrix);
+  /// The columns that may share a scale, in rising order. Empty: a scale is for a whole matrix.
+  std::vector<int> group_sizes;
+  int block_rows = 1;
+  ScaleRule rule = ScaleRule::kAnyFloat;
+  bool has_global_scales = false;
 
-  /// Fills `matrix.scale` for the values in `matrix.data`. A scale is not finite if one of its
-  /// values is not. Null without scales.
-  void (*find_scales)(const Matrix& matrix, Stream stream);
+  [[nodiscard]] bool is_per_tensor() const { return !scale_dtypes.empty() && group_sizes.empty(); }
 
-  /// Fills `matrix.data` with the codes of `values`, given `matrix.scale`.
-  void (*encode)(const TensorView& values, const Matrix& matrix, Stream stream);
-
-  void (*decode)(const Matrix& matrix, const TensorView& values, Stream stream);
+  [[nodiscard]] int codes_per_element() const {
+    return nibbles ? 2 * static_cast<int>(element_bytes(data_dtypes.front())) : 1;
+  }
 };
 
 /// Every format, in the order of WeightFormat.
@@ -45,5 +42,26 @@ struct Format {
 [[nodiscard]] inline const Format& format_info(WeightFormat id) {
   return all_formats()[static_cast<size_t>(id)];
 }
+
+/// The logical size of w13 or w2.
+struct MatrixSize {
+  int64_t experts = 0;
+  int64_t rows = 0;
+  int64_t columns = 0;
+  bool gated = false;  ///< It is w13, and has gate and up rows.
+};
+
+/// w13, then w2, of a valid pack.
+[[nodiscard]] std::array<MatrixSize, 2> sizes_of(const WeightPack& pack, const Format& format);
+
+/// The shapes that a scale for a whole matrix may have; `quantize` writes the first.
+[[nodiscard]] std::vector<Shape> factor_shapes(const MatrixSize& size);
+
+/// Likewise for `w13_scale` or `w2_scale`, with groups of `group_size` or, if empty, of any size.
+[[nodiscard]] std::vector<Shape> scale_shapes(const Format& format, const MatrixSize& size,
+                                              W13Order order, std::optional<int> group_size = {});
+
+/// A tensor of up to three dimensions whose elements are single numbers.
+[[nodiscard]] Lines lines_of(const std::optional<TensorView>& view);
 
 }  // namespace moe_ep::formats

@@ -1,28 +1,43 @@
 #include "formats/pack.h"
 
 #include <algorithm>
-#include <cmath>
 
 #include "core/text.h"
 #include "core/views.h"
-#include "formats/bf16.h"
-#include "formats/fp8_block.h"
+#include "formats/format.h"
 
 namespace moe_ep::formats {
 namespace {
+
+// Rows and columns are counted in 32-bit integers.
+constexpr int64_t kMaxSize = int64_t{1} << 24;
+
+// w13 or w2, with the tensors that are named after it.
+struct Tensors {
+  const char* name;
+  TensorView data;
+  std::optional<TensorView> scale;
+  std::optional<TensorView> bias;
+  std::optional<TensorView> global_scale;
+};
+
+std::array<Tensors, 2> tensors_of(const WeightPack& pack) {
+  return {Tensors{"w13", pack.w13, pack.w13_scale, pack.w13_bias, pack.w13_global_scale},
+          Tensors{"w2", pack.w2, pack.w2_scale, pack.w2_bias, pack.w2_global_scale}};
+}
 
 template <class T>
 bool contains(const std::vector<T>& items, const T& item) {
   return std::ranges::find(items, item) != items.end();
 }
 
-bool stores(const Format& format, const Matrix& matrix) {
+bool stores(const Format& format, const Tensors& matrix) {
   return contains(format.data_dtypes, matrix.data.dtype) &&
          (matrix.scale ? contains(format.scale_dtypes, matrix.scale->dtype)
                        : format.scale_dtypes.empty());
 }
 
-std::string describe_dtypes(const Matrix& matrix) {
+std::string describe_dtypes(const Tensors& matrix) {
   return concat(matrix.name, " is ", matrix.data.dtype, " with ",
                 matrix.scale ? concat(matrix.name, "_scale in ", matrix.scale->dtype)
                              : concat("no ", matrix.name, "_scale"));
@@ -33,13 +48,25 @@ std::string describe_dtypes(const Format& format) {
                 format.scale_dtypes.empty() ? "no" : join(format.scale_dtypes, " or "), " scales");
 }
 
+// Formats with the same dtypes differ in whether a scale is for a whole matrix.
+const Format& choose_by_scales(const std::vector<WeightFormat>& fitting, const Shape& w13_scale,
+                               const Shape& w2_scale) {
+  for (const WeightFormat id : fitting) {
+    const bool whole = format_info(id).is_per_tensor();
+    if ((w13_scale.size() < 3) == whole && (w2_scale.size() < 3) == whole) return format_info(id);
+  }
+  refuse("w13_scale has shape ", w13_scale, " and w2_scale ", w2_scale,
+         ", so the format is ambiguous: it could be ", join(fitting, " or "),
+         ". Pass block scales of three dimensions for both, or [L] for both.");
+}
+
 const Format& infer_format(const WeightPack& pack) {
   if (pack.w13_scale.has_value() != pack.w2_scale.has_value()) {
     refuse(pack.w13_scale ? "w13_scale is given without w2_scale"
                           : "w2_scale is given without w13_scale",
            ". Pass both scales, or neither.");
   }
-  const auto [w13, w2] = matrices_of(pack, W13Order::kGateUp);
+  const auto [w13, w2] = tensors_of(pack);
   std::vector<WeightFormat> fitting;
   std::vector<std::string> choices;
   for (const Format& format : all_formats()) {
@@ -48,6 +75,9 @@ const Format& infer_format(const WeightPack& pack) {
     choices.push_back(describe_dtypes(format));
   }
   if (fitting.size() == 1) return format_info(fitting.front());
+  if (fitting.size() > 1 && w13.scale && w2.scale) {
+    return choose_by_scales(fitting, shape_of(*w13.scale), shape_of(*w2.scale));
+  }
   refuse(
       describe_dtypes(w13), ", and ", describe_dtypes(w2), ". That does not identify ",
       pack.format ? "the format that the pack names: " : "one weight format: ", join(choices, "; "),
@@ -62,85 +92,76 @@ void check_placement(std::string_view name, const TensorView& view, Device devic
   require_aligned(name, view, element_bytes(view.dtype));
 }
 
-void check_matrix(const Format& format, const Matrix& matrix, const char* dimensions,
-                  const Shape& shape, const std::string& origin, Device device) {
-  if (shape_of(matrix.data) != shape) {
-    refuse(matrix.name, " has shape ", shape_of(matrix.data), ", but must be ", dimensions, " = ",
-           shape, ", ", origin);
+void check_matrix(const Format& format, const Tensors& matrix, const MatrixSize& size,
+                  const char* dimensions, W13Order order, const std::string& origin,
+                  Device device) {
+  const int packing = format.codes_per_element();
+  const Shape shape{size.experts, size.rows, size.columns / packing};
+  if (shape_of(matrix.data) != shape || size.columns % packing != 0) {
+    refuse(matrix.name, " has shape ", shape_of(matrix.data), ", but must be [", dimensions,
+           packing > 1 ? concat("/", packing) : "", "] = ", shape, " in ", format.id, ", ", origin);
   }
   check_placement(matrix.name, matrix.data, device);
-  if (!matrix.scale) return;
-  const std::string name = concat(matrix.name, "_scale");
-  const std::vector<Shape> shapes = format.scale_shapes(matrix);
-  if (!contains(shapes, shape_of(*matrix.scale))) {
-    refuse(name, " has shape ", shape_of(*matrix.scale), ", but ", format.id, " weights of shape ",
-           shape, " need ", join(shapes, " or "),
-           ". Pass the scales that belong to these weights, and the right w13_order.");
-  }
-  check_placement(name, *matrix.scale, device);
-}
 
-struct BadScale {
-  Shape index;
-  float value;
-};
-
-std::optional<BadScale> first_non_finite(const TensorView& scale, Stream stream) {
-  const Staging host(scale, Device{});
-  const Elements scales(host.copy(scale, stream));
-  for (int64_t expert = 0; expert < scale.shape[0]; ++expert) {
-    for (int64_t row = 0; row < scales.rows(); ++row) {
-      for (int64_t column = 0; column < scales.columns(); ++column) {
-        const float value = scales.load(expert, row, column);
-        if (!std::isfinite(value)) return BadScale{{expert, row, column}, value};
-      }
+  const auto check = [&](const char* suffix, const TensorView& view,
+                         const std::vector<DType>& dtypes, const std::vector<Shape>& shapes) {
+    const std::string name = concat(matrix.name, suffix);
+    if (!contains(dtypes, view.dtype)) {
+      refuse(name, " has dtype ", view.dtype, ". Convert it to ", join(dtypes, " or "), ".");
     }
+    if (!contains(shapes, shape_of(view))) {
+      refuse(name, " has shape ", shape_of(view), ", but ", format.id, " weights of shape ", shape,
+             " need ", join(shapes, " or "),
+             ". Pass the one that belongs to these weights, unswizzled, and the right w13_order.");
+    }
+    check_placement(name, view, device);
+  };
+  if (matrix.scale) {
+    check("_scale", *matrix.scale, format.scale_dtypes, scale_shapes(format, size, order));
   }
-  return std::nullopt;
+  if (matrix.bias) {
+    check("_bias", *matrix.bias, {DType::kBFloat16, DType::kFloat32}, {{size.experts, size.rows}});
+  }
+  if (matrix.global_scale) {
+    if (!format.has_global_scales) {
+      refuse(matrix.name, "_global_scale is given, but the weights are ", format.id,
+             ", and only nvfp4 has global scales. Leave it out.");
+    }
+    check("_global_scale", *matrix.global_scale, {DType::kFloat32}, factor_shapes(size));
+  }
 }
 
 }  // namespace
 
-std::span<const Format> all_formats() {
-  static const std::array kFormats{bf16::describe(), fp8_block::describe()};
-  return kFormats;
+std::vector<TensorView*> views_of(WeightPack& pack) {
+  std::vector views{&pack.w13, &pack.w2};
+  for (const OptionalField& field : kOptionalFields) {
+    if (auto& view = pack.*field.view) views.push_back(&*view);
+  }
+  return views;
 }
 
-std::array<Matrix, 2> matrices_of(const WeightPack& pack, W13Order order) {
-  return {Matrix{"w13", pack.w13, pack.w13_scale, order != W13Order::kInterleaved},
-          Matrix{"w2", pack.w2, pack.w2_scale, false}};
+OwnedWeightPack allocate(const WeightPack& layout) {
+  OwnedWeightPack owned{layout, {}};
+  for (TensorView* view : views_of(owned.pack)) {
+    *view = owned.tensors.emplace_back(view->dtype, view->device, shape_of(*view)).view();
+  }
+  return owned;
 }
 
 WeightFormat validate_pack(const WeightPack& pack, W13Order order, const PackSizes& sizes) {
   const Format& format = infer_format(pack);
-  const auto [w13, w2] = matrices_of(pack, order);
-  check_matrix(format, w13, "[L, 2I, H]",
-               {sizes.local_experts, 2 * sizes.intermediate, sizes.hidden}, sizes.origin,
-               pack.w13.device);
-  check_matrix(format, w2, "[L, H, I]", {sizes.local_experts, sizes.hidden, sizes.intermediate},
-               sizes.origin, pack.w13.device);
+  const auto [w13, w2] = tensors_of(pack);
+  if (format.id != WeightFormat::kBf16 && !format.nibbles && w13.data.dtype != w2.data.dtype) {
+    refuse("w13 is ", w13.data.dtype, ", but w2 is ", w2.data.dtype,
+           ". Quantise both to the same kind of FP8.");
+  }
+  const int64_t w13_rows = (sizes.gated ? 2 : 1) * sizes.intermediate;
+  check_matrix(format, w13, {sizes.local_experts, w13_rows, sizes.hidden, sizes.gated},
+               sizes.gated ? "L, 2I, H" : "L, I, H", order, sizes.origin, pack.w13.device);
+  check_matrix(format, w2, {sizes.local_experts, sizes.hidden, sizes.intermediate}, "L, H, I",
+               order, sizes.origin, pack.w13.device);
   return format.id;
-}
-
-void require_finite_scales(const WeightPack& pack, Stream stream) {
-  for (const Matrix& matrix : matrices_of(pack, W13Order::kGateUp)) {
-    if (!matrix.scale) continue;
-    if (const auto bad = first_non_finite(*matrix.scale, stream)) {
-      refuse(matrix.name, "_scale", bad->index, " is ", bad->value,
-             ", but scales must be finite. Check the checkpoint, or quantise the weights again.");
-    }
-  }
-}
-
-void find_scales(const WeightPack& pack, WeightFormat format, W13Order order, Stream stream) {
-  for (const Matrix& matrix : matrices_of(pack, order)) {
-    if (!matrix.scale) continue;
-    format_info(format).find_scales(matrix, stream);
-    if (const auto bad = first_non_finite(*matrix.scale, stream)) {
-      refuse(matrix.name, " holds ", bad->value, " in scale block ", bad->index, ", but ", format,
-             " needs finite weights. Check where they came from.");
-    }
-  }
 }
 
 }  // namespace moe_ep::formats
@@ -149,13 +170,15 @@ namespace moe_ep {
 
 WeightFormat format_of(const WeightPack& pack, W13Order order) {
   const Shape shape = shape_of(pack.w2);
-  if (shape.size() != 3 || std::ranges::min(shape) < 1) {
-    refuse("w2 has shape ", shape, ", but must be [L, H, I] with every size at least 1. ",
-           "Stack the experts' matrices along a first dimension.");
+  if (shape.size() != 3 || std::ranges::min(shape) < 1 ||
+      std::ranges::max(shape) > formats::kMaxSize) {
+    refuse("w2 has shape ", shape, ", but must be [L, H, I] with every size from 1 to ",
+           formats::kMaxSize, ". Stack the experts' matrices along a first dimension.");
   }
+  const auto [w13, w2] = formats::sizes_of(pack, formats::infer_format(pack));
   return formats::validate_pack(
       pack, order,
-      {shape[0], shape[1], shape[2],
+      {w2.experts, w2.rows, w2.columns, w13.gated,
        concat("as w2 has shape ", shape, ". Pass matrices of the same experts, not transposed.")});
 }
 

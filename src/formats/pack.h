@@ -1,35 +1,48 @@
-// Validation of weight packs.
+// The tensors of a weight pack, and the checks on them that read no data.
 #pragma once
 
 #include <array>
 #include <cstdint>
+#include <optional>
 #include <string>
+#include <vector>
 
-#include "formats/format.h"
 #include "moe_ep/weights.h"
 
 namespace moe_ep::formats {
 
-/// w13, then w2.
-[[nodiscard]] std::array<Matrix, 2> matrices_of(const WeightPack& pack, W13Order order);
+struct OptionalField {
+  const char* name;
+  std::optional<TensorView> WeightPack::* view;
+};
+
+/// The tensors after w13 and w2.
+inline constexpr std::array kOptionalFields{
+    OptionalField{"w13_scale", &WeightPack::w13_scale},
+    OptionalField{"w2_scale", &WeightPack::w2_scale},
+    OptionalField{"w13_bias", &WeightPack::w13_bias},
+    OptionalField{"w2_bias", &WeightPack::w2_bias},
+    OptionalField{"w13_global_scale", &WeightPack::w13_global_scale},
+    OptionalField{"w2_global_scale", &WeightPack::w2_global_scale},
+};
+
+/// Those that the pack has, in the order of its fields.
+[[nodiscard]] std::vector<TensorView*> views_of(WeightPack& pack);
+
+/// Gives each of the layout's tensors memory of its own.
+[[nodiscard]] OwnedWeightPack allocate(const WeightPack& layout);
 
 /// The logical sizes that a pack must have.
 struct PackSizes {
   int64_t local_experts = 0;
   int64_t hidden = 0;
   int64_t intermediate = 0;
+  bool gated = true;
   std::string origin;  ///< For errors: where the sizes come from, and the remedy.
 };
 
 /// As `format_of`, for a pack that must have the given sizes.
 [[nodiscard]] WeightFormat validate_pack(const WeightPack& pack, W13Order order,
                                          const PackSizes& sizes);
-
-/// Throws ConfigError, naming the first scale that is NaN or infinite. Waits for `stream`.
-void require_finite_scales(const WeightPack& pack, Stream stream);
-
-/// Fills the scales of `pack` from its bf16 or fp32 values, and waits. Throws ConfigError if a
-/// value is not finite. The pack's device must be current.
-void find_scales(const WeightPack& pack, WeightFormat format, W13Order order, Stream stream);
 
 }  // namespace moe_ep::formats

@@ -1,28 +1,16 @@
 // Conversions of whole packs between formats.
+#include <algorithm>
+
 #include "core/cuda_device.h"
 #include "core/text.h"
 #include "core/views.h"
+#include "formats/convert.h"
+#include "formats/format.h"
 #include "formats/pack.h"
 #include "moe_ep/weights.h"
 
 namespace moe_ep {
 namespace {
-
-TensorView unallocated_like(const TensorView& view, DType dtype) {
-  return dense_view(nullptr, dtype, view.device, shape_of(view));
-}
-
-OwnedWeightPack allocate(const WeightPack& layout) {
-  OwnedWeightPack owned{layout, {}};
-  const auto back = [&](TensorView& view) {
-    view = owned.tensors.emplace_back(view.dtype, view.device, shape_of(view)).view();
-  };
-  back(owned.pack.w13);
-  back(owned.pack.w2);
-  if (owned.pack.w13_scale) back(*owned.pack.w13_scale);
-  if (owned.pack.w2_scale) back(*owned.pack.w2_scale);
-  return owned;
-}
 
 std::string describe(const std::optional<TensorView>& view) {
   if (!view) return "absent";
@@ -31,17 +19,27 @@ std::string describe(const std::optional<TensorView>& view) {
 }
 
 void check_output(const WeightPack& out, const WeightPack& layout) {
-  const auto check = [](const char* name, const std::optional<TensorView>& given,
+  const auto check = [](const char* field, const std::optional<TensorView>& given,
                         const std::optional<TensorView>& wanted) {
+    const std::string name = concat("out.", field);
     if (describe(given) != describe(wanted)) {
       refuse(name, " is ", describe(given), ", but must be ", describe(wanted), ".");
     }
     if (given) require_aligned(name, *given, element_bytes(given->dtype));
   };
-  check("out.w13", out.w13, layout.w13);
-  check("out.w2", out.w2, layout.w2);
-  check("out.w13_scale", out.w13_scale, layout.w13_scale);
-  check("out.w2_scale", out.w2_scale, layout.w2_scale);
+  check("w13", out.w13, layout.w13);
+  check("w2", out.w2, layout.w2);
+  for (const auto& field : formats::kOptionalFields) {
+    check(field.name, out.*field.view, layout.*field.view);
+  }
+}
+
+template <class T>
+void check_choice(const char* field, const std::optional<T>& value, const std::vector<T>& choices,
+                  WeightFormat format) {
+  if (!value || std::ranges::find(choices, *value) != choices.end()) return;
+  refuse(field, " is ", *value, ", which ", format, " does not have. Leave it unset",
+         choices.empty() ? "" : ", or choose ", join(choices, " or "), ".");
 }
 
 void require_ready(Device device, Stream stream) {
@@ -51,75 +49,86 @@ void require_ready(Device device, Stream stream) {
   }
 }
 
+Quantization float32() {
+  Quantization target(WeightFormat::kBf16);
+  target.dtype = DType::kFloat32;
+  return target;
+}
+
 }  // namespace
 
-WeightPack quantized_layout(const WeightPack& source, WeightFormat format, W13Order order) {
-  if (const WeightFormat given = format_of(source, order); given != WeightFormat::kBf16) {
-    refuse("The weights are already quantised, as ", given, ". To convert them to ", format,
-           ", dequantize them first.");
+WeightPack quantized_layout(const WeightPack& source, const Quantization& target, W13Order order) {
+  const auto sizes = formats::sizes_of(source, formats::format_info(format_of(source, order)));
+  const formats::Format& format = formats::format_info(target.format);
+  check_choice("dtype", target.dtype, format.data_dtypes, format.id);
+  check_choice("group_size", target.group_size, format.group_sizes, format.id);
+  if (target.global_scale.value_or(false) && !format.has_global_scales) {
+    refuse("global_scale is true, but ", format.id, " has none. Leave it unset.");
   }
-  const formats::Format& info = formats::format_info(format);
-  const auto scale_of = [&](const formats::Matrix& matrix) -> std::optional<TensorView> {
-    if (info.scale_dtypes.empty()) return std::nullopt;
-    return dense_view(nullptr, info.scale_dtypes.front(), matrix.data.device,
-                      info.scale_shapes(matrix).front());
+
+  const auto view = [&](DType dtype, const Shape& shape) {
+    return dense_view(nullptr, dtype, source.w13.device, shape);
   };
-  const auto [w13, w2] = formats::matrices_of(source, order);
-  return {unallocated_like(source.w13, info.data_dtypes.front()),
-          unallocated_like(source.w2, info.data_dtypes.front()), scale_of(w13), scale_of(w2),
-          format};
+  const auto data = [&](const char* name, const formats::MatrixSize& size) {
+    const int packing = format.codes_per_element();
+    if (size.columns % packing != 0) {
+      refuse(name, " has ", size.columns, " columns, but ", format.id, " packs them by ", packing,
+             ". Pad it with zeros.");
+    }
+    return view(target.dtype.value_or(format.data_dtypes.front()),
+                {size.experts, size.rows, size.columns / packing});
+  };
+  WeightPack layout{.w13 = data("w13", sizes[0]), .w2 = data("w2", sizes[1]), .format = format.id};
+  if (!format.scale_dtypes.empty()) {
+    const auto scale = [&](const formats::MatrixSize& size) {
+      return view(format.scale_dtypes.front(),
+                  formats::scale_shapes(format, size, order, target.group_size).front());
+    };
+    layout.w13_scale = scale(sizes[0]);
+    layout.w2_scale = scale(sizes[1]);
+  }
+  if (target.global_scale.value_or(format.has_global_scales)) {
+    layout.w13_global_scale = layout.w2_global_scale = view(DType::kFloat32, {sizes[0].experts});
+  }
+  for (const auto field : {&WeightPack::w13_bias, &WeightPack::w2_bias}) {
+    if (const auto& bias = source.*field) layout.*field = view(bias->dtype, shape_of(*bias));
+  }
+  return layout;
+}
+
+double quantize_into(const WeightPack& source, const Quantization& target, const WeightPack& out,
+                     W13Order order, Stream stream) {
+  check_output(out, quantized_layout(source, target, order));
+  require_ready(source.w13.device, stream);
+  const gpu::DeviceGuard guard(source.w13.device);
+  WeightPack from = source;
+  WeightPack to = out;
+  from.format = format_of(source, order);
+  to.format = target.format;
+  formats::require_valid_scales(from, *from.format, stream);
+  return formats::convert(from, to, order, 0, stream);
+}
+
+OwnedWeightPack quantize(const WeightPack& source, const Quantization& target, W13Order order,
+                         Stream stream) {
+  const WeightPack layout = quantized_layout(source, target, order);
+  require_ready(source.w13.device, stream);
+  OwnedWeightPack owned = formats::allocate(layout);
+  owned.relative_error = quantize_into(source, target, owned.pack, order, stream);
+  return owned;
 }
 
 WeightPack dequantized_layout(const WeightPack& source, W13Order order) {
-  static_cast<void>(format_of(source, order));
-  return {unallocated_like(source.w13, DType::kFloat32),
-          unallocated_like(source.w2, DType::kFloat32), std::nullopt, std::nullopt,
-          WeightFormat::kBf16};
-}
-
-void quantize_into(const WeightPack& source, WeightFormat format, const WeightPack& out,
-                   W13Order order, Stream stream) {
-  check_output(out, quantized_layout(source, format, order));
-  const Device device = source.w13.device;
-  require_ready(device, stream);
-  const gpu::DeviceGuard guard(device);
-  formats::find_scales({source.w13, source.w2, out.w13_scale, out.w2_scale, format}, format, order,
-                       stream);
-  const auto [w13, w2] = formats::matrices_of(out, order);
-  formats::format_info(format).encode(source.w13, w13, stream);
-  formats::format_info(format).encode(source.w2, w2, stream);
-  gpu::synchronize(device, stream);
+  return quantized_layout(source, float32(), order);
 }
 
 void dequantize_into(const WeightPack& source, const WeightPack& out, W13Order order,
                      Stream stream) {
-  check_output(out, dequantized_layout(source, order));
-  const Device device = source.w13.device;
-  require_ready(device, stream);
-  const gpu::DeviceGuard guard(device);
-  formats::require_finite_scales(source, stream);
-  const formats::Format& info = formats::format_info(format_of(source, order));
-  const auto [w13, w2] = formats::matrices_of(source, order);
-  info.decode(w13, out.w13, stream);
-  info.decode(w2, out.w2, stream);
-  gpu::synchronize(device, stream);
-}
-
-OwnedWeightPack quantize(const WeightPack& source, WeightFormat format, W13Order order,
-                         Stream stream) {
-  const WeightPack layout = quantized_layout(source, format, order);
-  require_ready(source.w13.device, stream);
-  OwnedWeightPack owned = allocate(layout);
-  quantize_into(source, format, owned.pack, order, stream);
-  return owned;
+  quantize_into(source, float32(), out, order, stream);
 }
 
 OwnedWeightPack dequantize(const WeightPack& source, W13Order order, Stream stream) {
-  const WeightPack layout = dequantized_layout(source, order);
-  require_ready(source.w13.device, stream);
-  OwnedWeightPack owned = allocate(layout);
-  dequantize_into(source, owned.pack, order, stream);
-  return owned;
+  return quantize(source, float32(), order, stream);
 }
 
 }  // namespace moe_ep

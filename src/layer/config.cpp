@@ -24,6 +24,9 @@ static_assert(int64_t{protocol::kMaxRanks} * protocol::kMaxTokensPerRank * proto
 // Over 11 days, and far from overflow as nanoseconds.
 constexpr int64_t kMaxTimeoutSeconds = 1'000'000;
 
+// That of gpt-oss, whose activation this is.
+constexpr float kSwigluOaiClamp = 7;
+
 void check_range(const char* field, int64_t value, int64_t most) {
   if (value < 1 || value > most) refuse(field, " is ", value, ". Set it between 1 and ", most, ".");
 }
@@ -34,15 +37,6 @@ void check_width(const char* field, int64_t value) {
     refuse(field, " is ", value, ", which is not a multiple of ", protocol::kWidthMultiple,
            ". Pad it with zeros to ", round_up<int64_t>(value, protocol::kWidthMultiple), ".");
   }
-}
-
-ActivationFormat activations_for(WeightFormat weights, std::optional<ActivationFormat> requested) {
-  const ActivationFormat supported = formats::format_info(weights).activation_format;
-  if (requested && *requested != supported) {
-    refuse("activation_format is ", *requested, ", but ", weights, " weights run with ", supported,
-           " activations. Leave activation_format at auto, or change weight_format.");
-  }
-  return supported;
 }
 
 }  // namespace
@@ -69,57 +63,63 @@ void validate_config(const FleetParams& fleet, const MegaConfig& config, int wor
     refuse("timeout_s is ", config.timeout_s, ". Set it above 0 and to at most ",
            kMaxTimeoutSeconds, ".");
   }
-  if (config.weight_format) activations_for(*config.weight_format, config.activation_format);
+  if (config.weight_format) layer::activations_for(*config.weight_format, config.activation_format);
 }
 
 namespace layer {
 
-kernels::KernelSpec resolve(const Bootstrap& bootstrap, const FleetParams& fleet,
-                            const WeightPack& weights, const MegaConfig& config) {
+Plan resolve(const Bootstrap& bootstrap, const FleetParams& fleet, const WeightPack& weights,
+             const MegaConfig& config) {
   validate_config(fleet, config, bootstrap.world_size);
   if (bootstrap.rank < 0 || bootstrap.rank >= bootstrap.world_size) {
     refuse("rank is ", bootstrap.rank, ". Set it between 0 and ", bootstrap.world_size - 1, ".");
   }
+  const bool gated = config.activation != ActivationKind::kRelu2;
   const WeightFormat given = formats::validate_pack(
       weights, config.w13_order,
       {fleet.num_experts / bootstrap.world_size, fleet.token_hidden_size, config.intermediate_size,
+       gated,
        concat("as num_experts is ", fleet.num_experts, ", world_size ", bootstrap.world_size,
-              ", intermediate_size ", config.intermediate_size, " and token_hidden_size ",
-              fleet.token_hidden_size, ". Pass this rank's experts only, or correct the sizes.")});
-  const WeightFormat format = config.weight_format.value_or(given);
-  if (format != given && given != WeightFormat::kBf16) {
-    refuse("weight_format is ", format, ", but the weights are already quantised, as ", given,
-           ". Leave weight_format unset, or dequantize them first.");
+              ", intermediate_size ", config.intermediate_size, ", token_hidden_size ",
+              fleet.token_hidden_size, " and activation ", config.activation,
+              gated ? "" : ", which has no gate",
+              ". Pass this rank's experts only, or correct the config.")});
+  const bool has_biases = weights.w13_bias || weights.w2_bias;
+  if (has_biases && config.route_weighting == RouteWeighting::kBeforeFc2) {
+    refuse(weights.w2_bias ? "w2_bias" : "w13_bias",
+           " is given, but route_weighting is before_fc2, "
+           "which takes no biases. Use in_combine.");
   }
-  const ActivationFormat activations = activations_for(format, config.activation_format);
+  std::optional<float> clamp = config.clamp;
+  if (!clamp && config.activation == ActivationKind::kSwigluOai) clamp = kSwigluOaiClamp;
 
   Device device = weights.w13.device;
   gpu::require_device(device);
   if (device.type == DeviceType::kCuda) device.index = bootstrap.device.value_or(device.index);
   gpu::require_device(device);
-  return {
+  const kernels::KernelSpec spec{
       .geometry = {.world_size = bootstrap.world_size,
                    .num_experts = static_cast<int>(fleet.num_experts),
                    .max_tokens = static_cast<int>(fleet.max_tokens_per_rank),
                    .top_k = static_cast<int>(config.top_k),
                    .hidden = static_cast<int>(fleet.token_hidden_size),
-                   .intermediate = static_cast<int>(config.intermediate_size),
-                   .activation_format = activations},
+                   .intermediate = static_cast<int>(config.intermediate_size)},
       .rank = bootstrap.rank,
       .device = device,
-      .weight_format = format,
-      .encoding =
-          format == WeightFormat::kBf16 ? kernels::Encoding::kBf16 : kernels::Encoding::kE4m3Blocks,
+      .activation = config.activation,
+      .has_biases = has_biases,
       .w13_order = config.w13_order,
       .route_weighting = config.route_weighting,
-      .clamp = config.clamp,
+      .clamp = clamp,
   };
+  return make_plan(spec, weights, given, config);
 }
 
 namespace {
 
 // The order of w13 is left out: it describes one rank's source weights, not the layer.
-std::vector<std::pair<const char*, std::string>> shared_fields(const kernels::KernelSpec& spec) {
+std::vector<std::pair<const char*, std::string>> shared_fields(const Plan& plan) {
+  const kernels::KernelSpec& spec = plan.spec;
   const protocol::Geometry& geometry = spec.geometry;
   const auto exactly = std::setprecision(std::numeric_limits<float>::max_digits10);
   return {
@@ -129,7 +129,8 @@ std::vector<std::pair<const char*, std::string>> shared_fields(const kernels::Ke
       {"intermediate_size", concat(geometry.intermediate)},
       {"top_k", concat(geometry.top_k)},
       {"weight_format", concat(spec.weight_format)},
-      {"activation_format", concat(geometry.activation_format)},
+      {"activation_format", plan.may_expand ? "auto" : concat(geometry.activation_format)},
+      {"activation", concat(spec.activation)},
       {"route_weighting", concat(spec.route_weighting)},
       {"clamp", spec.clamp ? concat(exactly, *spec.clamp) : "unset"},
       {"the weights' device", spec.device.type == DeviceType::kCpu ? "cpu" : "cuda"},
@@ -153,8 +154,8 @@ std::optional<std::string> describe_difference(const std::vector<std::string>& v
 
 }  // namespace
 
-void require_agreement(world::Rendezvous& rendezvous, const kernels::KernelSpec& spec) {
-  const auto fields = shared_fields(spec);
+void require_agreement(world::Rendezvous& rendezvous, const Plan& plan) {
+  const auto fields = shared_fields(plan);
   std::string mine;
   for (const auto& field : fields) mine += field.second + ' ';
 
@@ -173,6 +174,14 @@ void require_agreement(world::Rendezvous& rendezvous, const kernels::KernelSpec&
     refuse("The ranks disagree: ", join(differences, " "),
            " Build the same layers, in the same order, on every rank.");
   }
+}
+
+std::optional<int> first_expanded_rank(world::Rendezvous& rendezvous, const Plan& plan) {
+  const std::vector<std::string> choices =
+      rendezvous.all_gather(concat(plan.spec.geometry.activation_format), "its activation format");
+  const auto found = std::ranges::find(choices, name_of(ActivationFormat::kBf16));
+  if (found == choices.end()) return std::nullopt;
+  return static_cast<int>(found - choices.begin());
 }
 
 }  // namespace layer

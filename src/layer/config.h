@@ -1,7 +1,7 @@
 // Turns the caller's options into what the kernels are given.
 #pragma once
 
-#include "kernels/kernel.h"
+#include "layer/plan.h"
 #include "moe_ep/config.h"
 #include "moe_ep/weights.h"
 #include "moe_ep/world.h"
@@ -10,10 +10,14 @@
 namespace moe_ep::layer {
 
 /// Validates all of a layer's arguments but the weights' values. Leaves `workers` at 1.
-[[nodiscard]] kernels::KernelSpec resolve(const Bootstrap& bootstrap, const FleetParams& fleet,
-                                          const WeightPack& weights, const MegaConfig& config);
+[[nodiscard]] Plan resolve(const Bootstrap& bootstrap, const FleetParams& fleet,
+                           const WeightPack& weights, const MegaConfig& config);
 
 /// Collective. Throws ConfigError on every rank, naming the field, if the ranks' layers differ.
-void require_agreement(world::Rendezvous& rendezvous, const kernels::KernelSpec& spec);
+void require_agreement(world::Rendezvous& rendezvous, const Plan& plan);
+
+/// Collective. The lowest rank that holds its MXFP8 weights in bf16, if any does.
+[[nodiscard]] std::optional<int> first_expanded_rank(world::Rendezvous& rendezvous,
+                                                     const Plan& plan);
 
 }  // namespace moe_ep::layer

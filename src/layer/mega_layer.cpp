@@ -53,14 +53,13 @@ struct MegaLayer::State {
   State(const Bootstrap& bootstrap, const FleetParams& fleet, const WeightPack& weights,
         const MegaConfig& options)
       : config(options),
-        spec(layer::resolve(bootstrap, fleet, weights, options)),
+        plan(layer::resolve(bootstrap, fleet, weights, options)),
         limits{fleet, options.top_k, spec.device} {
     const gpu::DeviceGuard guard(spec.device);
     refuse_capture("Building a layer", spec.device, bootstrap.stream);
     load_kernel(gpu::processor_count(spec.device));  // First, to refuse a GPU that has none.
-    experts = layer::pack_experts(spec, weights, bootstrap.stream);
+    pack(weights, bootstrap.stream);
     bad_id = world::allocate_mapped_host(spec.device, sizeof(protocol::BadId));
-    peak_bytes = experts.bytes + experts.scratch_bytes;
   }
 
   State(const State&) = delete;
@@ -81,8 +80,31 @@ struct MegaLayer::State {
     kernel = kernels::make_kernel(spec);
   }
 
-  // Changes nothing that `connected` sees: a peer may still fail after this returns.
-  layer::Workspace::Acquired join(world::Rendezvous& rendezvous) {
+  void pack(const WeightPack& weights, Stream stream) {
+    experts = layer::pack_experts(plan, weights, stream);
+    peak_bytes = experts.bytes + experts.scratch_bytes;
+  }
+
+  // Ranks exchange activations in one format, so all hold MXFP8 in bf16 if one has to.
+  void follow_expanded_rank(world::Rendezvous& rendezvous, const WeightPack* weights) {
+    const std::optional<int> rank = layer::first_expanded_rank(rendezvous, plan);
+    if (!rank || spec.encoding == kernels::Encoding::kBf16) return;
+    const std::string reason =
+        concat("Rank ", *rank, " cannot fold its mxfp8 scales for FP8 activations.");
+    if (weights == nullptr) {
+      refuse(reason,
+             " This rank has folded its own, and its source weights are gone. Set "
+             "activation_format=\"bf16\" on every rank.");
+    }
+    plan.expand();
+    experts = {};
+    pack(*weights, rendezvous.bootstrap().stream);
+    experts.why_expanded = reason;
+  }
+
+  // Changes nothing that `connected` sees: a peer may still fail after this returns. `weights` is
+  // null if the source is no longer at hand.
+  layer::Workspace::Acquired join(world::Rendezvous& rendezvous, const WeightPack* weights) {
     if (rendezvous.rank() != spec.rank || rendezvous.world_size() != spec.geometry.world_size) {
       refuse("connect was given rank ", rendezvous.rank(), " of ", rendezvous.world_size(),
              ", but the layer was prepared as rank ", spec.rank, " of ", spec.geometry.world_size,
@@ -90,7 +112,8 @@ struct MegaLayer::State {
     }
     const gpu::DeviceGuard guard(spec.device);
     refuse_capture("Connecting a layer", spec.device, rendezvous.bootstrap().stream);
-    layer::require_agreement(rendezvous, spec);
+    layer::require_agreement(rendezvous, plan);
+    if (plan.may_expand) follow_expanded_rank(rendezvous, weights);
     layer::Workspace::Acquired acquired = layer::Workspace::acquire(rendezvous, spec);
     load_kernel(acquired.workspace->worker_share());
     return acquired;
@@ -119,7 +142,8 @@ struct MegaLayer::State {
   }
 
   MegaConfig config;
-  kernels::KernelSpec spec;
+  layer::Plan plan;
+  kernels::KernelSpec& spec = plan.spec;
   InputLimits limits;
   std::unique_ptr<kernels::Kernel> kernel;
   layer::PackedExperts experts;
@@ -133,7 +157,7 @@ MegaLayer::MegaLayer(const Bootstrap& bootstrap, const FleetParams& fleet,
   layer::Workspace::Acquired acquired;
   world::Rendezvous::run(bootstrap, kConstruction, [&](world::Rendezvous& rendezvous) {
     state_ = std::make_unique<State>(bootstrap, fleet, weights, config);
-    acquired = state_->join(rendezvous);
+    acquired = state_->join(rendezvous, &weights);
   });
   state_->adopt(acquired);
 }
@@ -147,8 +171,9 @@ void MegaLayer::connect(const Bootstrap& bootstrap) {
   State& self = state("connect");
   if (self.workspace) refuse("connect was called on a layer that is connected. Call it once.");
   layer::Workspace::Acquired acquired;
-  world::Rendezvous::run(bootstrap, kConstruction,
-                         [&](world::Rendezvous& rendezvous) { acquired = self.join(rendezvous); });
+  world::Rendezvous::run(bootstrap, kConstruction, [&](world::Rendezvous& rendezvous) {
+    acquired = self.join(rendezvous, nullptr);
+  });
   self.adopt(acquired);
 }
 
@@ -211,14 +236,17 @@ void MegaLayer::check(Stream stream) {
 LayerInfo MegaLayer::describe() const {
   const State& self = state("describe");
   const kernels::WorkspaceSize workspace = kernels::workspace_size(self.spec.geometry);
-  return {.kernel = self.kernel->name(),
-          .device = self.spec.device,
-          .weight_format = self.spec.weight_format,
-          .activation_format = self.spec.geometry.activation_format,
-          .workers = self.spec.workers,
-          .packed_weight_bytes = self.experts.bytes,
-          .workspace_bytes = workspace.shared + workspace.local,
-          .peak_build_bytes = self.peak_bytes};
+  LayerInfo info{.kernel = self.kernel->name(),
+                 .device = self.spec.device,
+                 .weight_format = self.spec.weight_format,
+                 .activation_format = self.spec.geometry.activation_format,
+                 .activation = self.spec.activation,
+                 .workers = self.spec.workers,
+                 .packed_weight_bytes = self.experts.bytes,
+                 .workspace_bytes = workspace.shared + workspace.local,
+                 .peak_build_bytes = self.peak_bytes};
+  layer::describe_changes(self.plan, self.experts, info);
+  return info;
 }
 
 bool MegaLayer::connected() const { return state_ && state_->workspace; }

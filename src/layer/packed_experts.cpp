@@ -1,88 +1,184 @@
 #include "layer/packed_experts.h"
 
+#include <algorithm>
+#include <iomanip>
 #include <vector>
 
 #include "core/cuda_device.h"
+#include "core/text.h"
 #include "core/views.h"
+#include "formats/convert.h"
 #include "formats/pack.h"
 
 namespace moe_ep::layer {
 namespace {
 
-std::vector<TensorView*> views_of(WeightPack& pack) {
-  if (!pack.w13_scale || !pack.w2_scale) return {&pack.w13, &pack.w2};
-  return {&pack.w13, &pack.w2, &*pack.w13_scale, &*pack.w2_scale};
-}
+// MXFP8 is folded only while that moves every matrix by less than this.
+constexpr double kMaxFoldError = 1e-4;
 
-// Gives `pack` the finite scales that the spec's format needs, and returns those it allocated.
-// The codes are made later, by the packer, so no quantised copy of the weights ever exists.
-std::vector<Tensor> provide_scales(const kernels::KernelSpec& spec, WeightPack& pack,
-                                   Stream stream) {
-  const gpu::DeviceGuard guard(pack.w13.device);
-  if (format_of(pack, spec.w13_order) == spec.weight_format) {
-    formats::require_finite_scales(pack, stream);
-    return {};
-  }
-  const WeightPack layout = quantized_layout(pack, spec.weight_format, spec.w13_order);
-  std::vector<Tensor> scales;
-  const auto allocate = [&](const TensorView& like) {
-    return scales.emplace_back(like.dtype, like.device, shape_of(like)).view();
-  };
-  pack.w13_scale = allocate(layout.w13_scale.value());
-  pack.w2_scale = allocate(layout.w2_scale.value());
-  pack.format = spec.weight_format;
-  formats::find_scales(pack, spec.weight_format, spec.w13_order, stream);
-  return scales;
-}
+std::string figure(double error) { return concat(std::setprecision(2), error); }
 
-// Brings the experts over from another GPU one at a time. Returns the bytes that this took.
-size_t pack_from_other_gpu(const kernels::KernelSpec& spec, WeightPack source, std::byte* packed,
-                           Stream stream) {
-  const std::vector<TensorView*> from = views_of(source);
-  std::vector<Staging> staging;
-  size_t staging_bytes = 0;
-  for (const TensorView* view : from) {
-    staging_bytes += staging.emplace_back(slice_one(*view, 0), spec.device).bytes();
-  }
-  WeightPack staged = source;
-  const std::vector<TensorView*> to = views_of(staged);
-  for (int64_t expert = 0; expert < source.w13.shape[0]; ++expert) {
-    for (size_t i = 0; i < from.size(); ++i) {
-      *to[i] = staging[i].copy(slice_one(*from[i], expert), stream);
+// The experts on the layer's device and in its format. Those that must be copied from another GPU,
+// or converted, come one at a time, so that no second copy of the weights ever exists.
+class Parts {
+ public:
+  Parts(const Plan& plan, const WeightPack& source, Stream stream)
+      : source_(source), order_(plan.spec.w13_order), stream_(stream) {
+    source_.format = plan.source_format;
+    WeightPack one = slice(0);
+    if (source.w13.device != plan.spec.device) {
+      for (TensorView* view : formats::views_of(one)) {
+        scratch_bytes_ += staging_.emplace_back(*view, plan.spec.device).bytes();
+        view->device = plan.spec.device;
+      }
     }
-    kernels::pack_weights(spec, staged, packed + (expert * kernels::packed_expert_bytes(spec)),
-                          stream);
+    if (plan.conversion) {
+      converted_ = formats::allocate(quantized_layout(one, *plan.conversion, order_));
+      for (const Tensor& tensor : converted_->tensors) {
+        scratch_bytes_ += extent_of(tensor.view()).bytes;
+      }
+    }
   }
-  gpu::synchronize(spec.device, stream);
-  return staging_bytes;
+
+  /// The part that begins at expert `first`. Work on the stream may still read the last one.
+  WeightPack from(int64_t first) {
+    if (staging_.empty() && !converted_) return source_;
+    WeightPack part = slice(first);
+    const std::vector<TensorView*> views = formats::views_of(part);
+    for (size_t i = 0; i < staging_.size(); ++i) *views[i] = staging_[i].copy(*views[i], stream_);
+    if (!converted_) return part;
+    error_ = std::max(error_, formats::convert(part, converted_->pack, order_, first, stream_));
+    return converted_->pack;
+  }
+
+  [[nodiscard]] size_t scratch_bytes() const { return scratch_bytes_; }
+  [[nodiscard]] double conversion_error() const { return error_; }
+
+ private:
+  [[nodiscard]] WeightPack slice(int64_t expert) const {
+    WeightPack one = source_;
+    for (TensorView* view : formats::views_of(one)) *view = slice_one(*view, expert);
+    return one;
+  }
+
+  WeightPack source_;
+  W13Order order_;
+  Stream stream_;
+  std::vector<Staging> staging_;
+  std::optional<OwnedWeightPack> converted_;
+  size_t scratch_bytes_ = 0;
+  double error_ = 0;
+};
+
+// Why the spec's encoding may not be used for a part that begins at expert `first`.
+struct Objection {
+  std::string reason;
+  const char* remedy;
+};
+
+std::optional<Objection> object_to(const kernels::KernelSpec& spec,
+                                   const kernels::EncodingError& error, int64_t first) {
+  if (!error.first_changed || spec.weight_format == WeightFormat::kInt4) return std::nullopt;
+  const bool mxfp8 = spec.weight_format == WeightFormat::kMxfp8;
+  if (mxfp8 && error.relative < kMaxFoldError) return std::nullopt;
+  const auto& row = *error.first_changed;
+  const std::string place =
+      concat(row.tensor, "_scale, local expert ", first + row.expert, ", row ", row.row);
+  if (spec.geometry.activation_format == ActivationFormat::kBf16) {
+    return Objection{
+        concat("The ", spec.weight_format, " weights do not fit the range of bf16 (", place, ")."),
+        "Check the checkpoint's scales."};
+  }
+  constexpr const char* kRemedy = "Set activation_format=\"bf16\", which keeps them exact.";
+  if (mxfp8) {
+    return Objection{concat("Folding the mxfp8 scales for FP8 activations would move a matrix by ",
+                            figure(error.relative), ", and the limit is ", kMaxFoldError,
+                            " (first change: ", place, ")."),
+                     kRemedy};
+  }
+  return Objection{concat("FP8 activations would change the ", spec.weight_format,
+                          " weights: the scales of 128 neighbouring channels span more than 12 "
+                          "exponents (",
+                          place, ")."),
+                   kRemedy};
 }
 
-}  // namespace
-
-PackedExperts pack_experts(const kernels::KernelSpec& spec, const WeightPack& source,
-                           Stream stream) {
-  PackedExperts packed;
-  packed.bytes = source.w13.shape[0] * kernels::packed_expert_bytes(spec);
+// Stops at the first part to which there is an objection.
+std::optional<Objection> pack(const Plan& plan, const WeightPack& source, PackedExperts& packed,
+                              Stream stream) {
+  const kernels::KernelSpec& spec = plan.spec;
+  const size_t expert_bytes = kernels::packed_expert_bytes(spec);
+  packed.bytes = source.w13.shape[0] * expert_bytes;
   packed.memory = world::allocate({.device = spec.device,
                                    .bytes = packed.bytes,
                                    .stream = stream,
                                    .what = "the packed weights",
                                    .remedy = "Spread the experts over more ranks."});
-
-  // `stream` belongs to the layer's GPU. On another GPU, the source's is the default stream.
-  const bool local = source.w13.device == spec.device;
-  WeightPack scaled = source;
-  const std::vector<Tensor> scales = provide_scales(spec, scaled, local ? stream : nullptr);
-  for (const Tensor& scale : scales) packed.scratch_bytes += extent_of(scale.view()).bytes;
-
-  if (local) {
-    kernels::pack_weights(spec, scaled, packed.memory.get(), stream);
-    gpu::synchronize(spec.device, stream);
-  } else {
-    gpu::synchronize(source.w13.device, nullptr);
-    packed.scratch_bytes += pack_from_other_gpu(spec, scaled, packed.memory.get(), stream);
+  {
+    // `stream` belongs to the layer's GPU. On another GPU, the source's is the default stream.
+    const bool local = source.w13.device == spec.device;
+    const gpu::DeviceGuard guard(source.w13.device);
+    if (!local) gpu::synchronize(source.w13.device, nullptr);
+    formats::require_valid_scales(source, plan.source_format, local ? stream : nullptr);
   }
+  Parts parts(plan, source, stream);
+  for (int64_t first = 0; first < source.w13.shape[0];) {
+    const WeightPack part = parts.from(first);
+    const kernels::EncodingError error = kernels::measure_encoding(spec, part, stream);
+    if (auto objection = object_to(spec, error, first)) return objection;
+    packed.packing_error = std::max(packed.packing_error, error.relative);
+    kernels::pack_weights(spec, part, packed.memory.get() + (first * expert_bytes), stream);
+    first += part.w13.shape[0];
+  }
+  gpu::synchronize(spec.device, stream);
+  packed.scratch_bytes = parts.scratch_bytes();
+  packed.conversion_error = parts.conversion_error();
+  packed.rounded_float32 = !plan.conversion && (source.w13.dtype == DType::kFloat32 ||
+                                                source.w2.dtype == DType::kFloat32);
+  return std::nullopt;
+}
+
+}  // namespace
+
+PackedExperts pack_experts(Plan& plan, const WeightPack& source, Stream stream) {
+  PackedExperts packed;
+  std::optional<Objection> objection = pack(plan, source, packed, stream);
+  if (objection && plan.may_expand && plan.spec.encoding != kernels::Encoding::kBf16) {
+    plan.expand();
+    packed = {.why_expanded = objection->reason};
+    objection = pack(plan, source, packed, stream);
+  }
+  if (objection) refuse(objection->reason, " ", objection->remedy);
   return packed;
+}
+
+void describe_changes(const Plan& plan, const PackedExperts& experts, LayerInfo& info) {
+  const WeightFormat format = plan.spec.weight_format;
+  const bool bf16 = plan.spec.geometry.activation_format == ActivationFormat::kBf16;
+  const auto note = [&](const std::string& step, double error) {
+    info.notes.push_back(error == 0
+                             ? concat(step, ", exactly.")
+                             : concat(step, ", with a relative error of ", figure(error), "."));
+  };
+  info.conversion_error = experts.conversion_error;
+  info.packing_error = experts.packing_error;
+  if (experts.rounded_float32) info.notes.emplace_back("float32 weights are rounded to bf16.");
+  if (plan.conversion) {
+    note(concat(plan.source_format, " weights are converted to ", format), info.conversion_error);
+  }
+  if (format == WeightFormat::kInt4 && bf16) {
+    note("int4 values times their scales are rounded to bf16", info.packing_error);
+  } else if (format == WeightFormat::kMxfp8 && !bf16) {
+    note("mxfp8 scales are folded into block scales", info.packing_error);
+  } else if (format != WeightFormat::kBf16 && plan.spec.encoding == kernels::Encoding::kBf16) {
+    note(concat(format, " weights are held in bf16"), info.packing_error);
+  }
+  if (!experts.why_expanded.empty()) {
+    info.warning =
+        concat(experts.why_expanded,
+               " The layer holds its weights in bf16 instead, at twice the size, and runs "
+               "with bf16 activations. Set activation_format=\"bf16\" to ask for that.");
+  }
 }
 
 }  // namespace moe_ep::layer

@@ -2,8 +2,10 @@
 #pragma once
 
 #include <cstddef>
+#include <string>
 
-#include "kernels/kernel.h"
+#include "layer/plan.h"
+#include "moe_ep/layer.h"
 #include "world/buffer.h"
 
 namespace moe_ep::layer {
@@ -12,11 +14,18 @@ struct PackedExperts {
   world::Buffer memory;
   size_t bytes = 0;
   size_t scratch_bytes = 0;  ///< Held while packing, and freed since.
+  bool rounded_float32 = false;
+  double conversion_error = 0;
+  double packing_error = 0;
+  std::string why_expanded;  ///< Empty unless MXFP8 is held in bf16 without a request for it.
 };
 
-/// `source` has been validated for `spec`, whose device is current. It is not read after the
-/// return.
-[[nodiscard]] PackedExperts pack_experts(const kernels::KernelSpec& spec, const WeightPack& source,
-                                         Stream stream);
+/// `source` has been validated for `plan`, whose device is current. It is not read after the
+/// return. Expands the plan if it may and must; throws ConfigError if values would change
+/// otherwise.
+[[nodiscard]] PackedExperts pack_experts(Plan& plan, const WeightPack& source, Stream stream);
+
+/// Fills in the errors, notes and warning.
+void describe_changes(const Plan& plan, const PackedExperts& experts, LayerInfo& info);
 
 }  // namespace moe_ep::layer

@@ -1,0 +1,34 @@
+// How a layer will hold its weights.
+#pragma once
+
+#include <optional>
+
+#include "kernels/kernel.h"
+#include "moe_ep/config.h"
+#include "moe_ep/weights.h"
+
+namespace moe_ep::layer {
+
+struct Plan {
+  kernels::KernelSpec spec;
+  WeightFormat source_format = WeightFormat::kBf16;
+  std::optional<Quantization> conversion;  ///< Empty: the weights are packed as they are given.
+
+  /// MXFP8 with no activation format asked for: the values of every rank's weights decide it.
+  bool may_expand = false;
+
+  /// Holds the values in bf16, where the plan was to fold them.
+  void expand() {
+    spec.encoding = kernels::Encoding::kBf16;
+    spec.geometry.activation_format = ActivationFormat::kBf16;
+  }
+};
+
+/// The request, or the format's default. Throws ConfigError if the two do not run together.
+ActivationFormat activations_for(WeightFormat weights, std::optional<ActivationFormat> requested);
+
+/// Completes the formats and the encoding in `spec`. Reads no data.
+[[nodiscard]] Plan make_plan(const kernels::KernelSpec& spec, const WeightPack& weights,
+                             WeightFormat source_format, const MegaConfig& config);
+
+}  // namespace moe_ep::layer
