@@ -3,31 +3,13 @@
 #include <cmath>
 #include <random>
 
+#include "formats_oracle.h"
 #include "tensors.h"
 
 namespace moe_ep::test {
 namespace {
 
 constexpr WeightFormat kFp8 = WeightFormat::kFp8Block;
-
-// From the format's definition, sharing no code with the library.
-double e4m3_value(int code) {
-  const int exponent = (code >> 3) & 15;
-  const int mantissa = code & 7;
-  const double magnitude =
-      exponent == 0 ? std::ldexp(mantissa, -9) : std::ldexp(8 + mantissa, exponent - 10);
-  return code < 128 ? magnitude : -magnitude;
-}
-
-int nearest_e4m3(double value) {
-  const double magnitude = std::abs(value);
-  int code = 0;
-  for (; code < 126; ++code) {
-    const double midpoint = (e4m3_value(code) + e4m3_value(code + 1)) / 2;
-    if (magnitude < midpoint || (magnitude == midpoint && code % 2 == 0)) break;
-  }
-  return std::signbit(value) ? code + 128 : code;
-}
 
 class Formats : public testing::TestWithParam<Device> {
  protected:
@@ -76,8 +58,8 @@ class Formats : public testing::TestWithParam<Device> {
     }
     ASSERT_EQ(download<float>(scales_view), scales);
     for (int64_t i = 0; i < std::ssize(codes); i += 7) {
-      ASSERT_EQ(codes[i], nearest_e4m3(values[i] / scales[block_of(i)])) << "element " << i;
-      ASSERT_EQ(decoded[i], static_cast<float>(e4m3_value(codes[i])) * scales[block_of(i)]);
+      ASSERT_EQ(codes[i], kE4m3.nearest(values[i] / scales[block_of(i)])) << "element " << i;
+      ASSERT_EQ(decoded[i], static_cast<float>(kE4m3.value(codes[i])) * scales[block_of(i)]);
     }
   }
 };
@@ -142,7 +124,7 @@ TEST_P(Formats, NonFiniteWeightsAreNotQuantised) {
     std::vector<float> values = random_values(kExperts * 64 * kHidden);
     values[((64 + 40) * kHidden) + 7] = bad;
     EXPECT_TRUE(refuses([&] { return quantize(pack_of(values, 32).pack, kFp8); },
-                        {"w13 holds", "block [1, 1, 0]"}));
+                        {"w13 holds", "row 40 of expert 1"}));
   }
 }
 
@@ -167,6 +149,75 @@ TEST(Packs, TellTheirFormat) {
             WeightFormat::kBf16);
 }
 
+// Two experts with H = 288 and I = 160.
+WeightPack grouped_pack(DType data, int64_t packing, DType scale, int64_t group,
+                        int64_t w13_rows = 320) {
+  return {view(data, {2, w13_rows, 288 / packing}), view(data, {2, 288, 160 / packing}),
+          view(scale, {2, w13_rows, (287 / group) + 1}), view(scale, {2, 288, (159 / group) + 1})};
+}
+
+TEST(Packs, TellEveryFormatInEveryDtypeWithOrWithoutAGate) {
+  using enum DType;
+  const auto expect = [](WeightFormat format, const std::vector<DType>& data_dtypes,
+                         int64_t packing, const std::vector<DType>& scale_dtypes, int64_t group) {
+    for (const DType data : data_dtypes) {
+      for (const DType scale : scale_dtypes) {
+        EXPECT_EQ(format_of(grouped_pack(data, packing, scale, group)), format);
+        EXPECT_EQ(format_of(grouped_pack(data, packing, scale, group, 160)), format);
+      }
+    }
+  };
+  expect(WeightFormat::kMxfp8, {kFloat8E4M3, kFloat8E5M2}, 1, {kUInt8, kFloat8E8M0}, 32);
+  expect(WeightFormat::kMxfp4, {kUInt8, kInt8, kFloat4E2M1x2}, 2, {kUInt8, kFloat8E8M0, kFloat32},
+         32);
+  expect(WeightFormat::kNvfp4, {kUInt8, kFloat4E2M1x2}, 2, {kFloat8E4M3}, 16);
+  expect(WeightFormat::kInt4, {kInt32}, 8, {kBFloat16, kFloat16, kFloat32}, 32);
+  expect(WeightFormat::kInt4, {kInt32}, 8, {kBFloat16, kFloat16, kFloat32}, 128);
+  WeightPack per_tensor = fp8_pack(4);
+  per_tensor.w13_scale = view(kFloat32, {2, 2});
+  per_tensor.w2_scale = view(kFloat32, {2});
+  EXPECT_EQ(format_of(per_tensor), WeightFormat::kFp8Tensor);
+}
+
+TEST(Packs, AreRefusedForScalesAndBiasesThatDoNotFit) {
+  using enum DType;
+  const auto refused = [](WeightPack pack, std::optional<TensorView> WeightPack::* field,
+                          const TensorView& tensor, const std::vector<std::string>& parts) {
+    pack.*field = tensor;
+    EXPECT_TRUE(refuses([&] { return format_of(pack); }, parts));
+  };
+  const WeightPack nvfp4 = grouped_pack(kUInt8, 2, kFloat8E4M3, 16);
+  refused(fp8_pack(4), &WeightPack::w2_scale, view(kFloat32, {2}),
+          {"ambiguous", "fp8_block or fp8_tensor"});
+  refused(nvfp4, &WeightPack::w2_scale, view(kFloat8E4M3, {2, 288, 5}),
+          {"w2_scale has shape [2, 288, 5]", "nvfp4", "[2, 288, 10]"});
+  refused(grouped_pack(kInt32, 8, kFloat16, 32), &WeightPack::w13_scale,
+          view(kFloat16, {2, 320, 5}), {"w13_scale", "[2, 320, 9] or [2, 320, 3]"});
+  refused(nvfp4, &WeightPack::w2_global_scale, view(kFloat32, {2, 2}),
+          {"w2_global_scale has shape [2, 2]", "need [2]."});
+  refused(grouped_pack(kUInt8, 2, kFloat8E4M3, 16, 160), &WeightPack::w13_global_scale,
+          view(kFloat32, {2, 2}), {"w13_global_scale", "need [2]."});
+  refused(nvfp4, &WeightPack::w13_global_scale, view(kFloat64, {2}),
+          {"w13_global_scale has dtype float64", "float32"});
+  refused(fp8_pack(4), &WeightPack::w13_global_scale, view(kFloat32, {2}),
+          {"w13_global_scale is given", "fp8_block"});
+  refused(nvfp4, &WeightPack::w13_bias, view(kFloat32, {2, 160}),
+          {"w13_bias has shape [2, 160]", "[2, 320]"});
+  refused(nvfp4, &WeightPack::w2_bias, view(kFloat16, {2, 288}),
+          {"w2_bias has dtype float16", "bfloat16 or float32"});
+}
+
+TEST(Packs, AreNotQuantisedWithChoicesThatTheFormatLacks) {
+  const WeightPack odd{view(DType::kFloat32, {1, 24, 8}), view(DType::kFloat32, {1, 8, 12})};
+  const auto refused = [&](const Quantization& target, const std::vector<std::string>& parts) {
+    EXPECT_TRUE(refuses([&] { return quantized_layout(odd, target); }, parts));
+  };
+  refused(WeightFormat::kInt4, {"w2 has 12 columns", "by 8"});
+  refused(choose(WeightFormat::kInt4, {}, 64), {"group_size is 64", "32 or 128"});
+  refused(choose(WeightFormat::kNvfp4, DType::kFloat8E5M2), {"dtype is float8_e5m2", "nvfp4"});
+  refused(choose(WeightFormat::kMxfp4, {}, {}, true), {"global_scale is true", "mxfp4"});
+}
+
 TEST(Packs, AreRefusedByTensor) {
   const auto refused = [](void (*change)(WeightPack&), const std::vector<std::string>& parts) {
     WeightPack pack = fp8_pack(4);
@@ -175,14 +226,17 @@ TEST(Packs, AreRefusedByTensor) {
   };
   refused([](WeightPack& p) { p.w2_scale.reset(); }, {"w13_scale is given without w2_scale"});
   refused([](WeightPack& p) { p.w2_scale = p.w13_scale = std::nullopt; },
-          {"w13 is float8_e4m3fn with no w13_scale", "fp8_block is float8_e4m3fn with float32"});
+          {"w13 is float8_e4m3fn with no w13_scale",
+           "fp8_block is float8_e4m3fn or float8_e5m2 with float32"});
   refused([](WeightPack& p) { p.w2.dtype = DType::kBFloat16; }, {"w2 is bfloat16 with w2_scale"});
   refused([](WeightPack& p) { p.w2_scale = view(DType::kUInt8, {2, 3, 2}); },
           {"w2_scale in uint8"});
   refused([](WeightPack& p) { p.format = WeightFormat::kBf16; }, {"the pack names: bf16 is"});
   refused([](WeightPack& p) { p = fp8_pack(5); },
           {"w13_scale has shape [2, 5, 3]", "[2, 4, 3] or [2, 3, 3]"});
-  refused([](WeightPack& p) { p.w13.shape[1] = 160; }, {"w13 has shape [2, 160, 288]", "320"});
+  refused([](WeightPack& p) { p.w13.shape[1] = 192; }, {"w13 has shape [2, 192, 288]", "320"});
+  refused([](WeightPack& p) { p.w2.dtype = DType::kFloat8E5M2; },
+          {"w2 is float8_e5m2", "same kind"});
   refused([](WeightPack& p) { p.w2.ndim = 2; }, {"w2 has shape [2, 288]", "[L, H, I]"});
   refused([](WeightPack& p) { p.w2.device = kGpu; }, {"w2 is on cuda:0", "w13 is on cpu"});
   refused([](WeightPack& p) { p.w13.data = nullptr; }, {"w13", "null"});
@@ -191,7 +245,6 @@ TEST(Packs, AreRefusedByTensor) {
 }
 
 TEST(Packs, AreConvertedOnlyIntoTheirLayout) {
-  EXPECT_TRUE(refuses([] { return quantize(fp8_pack(4), kFp8); }, {"already quantised"}));
   const WeightPack plain{view(DType::kFloat32, {2, 320, 288}),
                          view(DType::kFloat32, {2, 288, 160})};
   EXPECT_TRUE(refuses([&] { quantize_into(plain, kFp8, fp8_pack(3)); },

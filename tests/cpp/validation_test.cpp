@@ -20,6 +20,9 @@ TEST(Names, RoundTripAndListTheChoices) {
   EXPECT_EQ(parse_activation_format("auto"), std::nullopt);
   EXPECT_EQ(parse_w13_order("up_gate"), W13Order::kUpGate);
   EXPECT_EQ(parse_route_weighting("before_fc2"), RouteWeighting::kBeforeFc2);
+  EXPECT_EQ(parse_route_weighting("on_input"), RouteWeighting::kOnInput);
+  EXPECT_EQ(parse_activation("geglu"), ActivationKind::kGeglu);
+  EXPECT_EQ(parse_weight_format("int4"), WeightFormat::kInt4);
   EXPECT_EQ(name_of(W13Order::kInterleaved), "interleaved");
   EXPECT_TRUE(refuses([] { return parse_weight_format("fp9"); },
                       {"weight_format is \"fp9\"", "bf16, fp8_block"}));
@@ -92,9 +95,28 @@ TEST(Construction, RefusesUnsupportedPairsOfFormats) {
   config.activation_format = ActivationFormat::kBf16;
   EXPECT_TRUE(refuses([&] { return MegaLayer({}, kFleet, fp8.pack, config); },
                       {"activation_format is bf16", "fp8_block weights"}));
-  config.weight_format = WeightFormat::kBf16;
-  EXPECT_TRUE(refuses([&] { return MegaLayer({}, kFleet, fp8.pack, config); },
-                      {"weight_format is bf16", "already quantised", "dequantize"}));
+  config.activation_format = ActivationFormat::kFp8;
+  const OwnedWeightPack int4 = quantize(plain, WeightFormat::kInt4);
+  EXPECT_TRUE(refuses([&] { return MegaLayer({}, kFleet, int4.pack, config); },
+                      {"w13_scale has groups of 32", "128", "bf16"}));
+  config.weight_format = WeightFormat::kNvfp4;
+  EXPECT_TRUE(refuses([&] { validate_config(kFleet, config, 1); },
+                      {"activation_format is fp8", "nvfp4 weights"}));
+}
+
+TEST(Construction, RefusesWeightsThatDoNotFitTheActivation) {
+  WeightPack weights = repeated_weights(8, 64, 32);
+  MegaConfig config = kConfig;
+  const auto build = [&] { return MegaLayer({}, kFleet, weights, config); };
+  config.activation = ActivationKind::kRelu2;
+  EXPECT_TRUE(refuses(build, {"[L, I, H] = [8, 32, 64]", "relu2, which has no gate"}));
+  weights.w13.shape[1] = 32;
+  config.route_weighting = RouteWeighting::kBeforeFc2;
+  weights.w2_bias = weights.w2;
+  weights.w2_bias->ndim = 2;
+  EXPECT_TRUE(refuses(build, {"w2_bias is given", "before_fc2"}));
+  config = kConfig;
+  EXPECT_TRUE(refuses(build, {"[L, 2I, H] = [8, 64, 64]", "activation swiglu"}));
 }
 
 TEST(Construction, RefusesNonFiniteScales) {
