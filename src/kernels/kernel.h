@@ -99,9 +99,7 @@ struct EncodingError {
                                              Stream stream);
 
 /// Writes the experts of `source` (any number of them) to `packed`. Both are on the spec's device,
-/// which must be current. `source` has every scale of the spec's weight format. Its matrices are
-/// that format's codes, or bf16 or fp32 values that are quantised with those scales on the way.
-/// With `has_biases`, a missing bias is zeros.
+/// which must be current. `source` is in the spec's weight format. A missing bias is zeros.
 void pack_weights(const KernelSpec& spec, const WeightPack& source, std::byte* packed,
                   Stream stream);
 

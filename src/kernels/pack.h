@@ -1,119 +1,228 @@
-// Checkpoint layout to kernel layout, one 16-byte chunk at a time, on the CPU or the GPU.
+// Checkpoint layout to kernel layout, on the CPU or the GPU.
+//
+// The work is done in passes. A pass has `items()`, each of which a team of kSlabThreads threads
+// runs with a `Shared` to work in. `team.each(body)` calls `body(thread)` for every thread, and
+// waits.
 #pragma once
 
+#include <cfloat>
+#include <cmath>
 #include <cstddef>
 #include <cstdint>
 
-#include "formats/numbers.h"
-#include "kernels/kernel.h"
+#include "formats/matrix.h"
+#include "kernels/codecs/codecs.h"
 #include "kernels/weight_layout.h"
 
 namespace moe_ep::kernels {
 
-/// A [L, rows, columns] view that device code can read.
-struct SourceTensor {
-  const void* data = nullptr;
-  DType dtype = DType::kFloat32;
-  int64_t strides[3] = {};
+/// What an encoding changes in some rows.
+struct Changes {
+  static constexpr int kNoRow = INT32_MAX;
 
-  template <class T>
-  [[nodiscard]] MOE_EP_HD T at(int expert, int row, int column) const {
-    return static_cast<const T*>(data)[expert * strides[0] + row * strides[1] + column * strides[2]];
-  }
-  [[nodiscard]] MOE_EP_HD float value(int expert, int row, int column) const {
-    return dtype == DType::kFloat32 ? at<float>(expert, row, column)
-                                    : formats::from_bf16(at<uint16_t>(expert, row, column));
+  double squared_error = 0;
+  double squared_norm = 0;
+  int first_changed = kNoRow;
+
+  MOE_EP_HD void add(const Changes& other) {
+    squared_error += other.squared_error;
+    squared_norm += other.squared_norm;
+    first_changed = smaller(first_changed, other.first_changed);
   }
 };
 
-/// Packs one matrix of some experts.
-struct MatrixPacker {
-  SourceTensor values;
-  SourceTensor scales;
+/// One matrix of some experts, and where each pass puts its results.
+struct PackJob {
+  formats::Matrix source;
+  WeightLayout layout;
   Phase phase = Phase::kFc1;
-  WeightFormat format = WeightFormat::kBf16;
   ActivationFormat activation_format = ActivationFormat::kBf16;
   W13Order order = W13Order::kGateUp;
-  bool halves_blocked_apart = false;
-  int experts = 0;
-  int channels = 0;  ///< Outputs: I for fc1, H for fc2.
-  int columns = 0;
-  MatrixLayout layout;
-  size_t expert_bytes = 0;
+  bool has_gate = false;  ///< Never in fc2.
+
+  float* factors = nullptr;  ///< The first expert's pair, if the layout has factors.
+  size_t factor_stride = 0;  ///< To the next expert's, in floats.
   std::byte* packed = nullptr;
+  Changes* changes = nullptr;  ///< [experts][slabs]
 
-  static constexpr int kRowChunks = kLineBytes / kChunkBytes;
-  static constexpr int kStepChunks = kSlabRows * kRowChunks;
-
-  [[nodiscard]] MOE_EP_HD int64_t steps() const {
-    return int64_t{experts} * layout.slabs * layout.steps;
-  }
+  [[nodiscard]] MOE_EP_HD const MatrixLayout& matrix() const { return layout.of(phase); }
 
   /// The source's row behind a slab's row, or -1 for padding.
-  [[nodiscard]] MOE_EP_HD int source_row(int slab, SlabRow row) const {
-    if (phase == Phase::kFc2) {
-      const int channel = slab * kSlabRows + row.fc2_channel();
-      return channel < channels ? channel : -1;
-    }
-    const int channel = slab * kFc1SlabChannels + row.fc1_channel(activation_format);
+  [[nodiscard]] MOE_EP_HD int source_row(int slab, int row) const {
+    const SlabRow place = SlabRow::of(row);
+    const int channels = has_gate ? source.rows() / 2 : source.rows();
+    const int channel = phase == Phase::kFc2
+                            ? slab * kSlabRows + place.fc2_channel()
+                            : fc1_channel_set(has_gate, slab, place.octet) * kFc1SlabChannels +
+                                  place.fc1_channel(activation_format);
     if (channel >= channels) return -1;
-    if (order == W13Order::kInterleaved) return 2 * channel + (row.is_up() ? 1 : 0);
-    return row.is_up() == (order == W13Order::kGateUp) ? channels + channel : channel;
+    if (!has_gate) return channel;
+    if (order == W13Order::kInterleaved) return 2 * channel + place.octet;
+    return place.is_up() == (order == W13Order::kGateUp) ? channels + channel : channel;
   }
 
-  [[nodiscard]] MOE_EP_HD int scale_row(int row) const {
-    using formats::kScaleBlock;
-    if (!halves_blocked_apart || row < channels) return row / kScaleBlock;
-    return ceil_div(channels, kScaleBlock) + (row - channels) / kScaleBlock;
-  }
-
-  /// `step_index` is below `steps()`, and `chunk` below kStepChunks.
-  MOE_EP_HD void pack(int64_t step_index, int chunk) const {
-    const int step = static_cast<int>(step_index % layout.steps);
-    const int slab = static_cast<int>(step_index / layout.steps % layout.slabs);
-    const int expert = static_cast<int>(step_index / layout.steps / layout.slabs);
-    const int row_in_slab = chunk / kRowChunks;
-    const int byte = chunk % kRowChunks * kChunkBytes;
-    const SlabRow slab_row = SlabRow::of(row_in_slab);
-    const int row = source_row(slab, slab_row);
-    std::byte* expert_base = packed + expert * expert_bytes;
-
-    struct alignas(kChunkBytes) Chunk {
-      uint32_t words[4];
-    } result{};
-    if (format == WeightFormat::kBf16) {
-      const int column = (step * kLineBytes + byte) / 2;
-      if (row >= 0 && column < columns) {
-        MOE_EP_UNROLL
-        for (int i = 0; i < 8; ++i) {
-          const uint32_t code = formats::to_bf16(values.value(expert, row, column + i));
-          result.words[i / 2] |= code << (i % 2 * 16);
-        }
-      }
-    } else {
-      const int column = step * kLineBytes + byte;
-      const float scale = row < 0 ? 0.0F : scales.at<float>(expert, scale_row(row), step);
-      if (row >= 0 && column < columns) {
-        MOE_EP_UNROLL
-        for (int i = 0; i < 16; ++i) {
-          const uint32_t code = values.dtype == DType::kFloat8E4M3
-                                    ? values.at<uint8_t>(expert, row, column + i)
-                                    : formats::to_e4m3(values.value(expert, row, column + i) / scale);
-          result.words[i / 4] |= code << (i % 4 * 8);
-        }
-      }
-      // The first of the rows that share a scale stores it.
-      if (byte == 0 && row_in_slab < 16 && row_in_slab % 4 == 0) {
-        auto* step_scales = reinterpret_cast<float*>(expert_base + layout.scales_at(slab, step));
-        step_scales[slab_row.scale_index()] = scale;
-      }
-    }
-    const int offset = row_in_slab * kLineBytes + swizzled(row_in_slab, byte);
-    *reinterpret_cast<Chunk*>(expert_base + layout.codes_at(slab, step) + offset) = result;
+  /// Has no channels if the row is padding.
+  [[nodiscard]] MOE_EP_HD SourceRow part(int expert, int slab, int row, int first,
+                                         int channels) const {
+    const int stored = source_row(slab, row);
+    if (stored < 0) return {};
+    return {source.row(expert, stored), first, smaller(channels, source.columns() - first),
+            layout.has_factors ? factors[expert * factor_stride + SlabRow::of(row).octet] : 1};
   }
 };
 
-/// Queues `packer` on the current GPU. In CUDA builds only.
-void pack_on_gpu(const MatrixPacker& packer, Stream stream);
+template <class Codec>
+MOE_EP_HD void read_row(const SourceRow& source, typename Codec::Row& row) {
+  row = {};
+  if (source.channels > 0) Codec::read(source, row);
+}
+
+template <class Codec>
+concept Rescales = requires(const SourceRow& source) { Codec::rescale(source); };
+
+/// Comes first, if the layout has factors. An item is an expert.
+template <class Codec>
+struct FindFactors {
+  PackJob job;
+
+  struct Shared {
+    float rescales[kSlabThreads];
+  };
+
+  [[nodiscard]] int items() const { return job.source.experts; }
+
+  template <class Team>
+  MOE_EP_HD void run(int expert, Team team, Shared& shared) const {
+    team.each([&](int thread) {
+      float rescale = 1;
+      if constexpr (Rescales<Codec>) {
+        for (int row = thread; row < job.source.rows(); row += kSlabThreads) {
+          const SourceRow whole{job.source.row(expert, row), 0, job.source.columns()};
+          rescale = larger(rescale, Codec::rescale(whole));
+        }
+      }
+      shared.rescales[thread] = rescale;
+    });
+    team.each([&](int octet) {
+      if (octet >= 2) return;
+      float rescale = 1;
+      for (const float each : shared.rescales) rescale = larger(rescale, each);
+      const int row = job.has_gate ? job.source_row(0, 8 * octet) : 0;
+      job.factors[expert * job.factor_stride + octet] = job.source.factor(expert, row) * rescale;
+    });
+  }
+};
+
+/// An item is one step of one slab.
+template <class Codec>
+struct PackSteps {
+  PackJob job;
+
+  struct Shared {
+    typename Codec::Row rows[kSlabRows];
+  };
+
+  [[nodiscard]] int items() const {
+    return job.source.experts * job.matrix().slabs * job.matrix().steps;
+  }
+
+  template <class Team>
+  MOE_EP_HD void run(int item, Team team, Shared& shared) const {
+    const MatrixLayout& matrix = job.matrix();
+    const int step = item % matrix.steps;
+    const int slab = item / matrix.steps % matrix.slabs;
+    const int expert = item / matrix.steps / matrix.slabs;
+    std::byte* packed = job.packed + expert * job.layout.expert_bytes;
+    team.each([&](int row) {
+      read_row<Codec>(job.part(expert, slab, row, step * Codec::kChannels, Codec::kChannels),
+                      shared.rows[row]);
+      if (step == 0 && job.layout.has_biases) {
+        const int stored = job.source_row(slab, row);
+        reinterpret_cast<float*>(packed + matrix.biases)[slab * kSlabRows + row] =
+            stored < 0 ? 0 : job.source.bias(expert, stored);
+      }
+    });
+    const auto target = StepTarget::at(job.layout, packed, job.phase, slab, step);
+    team.each([&](int thread) { Codec::write(shared.rows, thread, target); });
+  }
+};
+
+/// Packs each step into `Shared`, expands it as a kernel would, and compares. An item is a slab.
+template <class Codec>
+struct MeasureSlabs {
+  PackJob job;
+
+  struct Shared {
+    alignas(kChunkBytes) std::byte codes[kOperandStepBytes];
+    float scales[kScalesPerStep];
+    typename Codec::Row rows[kSlabRows];
+    SourceRow sources[kSlabRows];
+    Changes changes[kSlabThreads];
+  };
+
+  [[nodiscard]] int items() const { return job.source.experts * job.matrix().slabs; }
+
+  template <class Team>
+  MOE_EP_HD void run(int item, Team team, Shared& shared) const {
+    const int slab = item % job.matrix().slabs;
+    const int expert = item / job.matrix().slabs;
+    team.each([&](int thread) { shared.changes[thread] = {}; });
+    for (int step = 0; step < job.matrix().steps; ++step) {
+      team.each([&](int row) {
+        shared.sources[row] =
+            job.part(expert, slab, row, step * Codec::kChannels, Codec::kChannels);
+        read_row<Codec>(shared.sources[row], shared.rows[row]);
+      });
+      team.each(
+          [&](int thread) { Codec::write(shared.rows, thread, {shared.codes, shared.scales}); });
+      team.each([&](int thread) { shared.changes[thread].add(compare(shared, slab, thread)); });
+    }
+    team.each([&](int thread) {
+      if (thread != 0) return;
+      Changes total;
+      for (const Changes& found : shared.changes) total.add(found);
+      job.changes[item] = total;
+    });
+  }
+
+  /// Every product here is exact in double, and its square in range.
+  [[nodiscard]] MOE_EP_HD Changes compare(const Shared& shared, int slab, int thread) const {
+    const PackedStep step{shared.codes, shared.scales};
+    Changes found;
+    Codec::expand(step, thread, [&](int row, int channel, float value) {
+      const SourceRow& source = shared.sources[row];
+      if (channel >= source.channels) return;
+      const float unscaled = source.unscaled(channel);
+      if (!(fabsf(unscaled) <= FLT_MAX)) return;  // FP8's NaN and infinities stay what they are.
+      const double given = double{unscaled} * source.scale(channel) * source.row.factor;
+      const double held = double{value} * Codec::row_scale(step, row) * source.factor;
+      found.squared_norm += given * given;
+      if (held == given) return;
+      found.squared_error += (held - given) * (held - given);
+      found.first_changed = smaller(found.first_changed, job.source_row(slab, row));
+    });
+    return found;
+  }
+};
+
+enum class PackPass : uint8_t { kFindFactors, kPackSteps, kMeasureSlabs };
+
+/// Calls `body` with that pass of the job's codec.
+template <class Body>
+void with_pass(PackPass pass, const PackJob& job, Body body) {
+  with_codec(job.layout.encoding, [&](auto codec) {
+    using Codec = decltype(codec);
+    if (pass == PackPass::kFindFactors) {
+      body(FindFactors<Codec>{job});
+    } else if (pass == PackPass::kPackSteps) {
+      body(PackSteps<Codec>{job});
+    } else {
+      body(MeasureSlabs<Codec>{job});
+    }
+  });
+}
+
+/// Queues a pass on the current GPU. In CUDA builds only.
+void run_on_gpu(PackPass pass, const PackJob& job, Stream stream);
 
 }  // namespace moe_ep::kernels

@@ -1,8 +1,8 @@
 // How packed weights lie in memory. The packer and every back end read it from here.
 //
 // A matrix is cut into slabs of 128 rows, and a slab into steps along K. One step of one slab is a
-// contiguous, already swizzled tensor-core operand, so a plain bulk copy loads it. Rows are permuted
-// within a slab so that each GPU thread ends up holding neighbouring output channels.
+// contiguous, already swizzled tensor-core operand, so a plain bulk copy loads it. Rows are
+// permuted within a slab so that each GPU thread ends up holding neighbouring output channels.
 #pragma once
 
 #include <cstddef>
@@ -92,6 +92,7 @@ struct MatrixLayout {
 struct WeightLayout {
   MatrixLayout matrices[2];
   size_t expert_bytes = 0;
+  Encoding encoding = Encoding::kBf16;
   bool has_factors = false;
   bool has_biases = false;
 
@@ -131,7 +132,10 @@ inline WeightLayout make_weight_layout(const KernelSpec& spec) {
       .matrices = {{gated ? sets : sets / 4 * 2 + smaller(sets % 4, 2),
                     ceil_div(hidden, step_channels)},
                    {ceil_div(hidden, kSlabRows), ceil_div(intermediate, step_channels)}},
-      .has_factors = encoding == Encoding::kMxfp4ToBf16 || encoding == Encoding::kNvfp4ToBf16,
+      .encoding = encoding,
+      .has_factors =
+          encoding == Encoding::kMxfp4ToBf16 || encoding == Encoding::kNvfp4ToBf16 ||
+          (encoding == Encoding::kBf16 && spec.weight_format == WeightFormat::kFp8Tensor),
       .has_biases = spec.has_biases};
   for (MatrixLayout& matrix : layout.matrices) {
     matrix.step_bytes = step_bytes_of(encoding);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cmath>
+#include <numbers>
 #include <ostream>
 #include <random>
 #include <span>
@@ -25,32 +26,45 @@ class Model {
   FleetParams fleet;
   MegaConfig config;
 
-  Model(WeightFormat format, const FleetParams& sizes, const MegaConfig& options, unsigned seed = 1)
-      : fleet(sizes), config(options), format_(format) {
+  Model(const Quantization& target, const FleetParams& sizes, const MegaConfig& options,
+        unsigned seed = 1, bool biases = false)
+      : fleet(sizes), config(options), format_(target.format) {
     const int64_t hidden = fleet.token_hidden_size;
     const int64_t width = config.intermediate_size;
+    const int64_t rows = is_gated() ? 2 * width : width;
     std::mt19937 random(seed);
-    const Tensor w13 = random_matrices({fleet.num_experts, 2 * width, hidden}, random);
+    const Tensor w13 = random_matrices({fleet.num_experts, rows, hidden}, random);
     const Tensor w2 = random_matrices({fleet.num_experts, hidden, width}, random);
-    plain_ = quantize({w13.view(), w2.view()}, WeightFormat::kBf16);
-    stored_ = quantize(plain_.pack, format, config.w13_order);
+    const Tensor w13_bias = random_biases({fleet.num_experts, rows}, random);
+    const Tensor w2_bias = random_biases({fleet.num_experts, hidden}, random);
+    WeightPack values{w13.view(), w2.view()};
+    if (biases) {
+      values.w13_bias = w13_bias.view();
+      values.w2_bias = w2_bias.view();
+    }
+    plain_ = quantize(values, WeightFormat::kBf16);
+    stored_ = quantize(plain_.pack, target, config.w13_order);
     exact_ = dequantize(stored_.pack, config.w13_order);
   }
 
   /// This rank's experts: in the model's format, or the bf16 values that those were made from.
   [[nodiscard]] OwnedWeightPack share(const Bootstrap& rank, Device device,
                                       bool unquantised = false) const {
-    OwnedWeightPack local;
-    for (const Tensor& all : (unquantised ? plain_ : stored_).tensors) {
-      Shape shape = shape_of(all.view());
+    OwnedWeightPack local{(unquantised ? plain_ : stored_).pack};
+    const auto cut = [&](TensorView& view) {
+      Shape shape = shape_of(view);
       shape[0] /= rank.world_size;
-      local.tensors.push_back(upload(slice_one(all.view(), rank.rank * shape[0]).data,
-                                     all.view().dtype, shape, device, rank.stream));
-    }
-    local.pack = {local.tensors[0].view(), local.tensors[1].view()};
-    if (local.tensors.size() == 4) {
-      local.pack.w13_scale = local.tensors[2].view();
-      local.pack.w2_scale = local.tensors[3].view();
+      local.tensors.push_back(upload(slice_one(view, rank.rank * shape[0]).data, view.dtype, shape,
+                                     device, rank.stream));
+      view = local.tensors.back().view();
+    };
+    WeightPack& pack = local.pack;
+    pack.format.reset();
+    cut(pack.w13);
+    cut(pack.w2);
+    for (auto* view : {&pack.w13_scale, &pack.w2_scale, &pack.w13_bias, &pack.w2_bias,
+                       &pack.w13_global_scale, &pack.w2_global_scale}) {
+      if (*view) cut(**view);
     }
     return local;
   }
@@ -78,7 +92,8 @@ class Model {
   /// Whether `y` is within the promised errors.
   [[nodiscard]] testing::AssertionResult matches(const Tokens& batch,
                                                  const std::vector<uint16_t>& y) const {
-    const bool fp8 = format_ == WeightFormat::kFp8Block;
+    const bool fp8 = config.activation_format ? config.activation_format == ActivationFormat::kFp8
+                                              : name_of(format_).find("fp8") != std::string::npos;
     const double bound = fp8 ? 7e-2 : 1e-2;
     const Errors exact = errors(batch, y, /*fp8_rounding=*/false);
     if (exact.worst_token > 2 * bound || exact.overall > bound) {
@@ -134,11 +149,10 @@ class Model {
       const std::span block(&row[first], std::min<size_t>(128, row.size() - first));
       float amax = 0;
       for (const double value : block) amax = std::max(amax, static_cast<float>(std::abs(value)));
-      // A product, as in the kernels: bf16 inputs often land on ties, which a quotient breaks
-      // apart.
-      const float factor = 448 / amax;
+      if (amax == 0) continue;
+      const float scale = amax / 448;
       for (double& value : block) {
-        value = formats::from_e4m3(formats::to_e4m3(static_cast<float>(value) * factor)) / factor;
+        value = formats::from_e4m3(formats::to_e4m3(static_cast<float>(value) / scale)) * scale;
       }
     }
   }
@@ -157,17 +171,51 @@ class Model {
     return tensor;
   }
 
+  static Tensor random_biases(const Shape& shape, std::mt19937& random) {
+    std::vector<float> values(shape[0] * shape[1]);
+    std::normal_distribution<float> normal(0, 0.5F);
+    for (float& value : values) value = normal(random);
+    return upload(values.data(), DType::kFloat32, shape, kHost);
+  }
+
+  [[nodiscard]] bool is_gated() const { return config.activation != ActivationKind::kRelu2; }
+
+  [[nodiscard]] double activate(double gate, double up) const {
+    const bool oai = config.activation == ActivationKind::kSwigluOai;
+    const double clamp = config.clamp.value_or(oai ? 7 : INFINITY);
+    const auto sigmoid = [](double value) { return 1 / (1 + std::exp(-value)); };
+    gate = std::min(gate, clamp);
+    up = std::clamp(up, -clamp, clamp);
+    switch (config.activation) {
+      case ActivationKind::kSwiglu:
+        return gate * sigmoid(gate) * up;
+      case ActivationKind::kSwigluOai:
+        return gate * sigmoid(1.702 * gate) * (up + 1);
+      case ActivationKind::kRelu2:
+        return up > 0 ? up * up : 0;
+      case ActivationKind::kSitu:
+        return 4 * std::tanh(gate / 4) * sigmoid(gate) * 25 * std::tanh(up / 25);
+      case ActivationKind::kGeglu:
+        break;
+    }
+    const double inner = std::sqrt(2 / std::numbers::pi) * (gate + (0.044715 * std::pow(gate, 3)));
+    return gate / 2 * (1 + std::tanh(inner)) * up;
+  }
+
   [[nodiscard]] std::vector<double> reference(const Tokens& batch, int64_t token,
                                               bool fp8_rounding) const {
     const int64_t hidden = fleet.token_hidden_size;
     const int64_t width = config.intermediate_size;
-    const double clamp = config.clamp.value_or(INFINITY);
     const auto dot = [](const TensorView& matrices, int64_t row, const std::vector<double>& with) {
       const float* weights = static_cast<const float*>(matrices.data) + (row * with.size());
       double sum = 0;
       for (size_t i = 0; i < with.size(); ++i) sum += weights[i] * with[i];
       return sum;
     };
+    const auto bias = [](const std::optional<TensorView>& biases, int64_t row) {
+      return biases ? static_cast<const float*>(biases->data)[row] : 0;
+    };
+    const WeightPack& pack = exact_.pack;
     std::vector<double> x(hidden);
     for (int64_t h = 0; h < hidden; ++h) x[h] = formats::from_bf16(batch.x[(token * hidden) + h]);
     if (fp8_rounding) round_to_fp8(x);
@@ -177,24 +225,34 @@ class Model {
     for (int64_t slot = token * config.top_k; slot < (token + 1) * config.top_k; ++slot) {
       const int64_t expert = batch.ids[slot];
       if (expert < 0 || expert >= fleet.num_experts) continue;
-      const bool interleaved = config.w13_order == W13Order::kInterleaved;
+      const bool on_input = config.route_weighting == RouteWeighting::kOnInput;
+      const auto fc1 = [&](int64_t own_row) {
+        const int64_t row = (expert * pack.w13.shape[1]) + own_row;
+        return ((on_input ? batch.weights[slot] : 1) * dot(pack.w13, row, x)) +
+               bias(pack.w13_bias, row);
+      };
       for (int64_t i = 0; i < width; ++i) {
-        const int64_t first = (expert * 2 * width) + (interleaved ? 2 * i : i);
-        double gate = dot(exact_.pack.w13, first, x);
-        double up = dot(exact_.pack.w13, first + (interleaved ? 1 : width), x);
-        if (config.w13_order == W13Order::kUpGate) std::swap(gate, up);
-        gate = std::min(gate, clamp);
-        activation[i] = gate / (1 + std::exp(-gate)) * std::clamp(up, -clamp, clamp);
+        if (!is_gated()) {
+          activation[i] = activate(0, fc1(i));
+        } else if (config.w13_order == W13Order::kInterleaved) {
+          activation[i] = activate(fc1(2 * i), fc1((2 * i) + 1));
+        } else if (config.w13_order == W13Order::kGateUp) {
+          activation[i] = activate(fc1(i), fc1(width + i));
+        } else {
+          activation[i] = activate(fc1(width + i), fc1(i));
+        }
       }
       if (fp8_rounding) {
         // With a scale of its own, a row rounds alike wherever its route's weight comes in.
-        if (config.route_weighting == RouteWeighting::kInCombine) {
+        if (config.route_weighting != RouteWeighting::kBeforeFc2) {
           std::ranges::transform(activation, activation.begin(), round_to_bf16);
         }
         round_to_fp8(activation);
       }
       for (int64_t h = 0; h < hidden; ++h) {
-        y[h] += batch.weights[slot] * dot(exact_.pack.w2, (expert * hidden) + h, activation);
+        const int64_t row = (expert * hidden) + h;
+        y[h] += (on_input ? 1 : batch.weights[slot]) *
+                (dot(pack.w2, row, activation) + bias(pack.w2_bias, row));
       }
     }
     return y;

@@ -1,0 +1,78 @@
+// What every codec works with. A codec turns one step of one slab into its packed bytes, and back:
+//
+//   kChannels                      in a step
+//   Row                            what is kept of a source row; `Row{}` is padding
+//   read(source, row)              fills in a Row that holds padding
+//   write(rows, thread, to)        stores a 128th of the step, from all of the slab's Rows
+//   expand(from, thread, emit)     calls emit(row, channel, value) for a 128th of the step
+//   row_scale(from, row)           what multiplies a row's partial sum over the step
+//
+// A codec whose stored scales fall short of the source's also has `rescale(source)`. The matrix's
+// factor is then the source's times the largest result for any whole row.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "formats/matrix.h"
+#include "kernels/weight_layout.h"
+
+namespace moe_ep::kernels {
+
+/// Sizes are multiples of this many channels, so such a group is all values or all padding.
+inline constexpr int kGroupChannels = protocol::kWidthMultiple;
+
+/// One step's part of a source row.
+struct SourceRow {
+  formats::Row row;
+  int first = 0;     ///< The step's first column.
+  int channels = 0;  ///< Those before the padding.
+  float factor = 1;  ///< What the kernel will multiply the row's sum by.
+
+  [[nodiscard]] MOE_EP_HD uint32_t code(int channel) const { return row.code(first + channel); }
+  [[nodiscard]] MOE_EP_HD float scale(int channel) const { return row.scale(first + channel); }
+  [[nodiscard]] MOE_EP_HD float unscaled(int channel) const {
+    return row.codes.value(first + channel);
+  }
+
+  /// Whether a group of e2m1 codes holds anything but zeros. The scales of other groups mean
+  /// nothing, and quantisers fill them in differently.
+  [[nodiscard]] MOE_EP_HD bool has_e2m1_values(int group_start) const {
+    for (int channel = group_start; channel < group_start + kGroupChannels; ++channel) {
+      if ((code(channel) & 7U) != 0) return true;
+    }
+    return false;
+  }
+};
+
+template <class Byte, class Float>
+struct StepMemory {
+  Byte* codes;
+  Float* scales;  ///< [kScalesPerStep], for FP8 blocks.
+
+  MOE_EP_HD static StepMemory at(const WeightLayout& layout, Byte* expert, Phase phase, int slab,
+                                 int step) {
+    const MatrixLayout& matrix = layout.of(phase);
+    const bool has_scales = matrix.factors > matrix.scales;
+    return {expert + matrix.codes_at(slab, step),
+            has_scales ? reinterpret_cast<Float*>(expert + matrix.scales_at(slab, step)) : nullptr};
+  }
+};
+using StepTarget = StepMemory<std::byte, float>;
+using PackedStep = StepMemory<const std::byte, const float>;
+
+/// A thread of the warpgroup that holds a slab's weights, as four_bit.h describes it.
+struct FragmentSeat {
+  int thread;
+
+  [[nodiscard]] MOE_EP_HD int row(int half, int octet) const {
+    return 64 * half + 16 * (thread / 32) + 8 * octet + thread / 4 % 8;
+  }
+
+  /// The first of the `neighbours` channels in a register.
+  [[nodiscard]] MOE_EP_HD int channel(int neighbours, int depth, int upper) const {
+    return neighbours * (8 * depth + 4 * upper + thread % 4);
+  }
+};
+
+}  // namespace moe_ep::kernels

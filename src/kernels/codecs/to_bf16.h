@@ -1,0 +1,148 @@
+// The inverses of four_bit.h's expansions to bf16.
+#pragma once
+
+#include "kernels/codecs/step.h"
+
+namespace moe_ep::kernels {
+
+/// `Format` names its `Expansion`, and gives a row's `scales` and each code's bits in a word.
+template <class Format>
+struct ToBf16Codec : Format {
+  using Step = typename Format::Expansion::Step;
+
+  static constexpr int kChannels = kLineBytes / 2;
+
+  /// A word of scales has 16 bits for each octet, so this is also a row's count of those.
+  static constexpr int kHalfWords = sizeof(typename Step::Scales) / sizeof(uint32_t) / 2;
+
+  struct Row {
+    uint8_t codes[kChannels];  ///< Exclusive-or the code of zero, so that `Row{}` is zeros.
+    uint32_t scales[kHalfWords];
+  };
+
+  MOE_EP_HD static void read(const SourceRow& source, Row& row) {
+    constexpr int kScaleBits = 16 * kHalfWords * Format::kScaleChannels / kChannels;
+    for (int first = 0; first < source.channels; first += Format::kScaleChannels) {
+      const float scale = source.scale(first);
+      if (scale == 0) continue;
+      const int bit = first / Format::kScaleChannels * kScaleBits;
+      row.scales[bit / 16] |= Format::scale_code(scale, source.factor) << (bit % 16);
+      for (int i = first; i < smaller(first + Format::kScaleChannels, source.channels); ++i) {
+        row.codes[i] = static_cast<uint8_t>(source.code(i) ^ Format::kZeroCode);
+      }
+    }
+  }
+
+  MOE_EP_HD static void write(const Row* rows, int thread, StepTarget to) {
+    Step& step = *reinterpret_cast<Step*>(to.codes);
+    const FragmentSeat seat{thread};
+    typename Step::Scales scales{};
+    MOE_EP_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      Words<kStepDepths> words{};
+      MOE_EP_UNROLL
+      for (int index = 0; index < 4; ++index) {
+        const Row& row = rows[seat.row(half, index % 2)];
+        MOE_EP_UNROLL
+        for (int depth = 0; depth < kStepDepths; ++depth) {
+          const uint8_t* pair = row.codes + seat.channel(2, depth, index / 2);
+          words.at[depth] |= Format::place(pair[0] ^ Format::kZeroCode, index) |
+                             Format::place(pair[1] ^ Format::kZeroCode, index) << 16;
+        }
+      }
+      step.codes[half][thread] = words;
+      MOE_EP_UNROLL
+      for (int i = 0; i < kHalfWords; ++i) {
+        scales.at[kHalfWords * half + i] =
+            rows[seat.row(half, 0)].scales[i] | rows[seat.row(half, 1)].scales[i] << 16;
+      }
+    }
+    if (thread % 4 == 0) step.scales[thread / 4] = scales;
+  }
+
+  template <class Emit>
+  MOE_EP_HD static void expand(PackedStep from, int thread, Emit emit) {
+    const Step& step = *reinterpret_cast<const Step*>(from.codes);
+    const FragmentSeat seat{thread};
+    for (int half = 0; half < 2; ++half) {
+      for (int depth = 0; depth < kStepDepths; ++depth) {
+        const Fragment fragment = Format::Expansion::expand(step.codes[half][thread].at[depth],
+                                                            step.scales[thread / 4], half, depth);
+        MOE_EP_UNROLL
+        for (int index = 0; index < 4; ++index) {
+          const int row = seat.row(half, index % 2);
+          const int channel = seat.channel(2, depth, index / 2);
+          emit(row, channel, formats::bits_float(fragment.at[index] << 16));
+          emit(row, channel + 1, formats::bits_float(fragment.at[index] & 0xffff0000U));
+        }
+      }
+    }
+  }
+
+  MOE_EP_HD static float row_scale(PackedStep /*from*/, int /*row*/) { return 1; }
+};
+
+struct E2m1Codes {
+  static constexpr uint32_t kZeroCode = 0;
+
+  /// The bits of register `index`'s lower value.
+  MOE_EP_HD static uint32_t place(uint32_t code, int index) {
+    const uint32_t sign_bit = 0xdecfU >> (4 * index) & 15U;
+    const uint32_t magnitude_bit = 0x9036U >> (4 * index) & 15U;
+    return (code >> 3) << sign_bit | (code & 7U) << magnitude_bit;
+  }
+};
+
+struct Mxfp4Groups : E2m1Codes {
+  using Expansion = Mxfp4ToBf16;
+
+  static constexpr int kScaleChannels = 32;
+
+  /// The largest stored scale is 2. Nearly every checkpoint stays below that, and gets 1.
+  MOE_EP_HD static float rescale(const SourceRow& source) {
+    float result = 1;
+    for (int first = 0; first < source.channels; first += kScaleChannels) {
+      const float needed = source.scale(first) / 2;
+      if (needed > result && source.has_e2m1_values(first)) result = needed;
+    }
+    return result;
+  }
+
+  /// Only a group of zeros can exceed the range.
+  MOE_EP_HD static uint32_t scale_code(float scale, float factor) {
+    const int field = formats::to_e8m0(scale) - formats::to_e8m0(factor) + 127 + 126;
+    return static_cast<uint32_t>(smaller(larger(field, 0), 254));
+  }
+};
+
+struct Nvfp4Groups : E2m1Codes {
+  using Expansion = Nvfp4ToBf16;
+
+  static constexpr int kScaleChannels = 16;
+
+  /// Brings e4m3's exponents, -9 to 8, to the top of the finite stored ones, -29 to 1.
+  static constexpr float kRescale = 128;
+
+  MOE_EP_HD static float rescale(const SourceRow& /*source*/) { return kRescale; }
+
+  MOE_EP_HD static uint32_t scale_code(float scale, float /*factor*/) {
+    return (formats::float_bits(scale / kRescale) >> 20) - ((127U - 29U) << 3);
+  }
+};
+
+/// `kGroups` scales to a step.
+template <int kGroups>
+struct Int4Groups {
+  using Expansion = Int4ToBf16<kGroups>;
+
+  static constexpr int kScaleChannels = 64 / kGroups;
+  static constexpr uint32_t kZeroCode = 8;
+
+  MOE_EP_HD static uint32_t place(uint32_t code, int index) { return code << (4 * index); }
+
+  MOE_EP_HD static uint32_t scale_code(float scale, float /*factor*/) {
+    return formats::to_bf16(scale);
+  }
+};
+
+}  // namespace moe_ep::kernels

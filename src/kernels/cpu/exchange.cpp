@@ -1,0 +1,64 @@
+// Rows on their way to the experts, and results on their way back.
+#include <algorithm>
+#include <array>
+#include <bitset>
+#include <limits>
+#include <span>
+
+#include "kernels/cpu/line.h"
+#include "kernels/cpu/steps.h"
+
+namespace moe_ep::kernels::cpu {
+
+using protocol::Call;
+
+void send_rows(const Call& call, protocol::Range pieces) {
+  const bool fp8 = is_fp8(call);
+  const int hidden = call.geometry.hidden;
+  const int top_k = call.geometry.top_k;
+  const int channels = Line::channels(fp8);
+  for (int index = pieces.begin; index < pieces.end; ++index) {
+    const auto [token, first_channel] = protocol::piece_at<protocol::kSendChannels>(call, index);
+    std::bitset<protocol::kMaxRanks> owners;
+    for (int slot = 0; slot < top_k; ++slot) {
+      const int64_t id = call.given_id(token * top_k + slot);
+      if (call.is_expert(id)) owners.set(id / call.local_experts);
+    }
+    const uint16_t* row = static_cast<const uint16_t*>(call.batch.x) + int64_t{token} * hidden;
+    const int end = std::min(hidden, first_channel + protocol::kSendChannels);
+    for (int first = first_channel; first < end; first += channels) {
+      std::array<float, kLineBytes> values{};
+      std::transform(row + first, row + std::min(end, first + channels), values.begin(),
+                     formats::from_bf16);
+      const Line line = Line::encode(fp8, std::span(values).first(channels));
+      const ptrdiff_t step = first / channels;
+      for (int owner = 0; owner < call.geometry.world_size; ++owner) {
+        if (!owners[owner]) continue;
+        std::ranges::copy(line.bytes, call.sent_row(owner, token) + step * kLineBytes);
+        if (fp8) call.sent_row_scales(owner, token)[step] = line.scale;
+      }
+    }
+  }
+}
+
+void combine(const Job& job, protocol::Range pieces, bool results_are_valid) {
+  const Call& call = job.call;
+  const int hidden = call.geometry.hidden;
+  const int top_k = call.geometry.top_k;
+  for (int index = pieces.begin; index < pieces.end; ++index) {
+    const auto [token, first] = protocol::piece_at<protocol::kCombineChannels>(call, index);
+    const int channels = std::min(protocol::kCombineChannels, hidden - first);
+    std::array<float, protocol::kCombineChannels> sums{};
+    if (!results_are_valid) sums.fill(std::numeric_limits<float>::quiet_NaN());
+    for (int position = token * top_k; position < (token + 1) * top_k; ++position) {
+      if (!results_are_valid || !call.is_expert(call.given_id(position))) continue;
+      const float weight = call.sends_route_weights ? 1 : call.batch.topk_weights[position];
+      const uint16_t* returned = call.returned_row(call.rank, position) + first;
+      for (int i = 0; i < channels; ++i) sums[i] += weight * formats::from_bf16(returned[i]);
+    }
+    uint16_t* output = static_cast<uint16_t*>(call.batch.y) + int64_t{token} * hidden + first;
+    std::transform(sums.begin(), sums.begin() + channels, output, formats::to_bf16);
+  }
+}
+
+}  // namespace moe_ep::kernels::cpu

@@ -1,0 +1,90 @@
+#include "kernels/cpu/multiply.h"
+
+#include <experimental/simd>
+#include <memory>
+
+#include "kernels/codecs/codecs.h"
+#include "kernels/cpu/line.h"
+
+namespace moe_ep::kernels::cpu {
+namespace {
+
+using protocol::Call;
+using protocol::Route;
+using protocol::Tile;
+
+Line load_token_line(const Call& call, const Tile& tile, int token, int step) {
+  const protocol::Layout& layout = call.layout;
+  if (tile.phase == Phase::kFc2) {
+    const size_t index = protocol::middle_line(tile, layout.middle_lines, step) + token;
+    Line line = Line::load_swizzled(call.local + layout.middle + index * kLineBytes, token);
+    if (is_fp8(call)) line.scale = call.local_at<float>(layout.middle_scales)[index];
+    return line;
+  }
+  const Route route = call.list()[tile.first_row + token];
+  const size_t row = call.row_index(route.rank(), route.token());
+  const int byte = step * kLineBytes;
+  Line line;
+  std::memcpy(line.bytes.data(), call.received_rows() + row * layout.row_stride + byte,
+              std::min(kLineBytes, layout.row_bytes - byte));
+  if (is_fp8(call)) line.scale = call.received_row_scales()[row * layout.row_lines + step];
+  return line;
+}
+
+SlabValues multiply_step(const ExpandedStep& weights, std::span<const float> inputs) {
+  namespace stdx = std::experimental;
+  using Vector = stdx::native_simd<float>;
+  constexpr size_t kVectors = 8;  // Independent sums in flight.
+  constexpr size_t kRowsAtOnce = std::min<size_t>(kSlabRows, kVectors * Vector::size());
+
+  SlabValues sums;
+  for (size_t first = 0; first < kSlabRows; first += kRowsAtOnce) {
+    std::array<Vector, kRowsAtOnce / Vector::size()> dot{};
+    for (size_t channel = 0; channel < inputs.size(); ++channel) {
+      const float* column = &weights.by_channel[channel][first];
+      for (size_t i = 0; i < dot.size(); ++i) {
+        dot[i] += Vector(column + i * Vector::size(), stdx::element_aligned) * inputs[channel];
+      }
+    }
+    for (size_t i = 0; i < dot.size(); ++i) {
+      dot[i].copy_to(&sums[first + i * Vector::size()], stdx::element_aligned);
+    }
+  }
+  return sums;
+}
+
+}  // namespace
+
+void expand_step(const WeightLayout& layout, const std::byte* expert, Phase phase, int slab,
+                 int step, ExpandedStep& to) {
+  const auto from = PackedStep::at(layout, expert, phase, slab, step);
+  with_codec(layout.encoding, [&]<class Codec>(Codec) {
+    for (int thread = 0; thread < kSlabThreads; ++thread) {
+      Codec::expand(from, thread, [&](int row, int channel, float value) {
+        to.by_channel[channel][row] = value;
+      });
+    }
+    for (int row = 0; row < kSlabRows; ++row) to.scales[row] = Codec::row_scale(from, row);
+  });
+}
+
+std::vector<SlabValues> multiply_slab(const Job& job, const Tile& tile, int slab) {
+  const bool fp8 = is_fp8(job.call);
+  const auto weights = std::make_unique_for_overwrite<ExpandedStep>();
+  std::vector<SlabValues> sums(tile.tokens);
+  std::vector<float> inputs(Line::channels(fp8));
+  for (int step = 0; step < job.weight_layout.of(tile.phase).steps; ++step) {
+    expand_step(job.weight_layout, job.weights_of(tile), tile.phase, slab, step, *weights);
+    for (int token = 0; token < tile.tokens; ++token) {
+      const Line line = load_token_line(job.call, tile, token, step);
+      line.decode(fp8, inputs.data());
+      const SlabValues partial = multiply_step(*weights, inputs);
+      for (int row = 0; row < kSlabRows; ++row) {
+        sums[token][row] += partial[row] * (line.scale * weights->scales[row]);
+      }
+    }
+  }
+  return sums;
+}
+
+}  // namespace moe_ep::kernels::cpu

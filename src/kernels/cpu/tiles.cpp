@@ -1,0 +1,130 @@
+// What becomes of a tile's sums.
+#include <array>
+#include <cstring>
+#include <span>
+#include <vector>
+
+#include "kernels/cpu/line.h"
+#include "kernels/cpu/multiply.h"
+#include "kernels/cpu/steps.h"
+
+namespace moe_ep::kernels::cpu {
+namespace {
+
+using protocol::Call;
+using protocol::Route;
+using protocol::Tile;
+
+/// Each token's sums with their factors and biases.
+std::vector<SlabValues> slab_results(const Job& job, const Tile& tile, int slab) {
+  const WeightLayout& layout = job.weight_layout;
+  const MatrixLayout& matrix = layout.of(tile.phase);
+  std::array<float, 2> factors{1, 1};
+  SlabValues biases{};
+  if (layout.has_factors) {
+    std::memcpy(factors.data(), job.weights_of(tile) + matrix.factors, sizeof(factors));
+  }
+  if (layout.has_biases) {
+    std::memcpy(biases.data(), job.weights_of(tile) + matrix.biases + slab * sizeof(biases),
+                sizeof(biases));
+  }
+  const bool weighted =
+      tile.phase == Phase::kFc1 && job.activation.weighting == RouteWeighting::kOnInput;
+  std::vector<SlabValues> results = multiply_slab(job, tile, slab);
+  for (int token = 0; token < tile.tokens; ++token) {
+    const float weight = weighted ? job.call.weight_of(job.call.list()[tile.first_row + token]) : 1;
+    for (int row = 0; row < kSlabRows; ++row) {
+      float& result = results[token][row];
+      result = result * factors[SlabRow::of(row).octet] * weight + biases[row];
+    }
+  }
+  return results;
+}
+
+/// An fc1 tile's part of a token's row of `middle`: up to four channel sets.
+using TileChannels = std::array<float, size_t{4} * kFc1SlabChannels>;
+
+/// Writes the activations of one token and slab. `first_set` is the one that `to` begins with.
+void activate(const Job& job, Route route, const SlabValues& results, int slab, int first_set,
+              TileChannels& to) {
+  const Activation& activation = job.activation;
+  float by_octet[2][kFc1SlabChannels];
+  for (int row = 0; row < kSlabRows; ++row) {
+    const SlabRow place = SlabRow::of(row);
+    by_octet[place.octet][place.fc1_channel(job.call.geometry.activation_format)] = results[row];
+  }
+  with_activation(activation.kind, [&](auto apply) {
+    for (int i = 0; i < kFc1SlabChannels; ++i) {
+      if (activation.clamps) apply_clamp(activation.clamp, by_octet[0][i], by_octet[1][i]);
+      apply(by_octet[0][i], by_octet[1][i]);
+    }
+  });
+  for (int octet = 0; octet < (activation.is_gated() ? 1 : 2); ++octet) {
+    const ptrdiff_t set = fc1_channel_set(activation.is_gated(), slab, octet) - first_set;
+    std::ranges::transform(by_octet[octet], to.begin() + set * kFc1SlabChannels, [&](float value) {
+      return activation.rounds_twice() ? formats::from_bf16(formats::to_bf16(value))
+                                       : value * job.call.weight_of(route);
+    });
+  }
+}
+
+void run_fc1(const Job& job, const Tile& tile) {
+  const Call& call = job.call;
+  const bool fp8 = is_fp8(call);
+  const bool gated = job.activation.is_gated();
+  const int end_slab = tile.first_slab + tile.slabs;
+  const int first_set = fc1_channel_set(gated, tile.first_slab, 0);
+  std::vector<TileChannels> outputs(tile.tokens);
+  for (int slab = tile.first_slab; slab < end_slab; ++slab) {
+    const std::vector<SlabValues> results = slab_results(job, tile, slab);
+    for (int token = 0; token < tile.tokens; ++token) {
+      activate(job, call.list()[tile.first_row + token], results[token], slab, first_set,
+               outputs[token]);
+    }
+  }
+
+  // A line of FP8 is two sets: the first slab's, then the second's, or zeros if there is none.
+  const int line_sets = fp8 ? 2 : 1;
+  for (int slab = tile.first_slab; slab < end_slab; slab += line_sets) {
+    for (int octet = 0; octet < (gated ? 1 : 2); ++octet) {
+      const int set = fc1_channel_set(gated, slab, octet);
+      if (set / line_sets >= call.layout.middle_lines) continue;
+      const size_t first = protocol::middle_line(tile, call.layout.middle_lines, set / line_sets);
+      const int offset = (set - first_set) * kFc1SlabChannels;
+      for (int token = 0; token < tile.tokens; ++token) {
+        const Line line =
+            Line::encode(fp8, std::span(outputs[token]).subspan(offset, Line::channels(fp8)));
+        line.store_swizzled(call.local + call.layout.middle + (first + token) * kLineBytes, token);
+        if (fp8) call.local_at<float>(call.layout.middle_scales)[first + token] = line.scale;
+      }
+    }
+  }
+}
+
+void run_fc2(const Job& job, const Tile& tile) {
+  const Call& call = job.call;
+  for (int slab = tile.first_slab; slab < tile.first_slab + tile.slabs; ++slab) {
+    const std::vector<SlabValues> results = slab_results(job, tile, slab);
+    for (int token = 0; token < tile.tokens; ++token) {
+      const Route route = call.list()[tile.first_row + token];
+      uint16_t* returned = call.returned_row(route.rank(), call.position(route));
+      for (int row = 0; row < kSlabRows; ++row) {
+        const int channel = slab * kSlabRows + SlabRow::of(row).fc2_channel();
+        if (channel < call.geometry.hidden)
+          returned[channel] = formats::to_bf16(results[token][row]);
+      }
+    }
+  }
+}
+
+}  // namespace
+
+void run_tile(const Job& job, const Tile& tile) {
+  if (tile.phase == Phase::kFc1) {
+    run_fc1(job, tile);
+  } else {
+    run_fc2(job, tile);
+  }
+}
+
+}  // namespace moe_ep::kernels::cpu

@@ -1,0 +1,151 @@
+// The order in which tickets hand out tiles.
+#include "protocol/schedule.h"
+
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <array>
+#include <random>
+#include <vector>
+
+namespace moe_ep::protocol {
+namespace {
+
+constexpr Tiling kGpuLike{.block_capacity = 128,
+                          .block_step = 8,
+                          .fc1_slabs = 32,
+                          .fc2_slabs = 56,
+                          .narrow_fc1_below = 66,
+                          .narrow_tail = 66,
+                          .patch_blocks = 16,
+                          .fc2_lag_tiles = 264};
+
+/// Every tile for experts with these numbers of routes, in the order of their tickets.
+std::vector<Tile> tiles_of(const Tiling& tiling, const std::vector<int>& loads) {
+  std::vector<int> first_row{0};
+  std::vector<int> first_block{0};
+  for (const int load : loads) {
+    first_row.push_back(first_row.back() + load);
+    first_block.push_back(first_block.back() + ceil_div(load, tiling.block_capacity));
+  }
+  Schedule schedule{first_row.data(), first_block.data(), static_cast<int>(loads.size())};
+  finish_schedule(schedule, tiling, std::ranges::max(loads));
+  std::vector<Tile> tiles(schedule.tickets);
+  for (int ticket = 0; ticket < schedule.tickets; ++ticket) {
+    const Tile& tile = tiles[ticket] = tile_at(schedule, tiling, ticket);
+    EXPECT_LE(tile.tokens, schedule.most_tokens);
+  }
+  EXPECT_EQ(tile_at(schedule, tiling, schedule.tickets).phase, Phase::kEnd);
+  EXPECT_EQ(tile_at(schedule, tiling, schedule.tickets + 131).phase, Phase::kEnd);
+
+  // fc2 waits for exactly this many of its block's tiles.
+  std::vector<int> fc1_tiles(schedule.blocks);
+  for (const Tile& tile : tiles) fc1_tiles.at(tile.block) += tile.phase == Phase::kFc1 ? 1 : 0;
+  EXPECT_EQ(std::ranges::count(fc1_tiles, schedule.fc1_tiles), schedule.blocks);
+  return tiles;
+}
+
+void check_order(const Tiling& tiling, const std::vector<int>& loads) {
+  struct Block {
+    Tile first;
+    std::array<std::vector<int>, 2> visits;  // By phase and slab.
+  };
+  const auto is_complete = [](const std::vector<int>& visits) {
+    return std::ranges::count(visits, 1) == std::ssize(visits);
+  };
+  std::vector<Block> blocks;
+  for (const Tile& tile : tiles_of(tiling, loads)) {
+    ASSERT_NE(tile.phase, Phase::kEnd);
+    if (tile.block >= std::ssize(blocks)) blocks.resize(tile.block + 1);
+    Block& block = blocks[tile.block];
+    if (block.first.phase == Phase::kEnd) {
+      block = {tile, {std::vector<int>(tiling.fc1_slabs), std::vector<int>(tiling.fc2_slabs)}};
+    }
+    ASSERT_EQ(std::tie(tile.expert, tile.first_row, tile.tokens),
+              std::tie(block.first.expert, block.first.first_row, block.first.tokens));
+    ASSERT_EQ(tile.shares_weights, loads.at(tile.expert) > tiling.block_capacity);
+    ASSERT_TRUE(tile.slabs >= 0 && tile.slabs <= 2);
+    if (tile.phase == Phase::kFc2) {
+      ASSERT_TRUE(is_complete(block.visits[0])) << "fc2 overtakes fc1 in block " << tile.block;
+    } else if (tiling.narrow_fc1_below == 0) {
+      // A line of FP8 needs both slabs of a pair.
+      ASSERT_EQ(tile.first_slab % 2, 0);
+      ASSERT_EQ(tile.slabs, std::min(2, tiling.fc1_slabs - tile.first_slab));
+    }
+    for (int slab = tile.first_slab; slab < tile.first_slab + tile.slabs; ++slab) {
+      ++block.visits.at(static_cast<size_t>(tile.phase)).at(slab);
+    }
+  }
+
+  // The blocks cut the list into runs, each of one expert.
+  std::vector<int> covered(loads.size());
+  int row = 0;
+  int expert = 0;
+  for (const Block& block : blocks) {
+    ASSERT_TRUE(is_complete(block.visits[0]) && is_complete(block.visits[1]));
+    ASSERT_EQ(block.first.first_row, row);
+    ASSERT_GE(block.first.expert, expert);
+    ASSERT_TRUE(block.first.tokens > 0 && block.first.tokens <= tiling.block_capacity);
+    row += block.first.tokens;
+    expert = block.first.expert;
+    covered[expert] += block.first.tokens;
+  }
+  ASSERT_EQ(covered, loads);
+}
+
+TEST(Schedule, HasNoTilesWithoutRoutes) { EXPECT_TRUE(tiles_of(kGpuLike, {0, 0, 0}).empty()); }
+
+TEST(Schedule, CutsLittleWorkIntoSingleSlabs) {
+  const std::vector<Tile> tiles = tiles_of(kGpuLike, {0, 1, 0});
+  EXPECT_EQ(tiles.size(), 32U + 56U);
+  EXPECT_TRUE(std::ranges::all_of(
+      tiles, [](const Tile& tile) { return tile.expert == 1 && tile.slabs == 1; }));
+}
+
+TEST(Schedule, EvensOutAnExpertsBlocks) {
+  // Neighbouring tickets take the same slabs.
+  const std::vector<Tile> tiles = tiles_of(kGpuLike, {257});
+  for (const int block : {0, 1, 2}) {
+    EXPECT_EQ(tiles[block].block, block);
+    EXPECT_EQ(tiles[block].first_slab, 0);
+    EXPECT_EQ(tiles[block].tokens, block < 2 ? 88 : 81);
+  }
+}
+
+TEST(Schedule, KeepsFc2BehindByItsLag) {
+  const std::vector<Tile> tiles = tiles_of(kGpuLike, std::vector<int>(64, 4));
+  const auto first_fc2 = std::ranges::find(tiles, Phase::kFc2, &Tile::phase) - tiles.begin();
+  EXPECT_GE(first_fc2, 16 + kGpuLike.fc2_lag_tiles);
+  EXPECT_LT(first_fc2, 64 * 16);
+}
+
+TEST(Schedule, OrdersEveryTileForAnyLoadsAndTiling) {
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed)
+  const auto between = [&](int least, int most) {
+    return std::uniform_int_distribution(least, most)(random);
+  };
+  for (int trial = 0; trial < 3000 && !HasFailure(); ++trial) {
+    const bool tiny = trial % 10 != 0;
+    const int workers = tiny ? between(1, 8) : between(16, 132);
+    Tiling tiling;
+    tiling.block_step = tiny ? between(1, 3) : 8 << between(0, 3);
+    tiling.block_capacity =
+        tiny ? tiling.block_step * between(1, 4) : round_up(between(64, 256), tiling.block_step);
+    tiling.fc1_slabs = between(1, tiny ? 7 : 48);
+    tiling.fc2_slabs = between(1, tiny ? 7 : 56);
+    tiling.narrow_fc1_below = between(0, 1) * workers;
+    tiling.narrow_tail = between(0, workers);
+    tiling.patch_blocks = between(1, tiny ? 4 : 16);
+    tiling.fc2_lag_tiles = between(0, 2 * workers);
+    std::vector<int> loads(between(1, tiny ? 6 : 32));
+    for (int& load : loads) {
+      constexpr std::array kMostBlocks{0, 1, 1, 3, 40};
+      load = between(0, kMostBlocks.at(between(0, 4)) * tiling.block_capacity);
+    }
+    SCOPED_TRACE(testing::Message() << "trial " << trial << ", " << testing::PrintToString(loads));
+    check_order(tiling, loads);
+  }
+}
+
+}  // namespace
+}  // namespace moe_ep::protocol
