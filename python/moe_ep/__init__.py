@@ -2,7 +2,7 @@
 
 import os
 
-from moe_ep.checkpoint import load_experts
+from moe_ep.checkpoint import MoEModelConfig, load_experts, load_model_config
 from moe_ep.config import BootstrapConfig, EpAlgorithm, EpLayout, FleetParams
 from moe_ep.errors import (
     MoEEpArchError,
@@ -45,12 +45,14 @@ __all__ = [
     "MoEEpRankEvictedError",
     "MoEEpTensors",
     "MoEEpTransportError",
+    "MoEModelConfig",
     "MoEWeightPack",
     "PrequantizedMoEWeights",
     "UnquantizedMoEWeights",
     "dequantize",
     "dummy_moe_weights",
     "load_experts",
+    "load_model_config",
     "quantize",
     "run_ranks",
 ]

@@ -36,17 +36,27 @@ _FAMILIES = {
         "intermediate_size": WIDTH,
         "intermediate_size_mlp": 64,
     },
+    "nemotron_h": {
+        "layers_block_type": ["attention", "moe"],
+        "head_dim": 32,
+        "n_routed_experts": EXPERTS,
+        "moe_intermediate_size": WIDTH,
+        "moe_shared_expert_intermediate_size": 64,
+    },
     "gpt_oss": {"num_local_experts": EXPERTS, "intermediate_size": WIDTH},
 }
 
 
-def save_model(family, folder, dtype=torch.bfloat16, **options):
+def save_model(family, folder, dtype=torch.bfloat16, settings=None, **options):
     """A randomly initialised model of a real architecture, saved by transformers."""
     from transformers import AutoConfig, AutoModelForCausalLM  # Slow, and few tests need it.
 
     torch.manual_seed(0)
-    config = AutoConfig.for_model(family, **_COMMON, **_FAMILIES[family])
+    config = AutoConfig.for_model(family, **_COMMON | _FAMILIES[family] | (settings or {}))
     model = AutoModelForCausalLM.from_config(config, dtype=dtype)
+    for name, parameter in model.named_parameters():
+        if name.endswith("_proj_bias"):  # They start as zeros.
+            parameter.data.normal_()
     model.save_pretrained(folder, **options)
     return model
 

@@ -7,14 +7,15 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from moe_ep import MoEEpConfigError, MoEEpMegaLayer
+from moe_ep import MoEEpConfigError, MoEEpMegaLayer, dequantize
 from moe_ep.bench import tables
 from moe_ep.bench.ceilings import floor_us
+from moe_ep.bench.formats import FORMATS, random_weights
 from moe_ep.bench.overhead import balanced_routing
 from moe_ep.bench.page import write_page
 from moe_ep.bench.peers import Peer
 from moe_ep.bench.results import Measurement, Results, Row
-from moe_ep.bench.workload import FORMATS, SHAPES, random_weights
+from moe_ep.bench.workload import SHAPES
 from moe_ep.cli import main
 
 SHAPE = "160x96x8x2"
@@ -28,10 +29,11 @@ def bench(folder, *arguments, device="cpu"):
 
 def test_grid_with_peer_plot_and_page(tmp_path, device, capsys):
     plot = tmp_path / "plot.png"
-    status, run = bench(tmp_path, "--tokens", 1, 16, 300, "--plot", plot, device=device)
+    status, run = bench(tmp_path, "--tokens", 1, 300, "--plot", plot, device=device)
+    assert [row["failure"] for row in run["rows"] if row["failure"]] == []
     assert (status, run["version"], run["complete"]) == (0, 1, True)
     cells = [(row["format"], row["tokens"]) for row in run["rows"]]
-    assert cells == [(name, tokens) for name in ("bf16", "fp8_block") for tokens in (1, 16, 300)]
+    assert cells == [(name, tokens) for name in FORMATS for tokens in (1, 300)]
     assert not any("not measured" in note for note in run["notes"]), run["notes"]
     for row in run["rows"]:
         assert row["commit"] == "abc123"
@@ -48,8 +50,15 @@ def test_grid_with_peer_plot_and_page(tmp_path, device, capsys):
     assert (tmp_path / "performance.png").exists()
 
 
+def test_another_activation_has_rows_of_its_own(tmp_path):
+    status, run = bench(tmp_path, "--formats", "bf16", "--tokens", 4, "--activation", "relu2")
+    assert status == 0
+    assert [(row["format"], row["peers"]) for row in run["rows"]] == [("bf16+relu2", {})]
+
+
 def test_ranks_against_one_rank(tmp_path, device):
-    status, run = bench(tmp_path, "--ranks", 4, "--tokens", 1, 16, device=device)
+    options = ["--formats", "fp8_block", "nvfp4", "--activation", "swiglu_oai"]
+    status, run = bench(tmp_path, "--ranks", 4, "--tokens", 1, 16, *options, device=device)
     assert status == 0, run["overheads"]
     assert [(cell["ranks"], cell["tokens"]) for cell in run["overheads"]] == [(4, 16)] * 2
     assert all(cell[side]["error"] > 0 for cell in run["overheads"] for side in ("one", "many"))
@@ -129,12 +138,40 @@ def test_floor_counts_experts_hit_scales_and_tokens():
     assert floor_us(shape, FORMATS["bf16"], ids, 1e30, 1e6) == pytest.approx(6 * 3 * 2880 * 2880)
 
 
-def test_expert_bytes_are_those_of_the_pack(weight_format):
+@pytest.mark.parametrize(
+    ("name", "size"),
+    [
+        ("bf16", 2 * 3 * 2880**2),
+        ("fp8_tensor", 3 * (2880**2 + 4)),
+        ("mxfp8", 3 * 2880 * (2880 + 90)),
+        ("mxfp4_fp8", 3 * 2880 * (1440 + 90)),
+        ("mxfp4", 3 * 2880 * (1440 + 90)),
+        ("nvfp4", 3 * (2880 * (1440 + 180) + 4)),
+        ("int4", 3 * 2880 * (1440 + 2 * 90)),
+        ("int4_fp8", 3 * 2880 * (1440 + 2 * 23)),
+    ],
+)
+def test_expert_bytes_are_a_checkpoints(name, size):
+    assert FORMATS[name].expert_bytes(SHAPES["gptoss"]) == size
+
+
+def test_floor_without_a_gate():
+    shape, ids = replace(SHAPES["gptoss"], activation="relu2"), torch.tensor([[0]])
+    assert floor_us(shape, FORMATS["bf16"], ids, 1e30, 1e6) == pytest.approx(4 * 2880**2)
+    assert FORMATS["bf16"].expert_bytes(shape) == 4 * 2880**2
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_random_weights_are_of_unit_gain_and_the_same_on_any_rank(name, device):
     shape = replace(SHAPES["small"], hidden=160, intermediate=288)
-    pack = random_weights(shape, FORMATS[weight_format], range(1), torch.device("cpu"))
-    tensors = (pack.w13, pack.w2, pack.w13_scale, pack.w2_scale)
-    size = sum(tensor.nbytes for tensor in tensors if tensor is not None)
-    assert FORMATS[weight_format].expert_bytes(shape) == size
+    every, last = (
+        dequantize(random_weights(shape, FORMATS[name], experts, torch.device(device)))
+        for experts in (range(8), range(7, 8))
+    )
+    assert torch.equal(every.w13[7:], last.w13)
+    assert not torch.equal(every.w13[0], every.w13[1])
+    assert 0.7 < every.w13.std() * 160**0.5 < 1.4
+    assert 0.7 < every.w2.std() * 288**0.5 < 1.4
 
 
 def test_balanced_routing_loads_every_rank_alike():

@@ -263,13 +263,15 @@ def test_a_path_that_is_no_folder(tmp_path):
         ("3.down_proj.weight_scale_inv", torch.ones(1, 1), r"is \[1, 1\].*\[2, 1\]"),
         ("8.up_proj.weight", torch.zeros(WIDTH, HIDDEN), "says 8 experts.*has 9"),
         ("3.up_proj.lora_A", torch.zeros(1), "lora_A is unknown"),
-        ("3.up_proj.bias", torch.zeros(WIDTH), "biases, which is not supported"),
-        ("gate_up_proj_blocks", torch.zeros(1), "MXFP4"),
-        ("0.up_proj.weight_scale_2", torch.zeros(1), "NVFP4"),
-        ("0.up_proj.weight_packed", torch.zeros(1), "INT4"),
+        ("3.up_proj.bias", torch.zeros(WIDTH), r"0\.down_proj\.bias is missing"),
+        ("0.up_proj.weight_packed", torch.zeros(1), "weight_packed is unknown"),
         ("0.up_proj.qweight", torch.zeros(1), "GPTQ"),
-        ("0.w1.scale", torch.zeros(1), "DeepSeek-V4"),
-        ("0.up_proj.weight_scale", torch.zeros(1), "per-tensor"),
+        ("0.up_proj.weight_zero_point", torch.zeros(1), "asymmetric"),
+        ("0.up_proj.weight_g_idx", torch.zeros(1), "reordered"),
+        ("0.down_proj.weight_scale_2", torch.ones(()), "fp8_block weights do not have"),
+        ("0.down_proj.weight_scale_inv", torch.ones(3, 3), r"\[3, 3\]\) should be \[2, 1\] or"),
+        ("0.down_proj.weight", torch.zeros(96, 96).to(torch.float8_e4m3fn), "do not fit"),
+        ("5.up_proj.weight_scale_inv", torch.full((1, 2), torch.inf), r"5\.up_proj.* holds inf"),
     ],
 )
 def test_a_tensor_that_does_not_fit_is_named(tmp_path, name, tensor, message):
@@ -283,7 +285,7 @@ def test_a_tensor_that_does_not_fit_is_named(tmp_path, name, tensor, message):
     ("without", "settings", "message"),
     [
         ("_scale_inv", {}, "F8_E4M3 with no scales"),
-        ("gate_proj", {}, "without a gate"),
+        ("up_proj", {}, r"0\.up_proj\.weight is missing"),
         ("experts.7", {}, "says 8 experts.*has 7"),
         ("experts", {}, "no layer has routed experts"),
         ("nothing", {"quantization_config": {"weight_block_size": [64, 64]}}, r"is \[64, 64\]"),
@@ -293,10 +295,4 @@ def test_a_checkpoint_that_would_be_misread_is_refused(tmp_path, without, settin
     tensors = {name: t for name, t in expert_tensors(fp8=True).items() if without not in name}
     write_checkpoint(tmp_path, tensors | {"lm_head.weight": torch.zeros(1)}, **settings)
     with pytest.raises(MoEEpConfigError, match=message):
-        load_experts(tmp_path, layer=0)
-
-
-def test_gpt_oss_is_not_taken_for_plain_swiglu(tmp_path):
-    save_model("gpt_oss", tmp_path)
-    with pytest.raises(MoEEpConfigError, match="biases"):
         load_experts(tmp_path, layer=0)

@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import save_file
 
 from moe_ep import MoEEpMegaLayer
+from moe_ep.bench.formats import FORMATS
 from moe_ep.cli import main
 from saved_models import expert_tensors, save_model, write_checkpoint
 
@@ -35,12 +36,21 @@ def assert_refused(result, *words):
     assert all(word in error for word in words), error
 
 
+@pytest.mark.parametrize("weight_format", FORMATS)
 def test_default_run_passes_on_four_ranks(run, device, weight_format):
-    status, output, _ = run("--format", weight_format, device=device)
+    status, output, _ = run("--format", weight_format, "--tokens", 16, device=device)
     assert status == 0
     assert "PASS" in output
     assert [row[1] for row in rank_rows(output)] == ["0-3", "4-7", "8-11", "12-15"]
     assert all(0 < float(row[-2]) < 7e-2 for row in rank_rows(output))
+
+
+@pytest.mark.parametrize("activation", ["swiglu", "swiglu_oai", "relu2", "situ", "geglu"])
+def test_activations(run, activation):
+    options = ["--activation", activation, "--clamp", 0.5, "--apply-weight-on-input"]
+    status, output, _ = run("--shape", "160x96x4x2", "--format", "nvfp4", *options)
+    assert status == 0
+    assert f"{activation} clamped at 0.5, bf16 activations, weighted inputs" in output
 
 
 def test_uneven_and_empty_ranks(run, device):
@@ -61,11 +71,28 @@ def test_a_wrong_output_fails_the_run(run, monkeypatch):
 
 
 @pytest.mark.parametrize("fp8", [False, True])
-def test_checkpoint_in_either_format(run, tmp_path, device, fp8, weight_format):
+@pytest.mark.parametrize("weight_format", ["bf16", "fp8_block", "int4_fp8"])
+def test_checkpoint_as_saved_or_converted(run, tmp_path, device, fp8, weight_format):
     folder = write_checkpoint(tmp_path / "[bold]:smile:", expert_tensors(fp8), shards=3)
     status, output, _ = run("--model", folder, "--format", weight_format, device=device)
     assert status == 0
     assert f"{folder} layer 0, {weight_format}" in output
+    assert ("converted from" in output) == (weight_format != ("fp8_block" if fp8 else "bf16"))
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "words"),
+    [
+        ("gpt_oss", {}, "swiglu_oai clamped at 7, bf16 activations, weighted outputs"),
+        ("llama4_text", {}, "swiglu, bf16 activations, weighted inputs"),
+        ("nemotron_h", {"moe_latent_size": 64}, "top-2\nExperts  relu2,"),
+    ],
+)
+def test_arithmetic_comes_from_the_config(run, tmp_path, family, settings, words):
+    save_model(family, tmp_path, settings=settings)
+    status, output, _ = run("--model", tmp_path, "--tokens", 8)
+    assert status == 0
+    assert words in output
 
 
 def test_geometry_comes_from_the_config(run, tmp_path):
@@ -81,6 +108,7 @@ def test_geometry_comes_from_the_config(run, tmp_path):
     ("settings", "words"),
     [
         ({"hidden_act": "gelu"}, "activation is 'gelu'"),
+        ({"hidden_act": "relu2"}, "have a gate"),
         ({"hidden_size": "160"}, "hidden_size to '160'"),
         ({"moe_intermediate_size": 64}, "intermediate size 64"),
         ({"num_experts_per_tok": None}, "no num_experts_per_tok"),

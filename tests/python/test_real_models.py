@@ -7,16 +7,9 @@ import os
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
-from moe_ep import (
-    AutoMegaMoeConfig,
-    FleetParams,
-    MegaConfig,
-    MoEEpLayer,
-    MoEEpTensors,
-    load_experts,
-    run_ranks,
-)
+from moe_ep import MegaConfig, MoEEpLayer, MoEEpTensors, load_experts, load_model_config, run_ranks
 from saved_models import MOE_LAYER, save_model
 
 RANKS = 4
@@ -37,28 +30,32 @@ def run_own_block(model, layer, token_ids):
         block.register_forward_pre_hook(lambda _, inputs: seen.update(hidden=inputs[0])),
         block.experts.register_forward_pre_hook(lambda _, inputs: seen.update(routed=inputs)),
     ):
-        model(token_ids)
-        hidden = seen["hidden"].bfloat16().float()
+        model(token_ids, use_cache=False)
+        hidden = seen["hidden"].bfloat16().float().view(1, token_ids.numel(), -1)
         output = block(hidden)
-        if hasattr(block, "shared_experts"):
-            output = output - block.shared_experts(hidden)
-    x, ids, weights = seen["routed"]
-    return (x.bfloat16(), ids, weights.float()), output.flatten(0, -2)
+        output = (output[0] if isinstance(output, tuple) else output).view_as(hidden)
+        for name in ("shared_experts", "shared_expert"):
+            if hasattr(block, name):
+                output = output - getattr(block, name)(hidden)
+        if model.config.model_type == "llama4_text":  # Its experts get tokens already weighted.
+            weights, ids = block.router(hidden[0])[0].topk(block.top_k)
+        else:
+            _, ids, weights = seen["routed"]
+    return (hidden[0].bfloat16(), ids, weights.float()), output[0]
 
 
 def assert_agrees(name, model, layer, token_ids, device):
     inputs, expected = run_own_block(model, layer, token_ids)
-    tokens, top_k = inputs[1].shape
     shares = [[part.to(device) for part in tensor.tensor_split(RANKS)] for tensor in inputs]
     packs = [load_experts(name, layer, rank, RANKS, device) for rank in range(RANKS)]
-    local_experts, hidden, intermediate = packs[0].w2.shape
+    config = load_model_config(name)
 
     def rank(bootstrap):
         moe = MoEEpLayer(
             bootstrap,
-            FleetParams(local_experts * RANKS, tokens, hidden),
+            config.fleet_params(len(expected)),
             packs[bootstrap.rank],
-            backend=MegaConfig(AutoMegaMoeConfig(intermediate, top_k)),
+            backend=MegaConfig(config.megakernel()),
         )
         output = moe.forward(MoEEpTensors(*(share[bootstrap.rank] for share in shares)))
         moe.check()
@@ -70,9 +67,30 @@ def assert_agrees(name, model, layer, token_ids, device):
     assert (error.norm(dim=1) / expected.norm(dim=1)).max() < 2e-2
 
 
-@pytest.mark.parametrize("family", ["qwen3_moe", "mixtral", "deepseek_v3", "granitemoe"])
+@pytest.mark.parametrize(
+    "family",
+    ["qwen3_moe", "mixtral", "deepseek_v3", "granitemoe", "gpt_oss", "llama4_text", "nemotron_h"],
+)
 def test_randomly_initialised_model(tmp_path, family, device):
     model = save_model(family, tmp_path, max_shard_size="500KB").float().eval()
+    assert_agrees(tmp_path, model, MOE_LAYER, torch.tensor([list(TEXT.encode())]), device)
+
+
+def test_gpt_oss_in_mxfp4(tmp_path, device):
+    """Stored as it ships, and decoded for the comparison by transformers."""
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    model = save_model("gpt_oss", tmp_path).float().eval()
+    tensors = load_file(tmp_path / "model.safetensors")
+    for name, parameter in model.named_parameters():
+        if name.endswith(("experts.gate_up_proj", "experts.down_proj")):
+            experts, columns, rows = tensors.pop(name).shape
+            blocks = torch.randint(256, (experts, rows, columns // 32, 16), dtype=torch.uint8)
+            scales = torch.randint(121, 125, blocks.shape[:-1], dtype=torch.uint8)
+            tensors |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
+            parameter.data = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)
+    save_file(tensors, tmp_path / "model.safetensors")
+    assert load_experts(tmp_path, MOE_LAYER).format == "mxfp4"
     assert_agrees(tmp_path, model, MOE_LAYER, torch.tensor([list(TEXT.encode())]), device)
 
 

@@ -3,7 +3,9 @@
 import pytest
 import torch
 
-from moe_ep import MoEWeightPack
+from moe_ep import MoEWeightPack, dequantize
+from moe_ep.bench.formats import FORMATS, random_weights
+from moe_ep.bench.workload import Shape, random_batch, uniform_routing
 from moe_ep.reference import compare, reference_forward
 
 HIDDEN = 192
@@ -44,6 +46,19 @@ def test_ranks_shares_sum_to_the_formula(device, width, scale_rows, clamp):
     }
     shares = [reference_forward(p, *inputs, first_expert=f, clamp=clamp) for f, p in packs.items()]
     torch.testing.assert_close(sum(shares).cpu(), expected, rtol=1e-9, atol=1e-9)
+
+
+@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("activation", ["swiglu_oai", "relu2"])
+def test_decodes_as_the_core_does(name, activation):
+    shape, cpu = Shape("", 160, 288, 2, 2, activation), torch.device("cpu")
+    pack = random_weights(shape, FORMATS[name], range(2), cpu)
+    batch = random_batch(shape, uniform_routing(shape, 3), cpu)
+    inputs = (batch.hidden_states, batch.topk_ids, batch.topk_weights)
+    own, core = (
+        reference_forward(p, *inputs, **shape.arithmetic) for p in (pack, dequantize(pack))
+    )
+    assert compare(own, core).meets(1e-6)  # The core's values are float32.
 
 
 @pytest.mark.parametrize(

@@ -6,8 +6,9 @@ from collections.abc import Callable
 
 import torch
 
+from moe_ep.bench.formats import Format
 from moe_ep.bench.timing import Call, Timer
-from moe_ep.bench.workload import Format, Shape
+from moe_ep.bench.workload import Shape
 
 MATRIX_SIZE = 8192
 MATRIX_REPLAYS = 400  # Power sets the clock, so a short burst would be about 15% faster.
@@ -82,5 +83,7 @@ def floor_us(
     """The longer of reading the experts that were hit, tokens included, and of multiplying."""
     used = ids[ids >= 0]
     size = len(used.unique()) * weight_format.expert_bytes(shape) + 4 * len(ids) * shape.hidden
-    flops = 6 * len(used) * shape.hidden * shape.intermediate
+    flops = (
+        2 * len(used) * sum(parts * rows * columns for _, parts, rows, columns in shape.matrices)
+    )
     return max(size / bandwidth, flops / rate) * 1e6

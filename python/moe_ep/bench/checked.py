@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import torch
 
 from moe_ep import MoEEpTensors, MoEWeightPack
 from moe_ep.bench.results import Measurement
 from moe_ep.bench.timing import Timing
+from moe_ep.bench.workload import Shape
 from moe_ep.reference import compare, reference_forward
 
 CHECKED_TOKENS = 256
-DEADLINE_S = 10.0  # Of a layer's waits. No cell comes near it unless it has stalled.
+# Of a layer's waits, by device. No cell comes near it unless it has stalled.
+DEADLINES_S = {"cuda": 2.0, "cpu": 60.0}
 
 
 def one_line(error: BaseException) -> str:
@@ -21,33 +24,52 @@ def one_line(error: BaseException) -> str:
     return f"{type(error).__name__}: {' '.join(str(error).split())[:400]}"
 
 
+@dataclass(frozen=True)
 class Expected:
-    """The reference output for a batch, or for a sample of it that includes both its ends."""
+    """The reference output for some tokens of a batch, and the error that is allowed."""
 
-    def __init__(self, weights: MoEWeightPack, batch: MoEEpTensors, bound: float) -> None:
-        order = torch.randperm(batch.num_tokens, generator=torch.Generator().manual_seed(0))
-        if batch.num_tokens > CHECKED_TOKENS:
-            order[:2] = torch.tensor([0, batch.num_tokens - 1])
-        self._tokens = order[:CHECKED_TOKENS].to(batch.hidden_states.device)
-        inputs = (batch.hidden_states, batch.topk_ids, batch.topk_weights)
-        self._output = reference_forward(weights, *(tensor[self._tokens] for tensor in inputs))
-        self._bound = bound
+    tokens: torch.Tensor
+    output: torch.Tensor
+    bound: float
 
     def judge(self, measure: Callable[[], Timing]) -> Measurement:
         """Whatever goes wrong becomes this measurement's failure, and costs no other cell."""
         try:
             timing = measure()
             output = torch.cat(timing.outputs)
-            accuracy = compare(output[self._tokens], self._output)
+            accuracy = compare(output[self.tokens], self.output)
             finite = bool(output.isfinite().all()) and math.isfinite(accuracy.worst_token)
         except Exception as error:
             return Measurement(failure=one_line(error))
         if not finite:
             return Measurement(timing.us, timing.replays, failure="the output is not finite")
         result = Measurement(timing.us, timing.replays, accuracy.overall, accuracy.worst_token)
-        if not accuracy.meets(self._bound):
+        if not accuracy.meets(self.bound):
             result.failure = (
                 f"error {accuracy.overall:.3g} (worst token {accuracy.worst_token:.3g}) is past "
-                f"the bound of {self._bound:g} ({2 * self._bound:g})"
+                f"the bound of {self.bound:g} ({2 * self.bound:g})"
             )
         return result
+
+
+def expect(
+    weights: MoEWeightPack, shape: Shape, batches: Sequence[MoEEpTensors], bound: float
+) -> list[Expected]:
+    """References for all batches in one pass, as dequantising the experts is most of the work."""
+    samples = [_sample(batch) for batch in batches]
+    inputs = [
+        (batch.hidden_states[tokens], batch.topk_ids[tokens], batch.topk_weights[tokens])
+        for batch, tokens in zip(batches, samples, strict=True)
+    ]
+    x, ids, route_weights = (torch.cat(tensors) for tensors in zip(*inputs, strict=True))
+    output = reference_forward(weights, x, ids, route_weights, **shape.arithmetic)
+    outputs = output.split([len(tokens) for tokens in samples])
+    return [Expected(*pair, bound) for pair in zip(samples, outputs, strict=True)]
+
+
+def _sample(batch: MoEEpTensors) -> torch.Tensor:
+    """All of a small batch. Of a large one, a sample that includes both its ends."""
+    order = torch.randperm(batch.num_tokens, generator=torch.Generator().manual_seed(0))
+    if batch.num_tokens > CHECKED_TOKENS:
+        order[:2] = torch.tensor([0, batch.num_tokens - 1])
+    return order[:CHECKED_TOKENS].to(batch.hidden_states.device)

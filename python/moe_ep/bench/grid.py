@@ -11,17 +11,16 @@ import torch
 
 from moe_ep import BootstrapConfig, MoEEpMegaLayer, MoEWeightPack
 from moe_ep.bench.ceilings import floor_us
-from moe_ep.bench.checked import DEADLINE_S, Expected, one_line
+from moe_ep.bench.checked import DEADLINES_S, expect, one_line
+from moe_ep.bench.formats import Format, random_weights
 from moe_ep.bench.peers import Forward, Peer
 from moe_ep.bench.results import LayerMemory, Measurement, Results, Row
 from moe_ep.bench.timing import Timer, Timing
 from moe_ep.bench.workload import (
-    Format,
     Routing,
     Shape,
     build_layer,
     random_batch,
-    random_weights,
     require_memory,
 )
 from moe_ep.reference import ERROR_BOUNDS
@@ -49,6 +48,8 @@ def run_layer(
             require_memory(f"{plan.shape.name} in {plan.format.name}", size, timer.device)
             experts = range(plan.shape.experts)
             weights = random_weights(plan.shape, plan.format, experts, timer.device)
+            batches = [random_batch(plan.shape, routing, timer.device) for _, routing in plan.cells]
+            references = expect(weights, plan.shape, batches, ERROR_BOUNDS[plan.format.activations])
             layer, memory = _build(plan, weights, timer.device)
         except Exception as error:
             for name, routing in plan.cells:
@@ -63,17 +64,11 @@ def run_layer(
                 built[peer.name] = peer.build(weights)
             return timer.measure([partial(built[peer.name], batch)])
 
-        for name, routing in plan.cells:
-            try:
-                batch = random_batch(plan.shape, routing, timer.device)
-                expected = Expected(weights, batch, ERROR_BOUNDS[plan.format.activations])
-            except Exception as error:
-                yield _row(plan, name, routing, Measurement(failure=one_line(error)), results)
-                continue
+        for (name, routing), batch, expected in zip(plan.cells, batches, references, strict=True):
             ours = partial(timer.measure, [partial(layer.forward, batch)], check=layer.check)
             row = _row(plan, name, routing, expected.judge(ours), results)
             for peer in peers:
-                if plan.format.name in peer.formats:
+                if row.format in peer.formats:
                     row.peers[peer.name] = expected.judge(partial(time_peer, peer))
             yield row
 
@@ -88,13 +83,18 @@ def _build(
         torch.cuda.empty_cache()
         free_before = torch.cuda.mem_get_info(device)[0]
     layer = build_layer(
-        BootstrapConfig(1, 0), plan.shape, weights, max_tokens, timeout_s=DEADLINE_S
+        BootstrapConfig(1, 0),
+        plan.shape,
+        weights,
+        max_tokens,
+        activation_format=plan.format.activations,
+        timeout_s=DEADLINES_S[device.type],
     )
     info = layer.describe()
     source = plan.shape.experts * plan.format.expert_bytes(plan.shape)
     return layer, LayerMemory(
         shape=plan.shape.name,
-        format=plan.format.name,
+        format=plan.format.label(plan.shape),
         kernel=info["kernel"],
         max_tokens=max_tokens,
         source=source,
@@ -120,7 +120,7 @@ def _row(plan: LayerPlan, name: str, routing: Routing, ours: Measurement, result
         intermediate=shape.intermediate,
         experts=shape.experts,
         top_k=shape.top_k,
-        format=plan.format.name,
+        format=plan.format.label(plan.shape),
         routing=name,
         tokens=len(routing.ids),
         experts_hit=len(routing.ids[routing.ids >= 0].unique()),

@@ -5,24 +5,23 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
 
 from moe_ep import BootstrapConfig, MoEEpMegaLayer, MoEEpTensors, MoEWeightPack, run_ranks
-from moe_ep.bench.checked import DEADLINE_S, Expected, one_line
+from moe_ep.bench.checked import DEADLINES_S, Expected, expect, one_line
+from moe_ep.bench.formats import Format, random_weights
 from moe_ep.bench.grid import MAX_TOKENS
 from moe_ep.bench.results import Measurement, Overhead
 from moe_ep.bench.timing import Timer
 from moe_ep.bench.workload import (
-    Format,
     Routing,
     Shape,
     build_layer,
     local_experts,
     random_batch,
-    random_weights,
     require_memory,
     uniform_routing,
 )
@@ -52,7 +51,7 @@ def balanced_routing(shape: Shape, tokens: int, ranks: int) -> Routing:
 def run_overhead(plan: OverheadPlan, timer: Timer) -> Iterator[Overhead]:
     """Yields a result for every token count, failed or not."""
     shape, ranks, device = plan.shape, plan.ranks, timer.device
-    cell = partial(Overhead, shape.name, plan.format.name, ranks=ranks)
+    cell = partial(Overhead, shape.name, plan.format.label(shape), ranks=ranks)
     with ExitStack() as stack:
         try:
             size = 3 * shape.experts * plan.format.expert_bytes(shape)
@@ -66,7 +65,7 @@ def run_overhead(plan: OverheadPlan, timer: Timer) -> Iterator[Overhead]:
         for tokens in plan.tokens:
             try:
                 batch = random_batch(shape, balanced_routing(shape, tokens, ranks), device)
-                expected = Expected(weights, batch, ERROR_BOUNDS[plan.format.activations])
+                (expected,) = expect(weights, shape, [batch], ERROR_BOUNDS[plan.format.activations])
                 one, many = (_measure(layers, batch, expected, timer) for layers in sides)
             except Exception as error:
                 one = many = Measurement(failure=one_line(error))
@@ -86,14 +85,16 @@ def _build(
 
     def build(bootstrap: BootstrapConfig) -> MoEEpMegaLayer:
         experts = local_experts(plan.shape, bootstrap.rank, ranks)
-        tensors = (weights.w13, weights.w2, weights.w13_scale, weights.w2_scale)
+        own = slice(experts.start, experts.stop)
+        tensors = {n: getattr(weights, n)[own] for n in plan.format.expert_tensors(plan.shape)}
         layer = build_layer(
             bootstrap,
             plan.shape,
-            MoEWeightPack(*(t[experts.start : experts.stop] for t in tensors if t is not None)),
+            replace(weights, **tensors),
             max(MAX_TOKENS, *plan.tokens) // ranks,
             max_sms=share * plan.ranks // ranks,
-            timeout_s=DEADLINE_S,
+            activation_format=plan.format.activations,
+            timeout_s=DEADLINES_S[device.type],
         )
         stack.callback(layer.destroy)
         return layer

@@ -36,9 +36,13 @@ a buffer {timing.FLUSH_L2_SIZES} times its size. That leaves clean lines, so the
 for no write-backs. One layer, built for {MAX_TOKENS} tokens, serves all cells of a shape and
 format. On the CPU, times are wall-clock and nothing is flushed.
 
+**Formats.** [cli.md](cli.md#formats) lists each one's groups and activation type. Codes and scales
+are drawn at random from a quantised Gaussian sample, so they have a real quantiser's distribution.
+
 **Floor.** `max(bytes / read bandwidth, 6 * tokens * top_k * hidden * intermediate / matrix rate)`.
-The bytes are the weights and scales of the experts that were hit, plus tokens in and out. Each run
-measures its own ceilings. Read bandwidth is that of the faster of two streaming reads of 4 GiB.
+The bytes are the codes and scales of the experts that were hit, as a checkpoint stores them, plus
+tokens in and out. Without a gate the 6 is a 4. Each run measures its own ceilings.
+Read bandwidth is that of the faster of two streaming reads of 4 GiB.
 The matrix rate is cuBLAS's in the activations' type: {ceilings.MATRIX_SIZE}³ on random data, the
 median of {ceilings.MATRIX_REPLAYS} flushed replays.
 
@@ -60,7 +64,8 @@ of the tokens, against one rank that does all that work. Every rank gets the sam
 of experts hit. Both sides include starting from and joining one stream. The extra time shows the
 cost of counting, signalling and waiting, and says nothing about NVLink.
 
-**Memory.** Build peak is the source weights plus the most that the layer held while it was built,
+**Memory.** Ratio is packed over source, the weights as a checkpoint stores them.
+Build peak is the source weights plus the most that the layer held while it was built,
 by its own count; Sum is source + packed + workspace. By driver is the source plus the fall in the
 GPU's free memory across construction, which includes loaded code and rounding to pages.
 """

@@ -29,7 +29,7 @@ def _figure(results: Results) -> Figure:
     layers = [OURS, *peer_names(results.rows)]
     columns = max(1, min(_COLUMNS, len(panels)))
     rows = max(1, math.ceil(len(panels) / columns))
-    figure = Figure(figsize=(max(6, 3.6 * columns), 2.6 * rows + 0.8), layout="constrained")
+    figure = Figure(figsize=(max(6, 3.6 * columns), 3 * rows + 1.2), layout="constrained")
     figure.suptitle(f"Efficiency (floor / time) on {results.card}")
     top = max((efficiency(row, who) or 0 for row in results.rows for who in layers), default=0)
     legend = {}
@@ -44,7 +44,7 @@ def _figure(results: Results) -> Figure:
                     if row.format == name and (value := efficiency(row, who))
                 )
                 if points:
-                    (legend[f"{who}, {name}"],) = axes.plot(
+                    (legend[f"{who}, {name}" if number else name],) = axes.plot(
                         *zip(*points, strict=True),
                         color=f"C{colour}",
                         marker=_PEER_MARKERS[(number - 1) % len(_PEER_MARKERS)] if number else "o",
@@ -59,5 +59,10 @@ def _figure(results: Results) -> Figure:
         axes.yaxis.set_major_formatter(PercentFormatter(1))
         axes.grid(alpha=0.3)
     if legend:
-        figure.legend(legend.values(), legend.keys(), loc="outside lower center", ncols=4)
+        figure.legend(
+            legend.values(),
+            legend.keys(),
+            loc="outside lower center",
+            ncols=5 if columns == _COLUMNS else 4,
+        )
     return figure

@@ -129,9 +129,10 @@ def memory_table(results: Results) -> Table:
         driver = None if layer.device_growth is None else layer.source + layer.device_growth
         sizes = (layer.source, layer.packed, layer.workspace, total, layer.build_peak, driver)
         megabytes = [_figure(None if size is None else size / 1e6, ",.1f") for size in sizes]
-        lines.append([layer.shape, layer.kernel, *megabytes])
-    header = ["Shape", "Kernel", "Source", "Packed", "Workspace", "Sum", "Build peak", "By driver"]
-    return Table("Memory, MB", header, lines, labels=2)
+        megabytes.insert(2, f"{layer.packed / layer.source:.3f}")
+        lines.append([layer.shape, layer.format, layer.kernel, *megabytes])
+    header = ["Shape", "Format", "Kernel", "Source", "Packed", "Ratio", "Workspace", "Sum"]
+    return Table("Memory, MB", [*header, "Build peak", "By driver"], lines, labels=3)
 
 
 def ceilings_text(results: Results) -> str:

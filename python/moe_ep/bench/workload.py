@@ -1,8 +1,7 @@
-"""Shapes, and the seeded weights, tokens, routing and layers that the commands run them with."""
+"""Shapes, and the seeded tokens, routing and layers that the commands run them with."""
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -22,18 +21,36 @@ from moe_ep import (
 
 MAX_EXPERTS = 4096
 _MAX_TOP_K = 32
-_BLOCK = 128
+_SIZE_MULTIPLE = 32
 
 
 @dataclass(frozen=True)
 class Shape:
-    """The sizes of one MoE layer."""
+    """The sizes of one MoE layer, and what its experts compute."""
 
     name: str
     hidden: int
     intermediate: int
     experts: int
     top_k: int
+    activation: str = "swiglu"
+    clamp: float | None = None
+    apply_weight_on_input: bool = False
+
+    @property
+    def matrices(self) -> list[tuple[str, int, int, int]]:
+        """For w13 and w2: the name, the number of stacked parts, and a part's rows and columns."""
+        parts = 1 if self.activation == "relu2" else 2
+        return [
+            ("w13", parts, self.intermediate, self.hidden),
+            ("w2", 1, self.hidden, self.intermediate),
+        ]
+
+    @property
+    def arithmetic(self) -> dict[str, Any]:
+        """The keywords that the layer's config and the reference share."""
+        names = ("activation", "clamp", "apply_weight_on_input")
+        return {name: getattr(self, name) for name in names}
 
 
 GRID = (
@@ -60,63 +77,17 @@ def parse_shape(text: str) -> Shape:
             "sizes as HIDDENxINTERMEDIATExEXPERTSxTOPK, such as 4096x1536x16x8."
         )
     shape = Shape(text, *sizes)
+    if shape.hidden % _SIZE_MULTIPLE or shape.intermediate % _SIZE_MULTIPLE:
+        raise MoEEpConfigError(
+            f"shape {text!r} has hidden size {shape.hidden} and intermediate size "
+            f"{shape.intermediate}. Give multiples of {_SIZE_MULTIPLE}."
+        )
     if shape.experts > MAX_EXPERTS or shape.top_k > min(shape.experts, _MAX_TOP_K):
         raise MoEEpConfigError(
             f"shape {text!r} has top-k {shape.top_k} and {shape.experts} experts. Give up to "
             f"{MAX_EXPERTS} experts, and a top-k of at most {_MAX_TOP_K} and at most their number."
         )
     return shape
-
-
-@dataclass(frozen=True)
-class Format:
-    """What the tools need to know of a weight format."""
-
-    name: str
-    activations: str
-    dtype: torch.dtype
-    block_scaled: bool
-
-    def expert_bytes(self, shape: Shape) -> int:
-        """Weights and scales of one expert, as a checkpoint stores them."""
-        scales = _blocks(shape.hidden) * _blocks(shape.intermediate) if self.block_scaled else 0
-        return 3 * (shape.hidden * shape.intermediate * self.dtype.itemsize + 4 * scales)
-
-
-FORMATS = {
-    "bf16": Format("bf16", "bf16", torch.bfloat16, block_scaled=False),
-    "fp8_block": Format("fp8_block", "fp8", torch.float8_e4m3fn, block_scaled=True),
-}
-
-
-def _blocks(size: int) -> int:
-    return math.ceil(size / _BLOCK)
-
-
-def random_weights(
-    shape: Shape, weight_format: Format, experts: range, device: torch.device
-) -> MoEWeightPack:
-    """Gaussian experts that keep activations near unit size. Each is seeded by its global id."""
-    count, hidden, width = len(experts), shape.hidden, shape.intermediate
-    w13 = torch.empty(count, 2 * width, hidden, dtype=weight_format.dtype, device=device)
-    w2 = torch.empty(count, hidden, width, dtype=weight_format.dtype, device=device)
-    w13_scale = w2_scale = None
-    if weight_format.block_scaled:
-        w13_scale = torch.empty(count, 2 * _blocks(width), _blocks(hidden), device=device)
-        w2_scale = torch.empty(count, _blocks(hidden), _blocks(width), device=device)
-    generator = torch.Generator(device)
-    for index, expert in enumerate(experts):
-        generator.manual_seed(1_000_000 + expert)
-        for matrices, scales in ((w13, w13_scale), (w2, w2_scale)):
-            deviation = matrices.shape[2] ** -0.5
-            if scales is None:
-                matrices[index].normal_(0, deviation, generator=generator)
-                continue
-            # A Gaussian block's maximum, which quantisers map to 448, is about four deviations.
-            codes = torch.empty_like(matrices[index], dtype=torch.bfloat16)
-            matrices[index] = codes.normal_(0, 112, generator=generator).clamp_(-448, 448)
-            scales[index].uniform_(0.5, 1.5, generator=generator).mul_(deviation / 112)
-    return MoEWeightPack(w13, w2, w13_scale, w2_scale)
 
 
 @dataclass(frozen=True)
@@ -157,7 +128,9 @@ def build_layer(
         bootstrap,
         FleetParams(shape.experts, max_tokens, shape.hidden),
         weights,
-        MegaConfig(AutoMegaMoeConfig(shape.intermediate, shape.top_k, **options)),
+        MegaConfig(
+            AutoMegaMoeConfig(shape.intermediate, shape.top_k, **shape.arithmetic, **options)
+        ),
     )
 
 

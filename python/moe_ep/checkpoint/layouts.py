@@ -1,19 +1,22 @@
-"""How checkpoints name and encode routed experts. A new layout or format is a row here."""
+"""How checkpoints name routed experts' tensors. A new layout is a row here."""
 
 from __future__ import annotations
 
 import re
 from dataclasses import dataclass
 
+from moe_ep.checkpoint.encodings import SUPPORTED
 from moe_ep.checkpoint.files import Checkpoint
+from moe_ep.checkpoint.model_config import EXPERT_COUNT_KEYS, read_size
 
 
 @dataclass(frozen=True)
 class Layout:
-    """Tensor names below an MoE block. Those without `{}` for the expert stack all experts."""
+    """The stems of tensor names below an MoE block. Those without `{}` stack all experts."""
 
-    w13: tuple[str, ...]  # Gate then up, or one tensor that holds both in that order.
+    w13: tuple[str, ...]  # Gate then up, or one tensor that holds all parts.
     w2: str
+    parts: int = 2  # 1 where there is no gate.
 
     @property
     def stacked(self) -> bool:
@@ -23,49 +26,46 @@ class Layout:
 
 LAYOUTS = (
     # Qwen3-MoE, DeepSeek-V3, GLM, Kimi K2, OLMoE
-    Layout(
-        ("experts.{}.gate_proj.weight", "experts.{}.up_proj.weight"), "experts.{}.down_proj.weight"
-    ),
-    # Mixtral
-    Layout(("experts.{}.w1.weight", "experts.{}.w3.weight"), "experts.{}.w2.weight"),
-    # transformers 5; transposed in Llama 4 and Qwen3-VL, which the shapes reveal
+    Layout(("experts.{}.gate_proj", "experts.{}.up_proj"), "experts.{}.down_proj"),
+    # Mixtral, DeepSeek-V4, Kimi K3
+    Layout(("experts.{}.w1", "experts.{}.w3"), "experts.{}.w2"),
+    # transformers 5, gpt-oss; transposed in Llama 4 and Qwen3-VL, which the shapes reveal
     Layout(("experts.gate_up_proj",), "experts.down_proj"),
     # Granite-MoE
-    Layout(("block_sparse_moe.input_linear.weight",), "block_sparse_moe.output_linear.weight"),
+    Layout(("block_sparse_moe.input_linear",), "block_sparse_moe.output_linear"),
+    # Nemotron, as shipped and as transformers 5 holds it
+    Layout(("experts.{}.up_proj",), "experts.{}.down_proj", parts=1),
+    Layout(("experts.up_proj",), "experts.down_proj", parts=1),
 )
 
+CODES, SCALE, GLOBAL_SCALE, BIAS = "codes", "scale", "global scale", "bias"
+RECIPROCAL = ".weight_global_scale"  # compressed-tensors divides by it. All other scales multiply.
 
-@dataclass(frozen=True)
-class Encoding:
-    """A weight format on disk."""
+# What follows a stem in the name of each of a matrix's tensors.
+_SUFFIXES = {
+    CODES: (".weight", "", ".weight_packed", "_blocks"),
+    SCALE: (
+        *(".weight_scale_inv", "_scale_inv", ".scale"),  # DeepSeek
+        *(".weight_scale", "_weight_scale"),  # compressed-tensors, modelopt
+        "_scales",  # gpt-oss
+    ),
+    GLOBAL_SCALE: (".weight_scale_2", "_weight_scale_2", RECIPROCAL),
+    BIAS: (".bias", "_bias"),
+}
 
-    format: str
-    dtypes: dict[str, str]  # From safetensors' name to torch's name of what the pack holds.
-    scale_suffix: str | None = None  # Appended to a matrix's name.
-    block: int = 1  # Rows and columns that share a scale.
-
-
-ENCODINGS = (
-    Encoding("fp8_block", {"F8_E4M3": "float8_e4m3fn"}, "_scale_inv", 128),
-    # A pack cannot hold fp16; fp32 holds it exactly.
-    Encoding("bf16", {"BF16": "bfloat16", "F32": "float32", "F16": "float32"}),
+# Tensors among the experts that do not change what the experts compute. The layer scales
+# activations as it runs, so it needs no calibrated scales for them.
+_IGNORED = (
+    *("e_score_correction_bias", "weight_shape"),
+    *("input_scale", "input_global_scale", "activation_scale"),
 )
 
-# Tensors among the experts that do not change what the experts compute.
-_IGNORED = ("e_score_correction_bias", "input_scale", "activation_scale")
-
-# The first ending that any tensor has names the layout.
-_UNSUPPORTED = (
-    ("_blocks", "MXFP4 (gpt-oss)"),
-    ("weight_scale_2", "NVFP4 (modelopt)"),
-    ("weight_global_scale", "NVFP4 (compressed-tensors)"),
-    ("weight_packed", "packed INT4 or MXFP4 (compressed-tensors)"),
-    ("qweight", "GPTQ or AWQ"),
-    (".scale", "DeepSeek-V4's format"),
-    ("_scale", "FP8 with per-tensor, per-channel or compressed-tensors scales"),
-    ("bias", "a layout with biases"),
-)
-_SUPPORTED = "Use a checkpoint of gated experts without biases, in bf16, fp16, fp32 or block FP8."
+_UNSUPPORTED = {
+    "qweight": "GPTQ or AWQ weights",
+    "weight_zero_point": "asymmetric weights",
+    "weight_g_idx": "weights with reordered groups",
+    "pre_quant_scale": "weights with smoothed inputs",
+}
 
 # "experts" must be a whole component, which leaves out shared_experts.
 _ROUTED = re.compile(
@@ -77,12 +77,17 @@ _EXPERT_NUMBER = re.compile(r"^experts\.(\d+)\.")
 
 @dataclass(frozen=True)
 class Block:
-    """One layer's routed experts. `count` is None where only a stacked tensor's shape has it."""
+    """One layer's routed experts."""
 
     prefix: str
     layout: Layout
-    encoding: Encoding
-    count: int | None
+    suffixes: dict[str, str]  # For each kind of tensor that the matrices have.
+    count: int
+    interleaved: bool  # Even rows of the fused tensor are the gate's.
+
+    def name(self, stem: str, role: str, expert: int) -> str:
+        """The tensor that holds this part of an expert's matrix."""
+        return self.prefix + stem.format(expert) + self.suffixes[role]
 
 
 def routed_tensors(checkpoint: Checkpoint) -> dict[int, dict[str, list[str]]]:
@@ -114,31 +119,40 @@ def find_block(checkpoint: Checkpoint, layer: int) -> Block:
         )
     ((prefix, members),) = layers[layer].items()
     kinds = {_EXPERT_NUMBER.sub("experts.{}.", member): prefix + member for member in members}
-    for ending, name in _UNSUPPORTED:
+    for ending, name in _UNSUPPORTED.items():
         if found := [tensor for kind, tensor in kinds.items() if kind.endswith(ending)]:
-            raise checkpoint.error(f"{found[0]} is in {name}, which is not supported. {_SUPPORTED}")
-    layout = next((each for each in LAYOUTS if each.w13[0] in kinds), None)
-    if layout is None:
-        ungated = any("up_proj" in kind for kind in kinds) and not any("gate" in k for k in kinds)
-        name = "experts without a gate (Nemotron)" if ungated else "an unknown layout"
-        raise checkpoint.error(f"{prefix}{members[0]} belongs to {name}. {_SUPPORTED}")
-    matrices = {*layout.w13, layout.w2}
-    encoding = next(
-        each
-        for each in ENCODINGS
-        if each.scale_suffix is None or any(m + each.scale_suffix in kinds for m in matrices)
+            raise checkpoint.error(f"{found[0]} marks {name}, which are not supported. {SUPPORTED}")
+    layout = next(
+        (each for each in LAYOUTS if any(each.w13[0] + end in kinds for end in _SUFFIXES[CODES])),
+        None,
     )
-    known = matrices | {matrix + (encoding.scale_suffix or "") for matrix in matrices}
-    if unknown := sorted(kinds.keys() - known):
-        raise checkpoint.error(f"the meaning of {kinds[unknown[0]]} is unknown. {_SUPPORTED}")
-    quantization = checkpoint.setting("quantization_config")
-    size = quantization.get("weight_block_size") if isinstance(quantization, dict) else None
-    if encoding.scale_suffix and size not in (None, [encoding.block] * 2):
-        raise checkpoint.error(
-            f"weight_block_size is {size}, not {[encoding.block] * 2}. {_SUPPORTED}"
-        )
+    if layout is None:
+        raise checkpoint.error(f"{prefix}{members[0]} belongs to an unknown layout. {SUPPORTED}")
+    stems = (*layout.w13, layout.w2)
+    suffixes = {
+        role: used[0]
+        for role, endings in _SUFFIXES.items()
+        if (used := [end for end in endings if any(stem + end in kinds for stem in stems)])
+    }
+    if unknown := sorted(kinds.keys() - {s + end for s in stems for end in suffixes.values()}):
+        raise checkpoint.error(f"the meaning of {kinds[unknown[0]]} is unknown. {SUPPORTED}")
     numbers = [int(match[1]) for match in map(_EXPERT_NUMBER.match, members) if match]
-    return Block(prefix, layout, encoding, max(numbers) + 1 if numbers else None)
+    count = _expert_count(checkpoint, prefix + layout.w2 + suffixes[CODES], numbers)
+    gpt_oss = suffixes[CODES] == "_blocks" or checkpoint.setting("model_type") == "gpt_oss"
+    return Block(prefix, layout, suffixes, count, gpt_oss and len(layout.w13) < layout.parts)
+
+
+def _expert_count(checkpoint: Checkpoint, w2: str, numbers: list[int]) -> int:
+    """`numbers` are those in the tensors' names, of which stacked tensors have none."""
+    if checkpoint.setting(*EXPERT_COUNT_KEYS) is None:
+        return max(numbers) + 1 if numbers else int(checkpoint.tensor(w2).get_shape()[0])
+    count = read_size(checkpoint, *EXPERT_COUNT_KEYS)
+    if numbers and max(numbers) + 1 != count:
+        raise checkpoint.error(
+            f"config.json says {count} experts, but {w2.format('N')} has {max(numbers) + 1}. "
+            "Correct the config, or download the model again."
+        )
+    return count
 
 
 def _spans(numbers: list[int]) -> str:

@@ -7,7 +7,18 @@ from collections.abc import Callable
 from pathlib import Path
 
 _SHAPES = "small, dsv3, dsv4pro, qwen3, mixtral, gptoss, or HIDDENxINTERMEDIATExEXPERTSxTOPK"
-_FORMATS = ("bf16", "fp8_block")
+_FORMATS = (
+    "bf16",
+    "fp8_block",
+    "fp8_tensor",
+    "mxfp8",
+    "mxfp4_fp8",
+    "mxfp4",
+    "nvfp4",
+    "int4",
+    "int4_fp8",
+)
+_ACTIVATIONS = ("swiglu", "swiglu_oai", "relu2", "situ", "geglu")
 _MAX_RANKS = 64
 _MAX_TOKENS = 131072
 
@@ -78,7 +89,18 @@ def _add_run(command: argparse.ArgumentParser) -> None:
         metavar="T",
         help="tokens on every rank, or a count for each rank (default: 64)",
     )
-    add("--format", choices=_FORMATS, help="weight format (default: the model's own, or bf16)")
+    add(
+        "--format",
+        choices=_FORMATS,
+        help="weight format; _fp8 adds FP8 activations (default: the model's own, or bf16)",
+    )
+    add("--activation", choices=_ACTIVATIONS, help="(default: the model's own, or swiglu)")
+    add("--clamp", type=float, metavar="V", help="limit gate and up (default: the model's own)")
+    add(
+        "--apply-weight-on-input",
+        action=argparse.BooleanOptionalAction,
+        help="weight the tokens, not the experts' outputs (default: as the model does)",
+    )
     add("--backend", choices=("mega",), default="mega", help="mega: one launch per rank")
     add(
         "--timeout",
@@ -98,6 +120,7 @@ def _add_bench(command: argparse.ArgumentParser) -> None:
         help=f"{_SHAPES} (default: all but small on a GPU, small on the CPU)",
     )
     add("--formats", nargs="+", choices=_FORMATS, default=_FORMATS, help="(default: all)")
+    add("--activation", choices=_ACTIVATIONS, default="swiglu", help="(default: swiglu)")
     add(
         "--tokens",
         type=_whole_number(1, _MAX_TOKENS),

@@ -7,6 +7,7 @@ import shlex
 import subprocess
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from datetime import datetime, timezone
 from pathlib import Path
 
@@ -15,6 +16,7 @@ import torch
 from moe_ep import MoEEpConfigError
 from moe_ep.bench import ceilings, tables
 from moe_ep.bench.checked import CHECKED_TOKENS, one_line
+from moe_ep.bench.formats import FORMATS, Format
 from moe_ep.bench.grid import LayerPlan, run_layer
 from moe_ep.bench.overhead import OverheadPlan, run_overhead
 from moe_ep.bench.peers import PEERS
@@ -22,11 +24,9 @@ from moe_ep.bench.results import UNIFORM, Measurement, Results
 from moe_ep.bench.timing import Timer
 from moe_ep.bench.traces import read_traces, shape_for_trace
 from moe_ep.bench.workload import (
-    FORMATS,
     GRID,
     SHAPES,
     SMALL,
-    Format,
     Routing,
     Shape,
     local_experts,
@@ -59,13 +59,10 @@ def bench(args: argparse.Namespace, argv: list[str]) -> int:
     formats = [FORMATS[name] for name in dict.fromkeys(args.formats)]
     layers, overheads = _plan(args, formats, device.type == "cuda", results.notes)
     peers = () if args.no_peers else PEERS
-    if layers:
-        results.notes += [
-            f"{peer.name} was not run in {each.name}: it has no layer in that format."
-            for peer in peers
-            for each in formats
-            if each.name not in peer.formats
-        ]
+    labels = tables.distinct(plan.format.label(plan.shape) for plan in layers)
+    for peer in peers:
+        if lacking := [label for label in labels if label not in peer.formats]:
+            results.notes.append(f"{peer.name} was not run in {', '.join(lacking)}: it lacks them.")
     timer = Timer(device, args.seconds)
     with make_progress() as progress:
         total = sum(len(plan.cells) for plan in layers) + sum(len(p.tokens) for p in overheads)
@@ -129,6 +126,7 @@ def _plan(
     shapes = list(GRID) if on_gpu else [SMALL]
     if args.shapes is not None:
         shapes = [parse_shape(name) for name in dict.fromkeys(args.shapes)]
+    shapes = [replace(shape, activation=args.activation) for shape in shapes]
     tokens = sorted(set(args.tokens or (_TOKENS if on_gpu else _TOKENS[:3])))
     layers, overheads = [], []
     for ranks in dict.fromkeys(args.ranks or ()):
@@ -145,7 +143,7 @@ def _plan(
         cells = [(UNIFORM, uniform_routing(shape, count)) for count in tokens]
         layers += [LayerPlan("grid", shape, each, cells) for each in formats]
     if args.routing:
-        sizes = SHAPES["dsv3"] if on_gpu else SMALL
+        sizes = replace(SHAPES["dsv3"] if on_gpu else SMALL, activation=args.activation)
         for shape, cells in _trace_cells(args.routing, sizes, tokens, notes).items():
             layers += [LayerPlan("routing", shape, each, cells) for each in formats]
     if not layers and not overheads:

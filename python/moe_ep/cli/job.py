@@ -7,23 +7,22 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from moe_ep import MoEEpConfigError, MoEWeightPack, dequantize, load_experts, quantize
+from moe_ep import MoEEpConfigError, MoEWeightPack, load_experts, quantize
+from moe_ep.bench.formats import FORMATS, Format, random_weights
 from moe_ep.bench.traces import read_traces, shape_for_trace
 from moe_ep.bench.workload import (
-    FORMATS,
     SHAPES,
     SMALL,
-    Format,
     Routing,
     Shape,
     local_experts,
     parse_shape,
-    random_weights,
     uniform_routing,
 )
 from moe_ep.checkpoint.files import Checkpoint
-from moe_ep.checkpoint.geometry import read_geometry
 from moe_ep.checkpoint.layouts import find_block, routed_tensors
+from moe_ep.checkpoint.model_config import read_model_config
+from moe_ep.checkpoint.reader import Reader
 
 
 @dataclass(frozen=True)
@@ -33,7 +32,6 @@ class SavedLayer:
     model: str
     layer: int
     format: str
-    clamp: float | None
 
 
 @dataclass(frozen=True)
@@ -47,11 +45,6 @@ class Job:
     trace: Routing | None
     routing_name: str
 
-    @property
-    def clamp(self) -> float | None:
-        """The model's limit on gate and up."""
-        return self.saved.clamp if self.saved else None
-
     def experts(self, rank: int) -> range:
         """The global ids of a rank's experts."""
         return local_experts(self.shape, rank, len(self.tokens))
@@ -61,15 +54,10 @@ class Job:
         if self.saved is None:
             return random_weights(self.shape, self.format, self.experts(rank), device)
         pack = load_experts(self.saved.model, self.saved.layer, rank, len(self.tokens), device)
-        if list(pack.w2.shape[1:]) != [self.shape.hidden, self.shape.intermediate]:
-            raise MoEEpConfigError(
-                f"model {self.saved.model}: config.json gives hidden size {self.shape.hidden} and "
-                f"intermediate size {self.shape.intermediate}, but the experts have "
-                f"{pack.w2.shape[1]} and {pack.w2.shape[2]}. Correct the config."
-            )
-        if self.saved.format == self.format.name:
+        if self.saved.format == self.format.weights:
             return pack
-        return quantize(pack if pack.w13_scale is None else dequantize(pack), self.format.name)
+        group_size = self.format.group[1] if self.format.weights == "int4" else None
+        return quantize(pack, self.format.weights, group_size=group_size)
 
     def routing(self, rank: int) -> Routing:
         """Ranks take consecutive rows of a trace, which starts over when it runs out."""
@@ -80,7 +68,7 @@ class Job:
 
 
 def plan_job(args: argparse.Namespace, ranks: int) -> Job:
-    """Reads the config, index and routing file, but no weights."""
+    """Reads the config, the index, one expert's headers and the routing file, but no weights."""
     tokens = args.tokens * ranks if len(args.tokens) == 1 else args.tokens
     if len(tokens) != ranks:
         raise MoEEpConfigError(
@@ -89,7 +77,7 @@ def plan_job(args: argparse.Namespace, ranks: int) -> Job:
         )
     saved = None
     if args.model is not None:
-        shape, saved = _saved_layer(args.model, args.layer)
+        shape, saved = _saved_layer(args)
     elif args.layer is not None:
         raise MoEEpConfigError(f"--layer is {args.layer}, but there is no --model. Give one.")
     else:
@@ -106,24 +94,41 @@ def plan_job(args: argparse.Namespace, ranks: int) -> Job:
         shape = replace(shape, top_k=trace.ids.shape[1])
         if sum(tokens) > len(trace.ids):
             name += f", its {len(trace.ids)} tokens repeated"
+    shape = _with_options(shape, args)
     local_experts(shape, 0, ranks)
     weight_format = FORMATS[args.format or (saved.format if saved else "bf16")]
     return Job(shape, weight_format, tokens, saved, trace, name)
 
 
-def _saved_layer(model: str, layer: int | None) -> tuple[Shape, SavedLayer]:
-    checkpoint = Checkpoint(model)
-    if layer is None:
-        layer = min(routed_tensors(checkpoint))
+def _with_options(shape: Shape, args: argparse.Namespace) -> Shape:
+    given = {name: getattr(args, name) for name in shape.arithmetic}
+    return replace(shape, **{name: value for name, value in given.items() if value is not None})
+
+
+def _saved_layer(args: argparse.Namespace) -> tuple[Shape, SavedLayer]:
+    checkpoint = Checkpoint(args.model)
+    layer = min(routed_tensors(checkpoint)) if args.layer is None else args.layer
     block = find_block(checkpoint, layer)
-    sizes = read_geometry(checkpoint)
-    name = f"{model} layer {layer}"
-    shape = Shape(name, sizes.hidden, sizes.intermediate, sizes.experts, sizes.top_k)
-    if shape.top_k > shape.experts:
+    config = read_model_config(checkpoint)
+    shape = Shape(
+        f"{args.model} layer {layer}",
+        *(config.hidden_size, config.intermediate_size, config.num_experts, config.top_k),
+        *(config.activation, config.clamp, config.apply_weight_on_input),
+    )
+    activation = args.activation or config.activation
+    if (activation == "relu2") != (block.layout.parts == 1):
         raise checkpoint.error(
-            f"config.json gives top-k {shape.top_k} but {shape.experts} experts. Correct it."
+            f"its experts have {'no' if block.layout.parts == 1 else 'a'} gate, which does not fit "
+            f"the activation {activation}. Correct the config or --activation."
         )
-    return shape, SavedLayer(model, layer, block.encoding.format, sizes.clamp)
+    stored = Reader(checkpoint, block, range(1))
+    if (stored.hidden, stored.intermediate) != (shape.hidden, shape.intermediate):
+        raise checkpoint.error(
+            f"config.json gives hidden size {shape.hidden} and intermediate size "
+            f"{shape.intermediate}, but the experts have {stored.hidden} and "
+            f"{stored.intermediate}. Correct the config."
+        )
+    return shape, SavedLayer(args.model, layer, stored.encoding.format)
 
 
 def _trace(args: argparse.Namespace) -> tuple[str, Routing | None]:

@@ -34,6 +34,8 @@ class _Report:
     """What one rank found."""
 
     kernel: str
+    activations: str
+    conversion_error: float
     workspace_bytes: int
     seconds: float
     error: float
@@ -68,12 +70,13 @@ def run(args: argparse.Namespace) -> int:
 
         def run_rank(bootstrap: BootstrapConfig) -> _Report:
             rank = bootstrap.rank
+            conversion_error = weights[rank].quantization_error or 0.0
             layer = build_layer(
                 bootstrap,
                 job.shape,
                 weights.pop(rank),
                 max(1, *job.tokens),
-                clamp=job.clamp,
+                activation_format="fp8" if job.format.name.endswith("_fp8") else "auto",
                 timeout_s=args.timeout,
             )
             try:
@@ -88,6 +91,8 @@ def run(args: argparse.Namespace) -> int:
             accuracy = compare(output, expected[rank])
             return _Report(
                 info["kernel"],
+                info["activation_format"],
+                conversion_error,
                 info["workspace_bytes"],
                 seconds,
                 accuracy.overall,
@@ -130,7 +135,12 @@ def _load_and_compute_reference(
         pack = job.weights(rank, device)
         begin(f"reference for the experts of rank {rank}")
         expected += reference_forward(
-            pack, x, ids, route_weights, first_expert=job.experts(rank).start, clamp=job.clamp
+            pack,
+            x,
+            ids,
+            route_weights,
+            first_expert=job.experts(rank).start,
+            **job.shape.arithmetic,
         )
         if rank in batches:
             weights[rank] = pack
@@ -151,7 +161,8 @@ def _gather(report: _Report, launcher: Launcher, timeout_s: float) -> list[_Repo
 
 
 def _print_result(job: Job, reports: list[_Report], ranks: str) -> bool:
-    shape, bound = job.shape, ERROR_BOUNDS[job.format.activations]
+    shape, activations = job.shape, reports[0].activations
+    bound = ERROR_BOUNDS[activations]
     ids = torch.cat([job.routing(rank).ids.flatten() for rank in range(len(reports))])
     lines, failed = [], []
     for rank, report in enumerate(reports):
@@ -173,9 +184,19 @@ def _print_result(job: Job, reports: list[_Report], ranks: str) -> bool:
         )
     console = make_console()
     console.print(f"Weights  {shape.name}{'' if job.saved else ' (random)'}, {job.format.name}")
+    if job.saved and job.saved.format != job.format.weights:
+        moved = max(report.conversion_error for report in reports)
+        console.print(
+            f"         converted from {job.saved.format}, which moved them by {moved:.1e}"
+        )
     console.print(
         f"Sizes    hidden {shape.hidden}, intermediate {shape.intermediate}, "
         f"{shape.experts} experts, top-{shape.top_k}"
+    )
+    clamp = "" if shape.clamp is None else f" clamped at {shape.clamp:g}"
+    place = "inputs" if shape.apply_weight_on_input else "outputs"
+    console.print(
+        f"Experts  {shape.activation}{clamp}, {activations} activations, weighted {place}"
     )
     console.print(f"Routing  {job.routing_name}")
     console.print(f"Ranks    {ranks}, kernel {reports[0].kernel}")

@@ -1,0 +1,195 @@
+"""load_experts on quantised files that the formats' own libraries write, and decode."""
+
+import warnings
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from moe_ep import MoEEpConfigError, dequantize, load_experts
+from moe_ep.cli import main
+from saved_models import EXPERTS, HIDDEN, MOE_LAYER, WIDTH, save_model, write_checkpoint
+
+
+def assert_holds(folder, layer, weight_format, gate, up, down, rtol=1e-6):
+    """Rank 1 of 2 gets these values, of which `gate`, `up` and `down` have every expert's."""
+    pack = load_experts(folder, layer, rank=1, world_size=2)
+    assert pack.format == weight_format
+    values = dequantize(pack)
+    for actual, expected in ((values.w13, torch.cat([gate, up], dim=1)), (values.w2, down)):
+        torch.testing.assert_close(actual, expected.float().chunk(2)[1], rtol=rtol, atol=0)
+    assert main(["run", "--device", "cpu", "--model", str(folder), "--tokens", "4"]) == 0
+
+
+def compress(preset, folder, **changes):
+    """Calibrates by minimum and maximum. Returns the values that compressed-tensors means."""
+    pytest.importorskip("compressed_tensors")
+    from compressed_tensors import quantization as q
+    from compressed_tensors.compressors import ModelCompressor
+    from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
+
+    torch.manual_seed(0)
+    sizes = {"gate_proj": (256, 128), "up_proj": (256, 128), "down_proj": (128, 256)}
+    experts = torch.nn.ModuleList(
+        torch.nn.ModuleDict(
+            {name: torch.nn.Linear(*size, bias=False) for name, size in sizes.items()}
+        )
+        for _ in range(4)
+    )
+    scheme = q.preset_name_to_scheme(preset, ["Linear"])
+    scheme.weights = args = scheme.weights.model_copy(update=changes)
+    q.apply_quantization_config(experts, q.QuantizationConfig(config_groups={"all": scheme}))
+    values = {name: [] for name in sizes}
+    for name, linear in (item for expert in experts for item in expert.items()):
+        weight = linear.weight.data.normal_(0, 0.1).mul_(torch.rand(len(linear.weight), 1) + 0.5)
+        rows, columns = (*linear.weight_scale.shape, 1)[:2]
+        groups = weight.view(rows, len(weight) // rows, columns, -1)
+        factor = None
+        if hasattr(linear, "weight_global_scale"):
+            factor = linear.weight_global_scale.data = generate_gparam(weight.min(), weight.max())
+        scale, _ = calculate_qparams(groups.amin((1, 3)), groups.amax((1, 3)), args, factor)
+        linear.weight_scale.data.copy_(scale.view_as(linear.weight_scale))
+        values[name].append(
+            q.fake_quantize(weight, linear.weight_scale.data, None, args, global_scale=factor)
+        )
+    ModelCompressor.from_pretrained_model(experts).compress_model(experts)
+    tensors = experts.state_dict(prefix="model.layers.0.mlp.experts.")
+    write_checkpoint(
+        folder, tensors, hidden_size=256, moe_intermediate_size=128, n_routed_experts=4
+    )
+    return [torch.stack(matrices) for matrices in values.values()]
+
+
+@pytest.mark.parametrize(
+    ("preset", "changes", "weight_format"),
+    [
+        ("W4A16", {}, "int4"),
+        ("W4A16", {"group_size": 32}, "int4"),
+        ("MXFP4A16", {}, "mxfp4"),
+        ("NVFP4", {}, "nvfp4"),
+        ("MXFP8", {}, "mxfp8"),
+        ("FP8", {}, "fp8_tensor"),
+        ("FP8_BLOCK", {}, "fp8_block"),
+    ],
+)
+def test_compressed_tensors(tmp_path, preset, changes, weight_format):
+    assert_holds(tmp_path, 0, weight_format, *compress(preset, tmp_path, **changes))
+
+
+def test_fp8_with_a_scale_for_each_row_is_multiplied_out(tmp_path):
+    values = compress("FP8_DYNAMIC", tmp_path)
+    with pytest.warns(UserWarning, match="a scale for each row"):
+        assert_holds(tmp_path, 0, "bf16", *values)
+
+
+@pytest.mark.parametrize(
+    ("preset", "changes", "message"),
+    [
+        ("W4A16_ASYM", {}, "asymmetric"),
+        ("W4A16", {"group_size": 64}, r"should be \[256, 1\] or \[256, 4\]"),
+        ("W8A16", {}, "do not fit each other with 8 values"),
+        ("W8A8", {}, "I8 with F32 scales"),
+    ],
+)
+def test_other_compressed_tensors_schemes_are_refused(tmp_path, preset, changes, message):
+    compress(preset, tmp_path, **changes)
+    with pytest.raises(MoEEpConfigError, match=message):
+        load_experts(tmp_path, 0)
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "llama4_text"])
+@pytest.mark.parametrize(("recipe", "weight_format"), [("NVFP4", "nvfp4"), ("FP8", "fp8_tensor")])
+def test_modelopt(tmp_path, family, recipe, weight_format):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        mtq = pytest.importorskip("modelopt.torch.quantization")
+        from modelopt.torch.export import export_hf_checkpoint
+
+        model = save_model(family, tmp_path / "source")
+        model.config.architectures = [type(model).__name__]
+        tokens = torch.arange(64)[None]
+        mtq.quantize(model, getattr(mtq, f"{recipe}_DEFAULT_CFG"), lambda model: model(tokens))
+        export_hf_checkpoint(model, torch.bfloat16, export_dir=tmp_path)
+    from modelopt.torch.quantization.qtensor import NVFP4QTensor
+
+    tensors = load_file(tmp_path / "model.safetensors")
+
+    def decode(codes, scale, factor):
+        if factor is None:
+            return codes.float() * scale
+        size = torch.Size([*codes.shape[:-1], 2 * codes.shape[-1]])
+        matrix = NVFP4QTensor(size, torch.float32, codes.contiguous())
+        return matrix.dequantize(
+            scale=scale.contiguous(), double_scale=factor, block_sizes={-1: 16}
+        )
+
+    def stacked(name):
+        name = f"model.layers.{MOE_LAYER}.feed_forward.experts.{name}_proj"
+        scale, factor = tensors[f"{name}_weight_scale"], tensors.get(f"{name}_weight_scale_2")
+        return decode(tensors[name].mT, scale if factor is None else scale.mT, factor)
+
+    def apart(name):
+        names = [
+            f"model.layers.{MOE_LAYER}.mlp.experts.{e}.{name}_proj.weight" for e in range(EXPERTS)
+        ]
+        return torch.stack(
+            [decode(*(tensors.get(n + s) for s in ("", "_scale", "_scale_2"))) for n in names]
+        )
+
+    if family == "llama4_text":
+        values = (*stacked("gate_up").chunk(2, dim=1), stacked("down"))
+    else:
+        values = map(apart, ("gate", "up", "down"))
+    assert_holds(tmp_path, MOE_LAYER, weight_format, *values)
+
+
+@pytest.mark.parametrize("weight_format", ["mxfp4", "fp8_block"])
+def test_deepseek_v4(tmp_path, weight_format):
+    """Stored under the names that it ships with, and decoded by transformers."""
+    from transformers.integrations.finegrained_fp8 import Fp8Dequantize
+
+    torch.manual_seed(0)
+    tensors, values = {}, []
+    for matrix, (rows, columns) in {"w1": (128, 256), "w3": (128, 256), "w2": (256, 128)}.items():
+        if weight_format == "mxfp4":
+            codes = torch.randint(-128, 128, (EXPERTS, rows, columns // 2), dtype=torch.int8)
+            size = (EXPERTS, rows, columns // 32)
+        else:
+            codes = torch.randn(EXPERTS, rows, columns).to(torch.float8_e4m3fn)
+            size = (EXPERTS, rows // 128, columns // 128)
+        scales = torch.randint(121, 125, size, dtype=torch.uint8).view(torch.float8_e8m0fnu)
+        for expert in range(EXPERTS):
+            name = f"layers.0.ffn.experts.{expert}.{matrix}"
+            tensors |= {
+                f"{name}.weight": codes[expert].clone(),
+                f"{name}.scale": scales[expert].clone(),
+            }
+        values.append(torch.stack([*map(Fp8Dequantize(None)._dequantize_one, codes, scales)]))
+    sizes = {"hidden_size": 256, "moe_intermediate_size": 128, "swiglu_limit": 10.0}
+    quantization = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+    write_checkpoint(tmp_path, tensors, **sizes, quantization_config=quantization)
+    assert_holds(tmp_path, 0, weight_format, *values, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("suffix", "value", "message"),
+    [
+        ("weight_scale", torch.full((WIDTH, HIDDEN // 16), torch.nan), "holds nan"),
+        ("weight_global_scale", torch.zeros(1), "holds 0.0"),
+        ("weight_global_scale", torch.ones(2), r"is \[2\]"),
+    ],
+)
+def test_a_bad_nvfp4_scale_is_named(tmp_path, suffix, value, message):
+    tensors = {}
+    for expert in range(EXPERTS):
+        for matrix, (n, k) in {"up": (WIDTH, HIDDEN), "down": (HIDDEN, WIDTH)}.items():
+            name = f"backbone.layers.0.mixer.experts.{expert}.{matrix}_proj."
+            tensors[name + "weight_packed"] = torch.ones(n, k // 2, dtype=torch.uint8)
+            tensors[name + "weight_scale"] = torch.ones(n, k // 16).to(torch.float8_e4m3fn)
+            tensors[name + "weight_global_scale"] = torch.tensor([4.0])
+    pack = load_experts(write_checkpoint(tmp_path / "good", tensors), 0)
+    assert pack.w13_global_scale.tolist() == [0.25] * EXPERTS
+    name = f"backbone.layers.0.mixer.experts.3.up_proj.{suffix}"
+    tensors[name] = value.to(tensors[name].dtype)
+    with pytest.raises(MoEEpConfigError, match=f"{name} {message}"):
+        load_experts(write_checkpoint(tmp_path / "bad", tensors), 0)
