@@ -59,8 +59,14 @@ MOE_EP_HD uint32_t mask_or(uint32_t value, uint32_t mask, uint32_t extra) {
 /// Both bf16 values of `pair`, times value `which` of `scales`.
 MOE_EP_HD uint32_t scale_pair(uint32_t pair, uint32_t scales, int which) {
 #ifdef __CUDA_ARCH__
-  const uint32_t scale = __byte_perm(scales, scales, which == 0 ? 0x1010 : 0x3232);
-  asm("mul.rn.bf16x2 %0, %0, %1;" : "+r"(pair) : "r"(scale));
+  // Written as a move of halves, the choice of scale folds into the product.
+  if (which == 0) {
+    asm("{.reg .b16 s, t; .reg .b32 both; mov.b32 {s, t}, %1; mov.b32 both, {s, s};"
+        " mul.rn.bf16x2 %0, %0, both;}" : "+r"(pair) : "r"(scales));
+  } else {
+    asm("{.reg .b16 s, t; .reg .b32 both; mov.b32 {t, s}, %1; mov.b32 both, {s, s};"
+        " mul.rn.bf16x2 %0, %0, both;}" : "+r"(pair) : "r"(scales));
+  }
   return pair;
 #else
   const float scale = formats::from_bf16(scales >> (16 * which));

@@ -87,8 +87,9 @@ struct Call {
   }
 
   [[nodiscard]] MOE_EP_HD Counters& counters() const { return *local_at<Counters>(0); }
-  [[nodiscard]] MOE_EP_HD uint32_t& cursor(int local_expert) const {
-    return local_at<uint32_t>(layout.cursors)[static_cast<size_t>(local_expert) * layout.cursor_stride];
+  [[nodiscard]] MOE_EP_HD Tally& tally(int local_expert) const {
+    const int index = local_expert * layout.tally_stride;
+    return local_at<Tally>(layout.tallies)[index];
   }
   [[nodiscard]] MOE_EP_HD uint32_t& block_progress(int block) const {
     return local_at<uint32_t>(layout.block_progress)[block];

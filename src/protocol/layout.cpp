@@ -5,9 +5,6 @@
 namespace moe_ep::protocol {
 namespace {
 
-/// Cursors spread over this many words, so that their atomics land on different L2 slices.
-constexpr int kCursorWords = 2 * kMaxExperts;
-
 class Arena {
  public:
   size_t take(size_t bytes) {
@@ -38,7 +35,8 @@ Layout make_layout(const Geometry& geometry) {
   layout.row_lines = ceil_div(layout.row_bytes, kLineBytes);
   layout.row_stride = layout.rows_in_place ? layout.row_bytes : layout.row_lines * kLineBytes;
   layout.middle_lines = ceil_div(geometry.intermediate * value_bytes, kLineBytes);
-  layout.cursor_stride = kCursorWords / local_experts;
+  // Spread out, so that atomics on different experts land on different L2 slices.
+  layout.tally_stride = kMaxExperts / local_experts;
 
   const size_t rows = layout.rows_in_place ? 0 : ranks * geometry.max_tokens;
   Arena shared;
@@ -54,7 +52,7 @@ Layout make_layout(const Geometry& geometry) {
   const size_t blocks = routes / kLeastBlockCapacity + std::min<size_t>(routes, kMaxExperts);
   Arena local;
   local.take(sizeof(Counters));
-  layout.cursors = local.take(kCursorWords * sizeof(uint32_t));
+  layout.tallies = local.take(kMaxExperts * sizeof(Tally));
   layout.block_progress = local.take(blocks * sizeof(uint32_t));
   layout.list = local.take(routes * sizeof(Route));
   layout.middle = local.take(routes * layout.middle_lines * kLineBytes);

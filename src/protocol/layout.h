@@ -32,17 +32,25 @@ struct Counters {
   uint32_t finished_epoch;
   uint32_t failed;
   uint32_t input_ticket;
+  uint32_t count_ticket;
   uint32_t tile_ticket;
   uint32_t combine_ticket;
   uint32_t workers_left;
   // These are polled, so they keep off the tickets' cache line.
   alignas(128) uint32_t routing_sent;
   uint32_t rows_sent;
+  uint32_t routes_counted;
   uint32_t lists_built;
   uint32_t tiles_done;
 };
 
-/// Expert ids as 16-bit halves; 0xffff is a skipped slot.
+/// One local expert's routes in this call.
+struct Tally {
+  uint32_t routes;
+  uint32_t listed;
+};
+
+/// Expert ids as 16-bit halves.
 struct alignas(16) IdGroup {
   uint32_t pairs[kGroupRoutes / 2];
 };
@@ -71,7 +79,7 @@ struct Layout {
   size_t shared_bytes = 0;
 
   // The local part opens with Counters.
-  size_t cursors = 0;         ///< uint32 per local expert, `cursor_stride` apart: routes listed.
+  size_t tallies = 0;         ///< A Tally per local expert, `tally_stride` apart.
   size_t block_progress = 0;  ///< uint32 per token block: its finished fc1 tiles.
   size_t list = 0;            ///< Route [R], in expert order.
   size_t middle = 0;          ///< fc1's output, `middle_lines` lines a route: see `middle_line`.
@@ -83,7 +91,7 @@ struct Layout {
   int row_lines = 0;
   int row_stride = 0;
   int middle_lines = 0;
-  int cursor_stride = 0;
+  int tally_stride = 0;
   bool rows_in_place = false;  ///< One rank with bf16 activations reads the caller's tokens.
 };
 

@@ -1,7 +1,7 @@
 // The second step: from every rank's routing to this rank's schedule and expert lists.
 //
-// Each worker counts all routes by itself, which spares the workers a meeting before the weights
-// start loading. The lists, which only the tokens' loads need, are built once, by ticket.
+// While routes are few, each worker counts them all by itself, which spares the workers a meeting
+// before the weights start loading. The lists, which only the tokens' loads need, are built once.
 #pragma once
 
 #include <cstdint>
@@ -42,21 +42,13 @@ class IdReader {
       : call_(call), source_groups_(source_groups), epoch_(epoch) {}
 
   MOE_EP_HD IdGroup read(int index) {
-    seek(index);
-    if (source_ != call_.rank || !counts_own_ids_in_place(call_)) return read_sent();
-    int64_t reported_by_sender = 0;
-    return read_own_ids(call_, group_, reported_by_sender);
-  }
-
-  MOE_EP_HD void seek(int index) {
     MOE_EP_NO_UNROLL
     while (index - source_start_ >= source_groups_[source_]) {
       source_start_ += source_groups_[source_++];
     }
     group_ = index - source_start_;
-  }
-  [[nodiscard]] MOE_EP_HD IdGroup read_sent() const {
-    return call_.ids(call_.rank, source_, epoch_)[group_];
+    return source_ == call_.rank ? read_own_ids(call_, group_)
+                                 : call_.ids(call_.rank, source_, epoch_)[group_];
   }
   [[nodiscard]] MOE_EP_HD int source() const { return source_; }
   [[nodiscard]] MOE_EP_HD int group() const { return group_; }
@@ -70,10 +62,10 @@ class IdReader {
   int group_ = 0;
 };
 
-/// The local expert that a route goes to, or -1.
+/// The local expert that a route goes to, or else the number of local experts.
 MOE_EP_HD int local_expert_in(const Call& call, const IdGroup& ids, int index) {
-  const int expert = expert_in(ids, index) - call.rank * call.local_experts;
-  return expert >= 0 && expert < call.local_experts ? expert : -1;
+  const uint32_t expert = ids.pairs[index / 2] >> (index % 2 * 16) & kNoExpert;
+  return static_cast<int>(smaller<uint32_t>(expert - call.rank * call.local_experts, call.local_experts));
 }
 
 MOE_EP_HD int total_groups(const Call& call, const int* source_groups) {
@@ -83,13 +75,30 @@ MOE_EP_HD int total_groups(const Call& call, const int* source_groups) {
   return groups;
 }
 
+/// Past this many id groups, counting them once, by ticket, is quicker than in every worker.
+inline constexpr int kMostGroupsCountedAlone = 384;
+
+/// Adds a worker's share of the counts to the rank's, and replaces it with the whole.
 template <class Team>
-MOE_EP_HD void count_group(const Call& call, const Team& team, const IdGroup& ids, int* counts) {
-  MOE_EP_UNROLL
-  for (int i = 0; i < kGroupRoutes; ++i) {
-    const int expert = local_expert_in(call, ids, i);
-    if (expert >= 0) team.increment(counts[expert]);
+MOE_EP_HD void merge_counts(const Call& call, const Team& team, int* counts, int counted_tickets,
+                            int tickets) {
+  if (counted_tickets > 0) {
+    MOE_EP_NO_UNROLL
+    for (int expert = team.index(); expert < call.local_experts; expert += team.size()) {
+      if (counts[expert] != 0) fetch_add_relaxed(call.tally(expert).routes, counts[expert]);
+    }
+    team.sync();
   }
+  if (team.index() == 0) {
+    if (counted_tickets > 0) add_release(call.counters().routes_counted, counted_tickets);
+    await_count(call, call.counters().routes_counted, tickets);
+  }
+  team.sync();
+  MOE_EP_NO_UNROLL
+  for (int expert = team.index(); expert < call.local_experts; expert += team.size()) {
+    counts[expert] = static_cast<int>(load_relaxed(call.tally(expert).routes));
+  }
+  team.sync();
 }
 
 /// Waits for every rank's routing, and leaves each local expert's count in `tables.first_row`.
@@ -98,47 +107,44 @@ MOE_EP_HD void count_routes(const Call& call, uint32_t epoch, const Team& team,
                             const PlanTables& tables) {
   int* counts = tables.first_row;
   MOE_EP_NO_UNROLL
-  for (int expert = team.index(); expert < call.local_experts; expert += team.size()) {
+  for (int expert = team.index(); expert <= call.local_experts; expert += team.size()) {
     counts[expert] = 0;
-  }
-  team.sync();
-
-  const bool in_place = counts_own_ids_in_place(call);
-  const int own_groups = in_place ? call.routing_sends.items : 0;
-  MOE_EP_NO_UNROLL
-  for (int group = team.index(); group < own_groups; group += team.size()) {
-    int64_t reported_by_sender = 0;
-    count_group(call, team, read_own_ids(call, group, reported_by_sender), counts);
   }
   MOE_EP_NO_UNROLL
   for (int source = team.index(); source < call.geometry.world_size; source += team.size()) {
-    const bool counted = in_place && source == call.rank;
-    const uint32_t tokens = counted ? 0 : await_flag(call, epoch, Awaited::kRouting, source);
-    tables.source_groups[source] =
-        ceil_div(static_cast<int>(tokens) * call.geometry.top_k, kGroupRoutes);
+    int groups = call.routing_sends.items;
+    if (source != call.rank) {
+      const auto tokens = static_cast<int>(await_flag(call, epoch, Awaited::kRouting, source));
+      groups = ceil_div(tokens * call.geometry.top_k, kGroupRoutes);
+    }
+    tables.source_groups[source] = groups;
   }
   team.sync();
 
   const int groups = total_groups(call, tables.source_groups);
-  if (groups == 0) return;
-  constexpr int kLoadsInFlight = 8;
+  const bool alone = groups <= kMostGroupsCountedAlone;
+  Split shares{groups, groups, 1};
+  if (!alone) shares = Split::of(groups, kGroupsPerTicket / 2, call.workers);
   IdReader reader(call, epoch, tables.source_groups);
+  int counted = 0;
   MOE_EP_NO_UNROLL
-  for (int first = team.index(); first < groups; first += kLoadsInFlight * team.size()) {
-    IdGroup ids[kLoadsInFlight];
-    MOE_EP_UNROLL
-    for (int i = 0; i < kLoadsInFlight; ++i) {
-      if (first + i * team.size() >= groups) break;
-      reader.seek(first + i * team.size());
-      ids[i] = reader.read_sent();
+  for (int ticket = 0; !alone || counted == 0; ++counted) {
+    if (!alone) {
+      // A worker that missed a peer cuts the shares differently, and would count routes twice.
+      const bool takes = team.index() == 0 && !has_failed(call);
+      ticket = team.share(takes ? take_ticket(call.counters().count_ticket) : shares.tickets);
+      if (ticket >= shares.tickets) break;
     }
-    MOE_EP_UNROLL
-    for (int i = 0; i < kLoadsInFlight; ++i) {
-      if (first + i * team.size() >= groups) break;
-      count_group(call, team, ids[i], counts);
+    const Range share = shares.range(ticket);
+    MOE_EP_NO_UNROLL
+    for (int index = share.begin + team.index(); index < share.end; index += team.size()) {
+      const IdGroup ids = reader.read(index);
+      MOE_EP_UNROLL
+      for (int i = 0; i < kGroupRoutes; ++i) team.increment(counts[local_expert_in(call, ids, i)]);
     }
   }
   team.sync();
+  if (!alone) merge_counts(call, team, counts, counted, shares.tickets);
 }
 
 /// Turns the counts into the plan, which thread 0 writes. This team also has `exclusive_sum(value)`
@@ -182,7 +188,6 @@ MOE_EP_HD void make_plan(const Call& call, const Tiling& tiling, const Team& tea
   plan.schedule.first_block = tables.first_block;
   plan.schedule.experts = experts;
   finish_schedule(plan.schedule, tiling, most_routes);
-  if (counts_own_ids_in_place(call)) tables.source_groups[call.rank] = call.routing_sends.items;
   plan.source_groups = tables.source_groups;
   plan.lists = Split::of(total_groups(call, tables.source_groups), kGroupsPerTicket, call.workers);
 }
@@ -195,14 +200,14 @@ MOE_EP_HD void list_group(const Call& call, const Plan& plan, const IdGroup& ids
   MOE_EP_UNROLL
   for (int i = 0; i < kGroupRoutes; ++i) {
     const int expert = local_expert_in(call, ids, i);
-    if (expert >= 0) places[i] = fetch_add_relaxed(call.cursor(expert), 1);
+    if (expert < call.local_experts) places[i] = fetch_add_relaxed(call.tally(expert).listed, 1);
   }
   int token = group * kGroupRoutes / call.geometry.top_k;
   int slot = group * kGroupRoutes % call.geometry.top_k;
   MOE_EP_UNROLL
   for (int i = 0; i < kGroupRoutes; ++i) {
     const int expert = local_expert_in(call, ids, i);
-    if (expert >= 0) {
+    if (expert < call.local_experts) {
       const int* first_row = plan.schedule.first_row + expert;
       // Only after a failure can workers disagree on the counts.
       if (places[i] < static_cast<uint32_t>(first_row[1] - first_row[0])) {

@@ -81,7 +81,7 @@ MOE_EP_HD void leave_call(const Call& call, uint32_t epoch, const Team& team, co
   if (team.share(left) != call.workers) return;
   MOE_EP_NO_UNROLL
   for (int expert = team.index(); expert < call.local_experts; expert += team.size()) {
-    call.cursor(expert) = 0;
+    call.tally(expert) = {};
   }
   MOE_EP_NO_UNROLL
   for (int block = team.index(); block < plan.schedule.blocks; block += team.size()) {
@@ -89,9 +89,10 @@ MOE_EP_HD void leave_call(const Call& call, uint32_t epoch, const Team& team, co
   }
   if (team.index() != 0) return;
   counters.finished_epoch = epoch;
-  counters.input_ticket = counters.tile_ticket = counters.combine_ticket = 0;
-  counters.routing_sent = counters.rows_sent = counters.lists_built = counters.tiles_done = 0;
-  counters.workers_left = 0;
+  counters.input_ticket = counters.count_ticket = counters.tile_ticket = 0;
+  counters.combine_ticket = counters.workers_left = 0;
+  counters.routing_sent = counters.rows_sent = counters.routes_counted = 0;
+  counters.lists_built = counters.tiles_done = 0;
 }
 
 }  // namespace moe_ep::protocol

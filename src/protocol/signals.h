@@ -122,9 +122,7 @@ MOE_EP_HD Word await_word(const Call& call, Word& word, uint32_t expected, Await
 /// Acquires what `peer` released with `raise_flags`, and returns the payload.
 MOE_EP_HD uint32_t await_flag(const Call& call, uint32_t epoch, Awaited what, int peer) {
   uint64_t& flag = flag_of(call.mailbox(call.rank, peer), what, epoch);
-  const bool own = peer == call.rank;
-  return static_cast<uint32_t>(await_word(call, flag, epoch, own ? Awaited::kLocalWork : what, peer,
-                                          own ? call.local_timeout_ns : call.batch.timeout_ns));
+  return static_cast<uint32_t>(await_word(call, flag, epoch, what, peer, call.batch.timeout_ns));
 }
 
 /// Acquires the work that this rank's own workers count on `counter`.

@@ -1,0 +1,235 @@
+// What the warps of one thread block share: their roles, teams and shared memory.
+#pragma once
+
+#include <cstdint>
+
+#include "kernels/job.h"
+#include "kernels/sm90/ptx.cuh"
+#include "protocol/plan.h"
+
+namespace moe_ep::kernels::sm90 {
+
+using protocol::Call;
+using protocol::Route;
+using protocol::Tile;
+using ptx::kAllLanes;
+using ptx::kWarpThreads;
+
+// Two warpgroups compute. The third plans, and then parts into the roles below.
+inline constexpr int kGroupThreads = 128;
+inline constexpr int kComputeThreads = 2 * kGroupThreads;
+inline constexpr int kComputeWarps = kComputeThreads / kWarpThreads;
+inline constexpr int kThreads = kComputeThreads + kGroupThreads;
+inline constexpr int kWeightWarp = kComputeWarps;
+inline constexpr int kPublishWarp = kComputeWarps + 1;
+inline constexpr int kFirstTokenThread = (kComputeWarps + 2) * kWarpThreads;
+inline constexpr int kTokenThreads = kThreads - kFirstTokenThread;
+
+// A thread starts with 168 registers. Fewer than 56 would slow the token gather.
+inline constexpr int kComputeRegisters = 224;
+inline constexpr int kLoadRegisters = 56;
+
+inline constexpr int kOperandAlignment = 1024;
+
+/// The part of a stage that holds weights.
+MOE_EP_HD constexpr int weight_bytes(int slab_step_bytes) {
+  return round_up(2 * slab_step_bytes, kOperandAlignment);
+}
+
+enum Barrier : uint8_t { kComputeBarrier = 1, kPlanBarrier, kTokenBarrier, kPlanReadyBarrier, kFirstTurnBarrier };
+
+struct TraceEvent {
+  uint64_t time_ns;
+  uint32_t clock;
+  uint32_t tag;
+};
+inline constexpr int kTraceEvents = 1024;
+inline constexpr int kTraceRoles = 5;
+
+struct Params {
+  int ring_offset = 0;  ///< In shared memory, past the control block and the plan's tables.
+  int ring_bytes = 0;
+  int experiment = 0;
+  TraceEvent* trace = nullptr;
+  Job job;
+};
+
+MOE_EP_DEVICE int thread_id() { return static_cast<int>(ptx::thread_index()); }
+MOE_EP_DEVICE int lane_id() { return static_cast<int>(ptx::thread_index() % kWarpThreads); }
+
+/// Through a shuffle, which tells the compiler that the whole warp agrees.
+MOE_EP_DEVICE int warp_id() { return static_cast<int>(__shfl_sync(kAllLanes, ptx::thread_index() / kWarpThreads, 0)); }
+
+/// Whole warps that meet at a named barrier. See protocol/call.h.
+template <int kFirstThread, int kSize, Barrier kBarrier>
+struct Warps {
+  int* slot = nullptr;  ///< Shared memory for `share`.
+
+  MOE_EP_DEVICE static int index() { return thread_id() - kFirstThread; }
+  MOE_EP_DEVICE static int size() { return kSize; }
+  MOE_EP_DEVICE static void sync() { ptx::barrier_sync<kBarrier, kSize>(); }
+  MOE_EP_DEVICE static void increment(int& count) { atomicAdd(&count, 1); }
+  [[nodiscard]] MOE_EP_DEVICE int share(int value) const {
+    if (index() == 0) *slot = value;
+    sync();
+    const int shared = *slot;
+    sync();
+    return shared;
+  }
+};
+
+using ComputeTeam = Warps<0, kComputeThreads, kComputeBarrier>;
+using PlanTeam = Warps<kComputeThreads, kGroupThreads, kPlanBarrier>;
+using TokenTeam = Warps<kFirstTokenThread, kTokenThreads, kTokenBarrier>;
+
+struct WarpTeam {
+  MOE_EP_DEVICE static int index() { return lane_id(); }
+  MOE_EP_DEVICE static int size() { return kWarpThreads; }
+  MOE_EP_DEVICE static void sync() { __syncwarp(); }
+  MOE_EP_DEVICE static int maximum(int value) { return __reduce_max_sync(kAllLanes, value); }
+  MOE_EP_DEVICE static int exclusive_sum(int value) {
+    int sum = value;
+#pragma unroll
+    for (int distance = 1; distance < kWarpThreads; distance *= 2) {
+      const int below = __shfl_up_sync(kAllLanes, sum, distance);
+      if (index() >= distance) sum += below;
+    }
+    return sum - value;
+  }
+};
+
+/// Makes the two warpgroups issue their products by turns, so that one scales while the other
+/// multiplies. Left alone, they interleave, finish together, and leave the tensor cores idle.
+struct Turns {
+  int group;
+  bool enabled;
+
+  MOE_EP_DEVICE void take() const {
+    if (enabled) asm volatile("bar.sync %0, 256;" ::"r"(kFirstTurnBarrier + group) : "memory");
+  }
+  MOE_EP_DEVICE void pass() const {
+    if (enabled) asm volatile("bar.arrive %0, 256;" ::"r"(kFirstTurnBarrier + 1 - group) : "memory");
+  }
+};
+
+/// A tile that the weight warp has taken. There are two, so loads run one tile ahead of the sums.
+template <class Format>
+struct TileSlot {
+  ptx::Mbarrier announced;  ///< By the weight warp.
+  ptx::Mbarrier finished;   ///< By the compute warps, and the publish warp once it has read `tile`.
+  Tile tile;
+  Route routes[Format::kMostTokens];  ///< They land with the tile's first step.
+};
+
+/// The start of shared memory. The plan's tables follow it, and then the ring of stages. A stage
+/// holds one step of a tile: two slabs of weights, then the tokens.
+template <class Format>
+struct Control {
+  ptx::Mbarrier full[Format::kMostStages];   ///< By the weight warp and the token threads.
+  ptx::Mbarrier empty[Format::kMostStages];  ///< By the compute warps.
+  TileSlot<Format> slots[2];
+  protocol::Plan plan;
+  int stages;
+  int stage_bytes;
+  int tickets_taken;  ///< Set with the last tile, which is none.
+  int last_ticket;
+  int compute_slot;
+  int plan_slot;
+#ifdef MOE_EP_TRACE
+  int trace_counts[kTraceRoles];
+#endif
+  // Not [[no_unique_address]]: with it, nvcc 13.0 steps a Control* by twice its size.
+  typename Format::Scratch scratch;
+};
+
+template <class Format>
+MOE_EP_DEVICE Control<Format>& control_block() {
+  extern __shared__ __align__(kOperandAlignment) std::byte shared_memory[];
+  return *reinterpret_cast<Control<Format>*>(shared_memory);
+}
+
+template <class Format>
+MOE_EP_DEVICE void trace(const Params& params, int role, int tag) {
+#ifdef MOE_EP_TRACE
+  if (params.trace == nullptr) return;
+  const int leader = role < 2 ? role * 128 : role == 2 ? 256 : role == 3 ? 288 : 320;
+  if (thread_id() != leader) return;
+  int& count = control_block<Format>().trace_counts[role];
+  if (count >= kTraceEvents) return;
+  params.trace[(blockIdx.x * kTraceRoles + role) * kTraceEvents + count++] = {
+      protocol::now_ns(), static_cast<uint32_t>(clock64()), static_cast<uint32_t>(tag)};
+#endif
+}
+
+/// One role's place in the ring.
+template <class Format>
+class RingCursor {
+ public:
+  MOE_EP_DEVICE explicit RingCursor(const Params& params)
+      : start_(ptx::shared_address(&control_block<Format>()) + params.ring_offset),
+        stages_(control_block<Format>().stages),
+        stage_bytes_(control_block<Format>().stage_bytes) {}
+
+  [[nodiscard]] MOE_EP_DEVICE int stage() const { return stage_; }
+  [[nodiscard]] MOE_EP_DEVICE uint32_t weights() const { return start_ + stage_ * stage_bytes_; }
+  [[nodiscard]] MOE_EP_DEVICE uint32_t tokens() const {
+    return weights() + weight_bytes(Format::kSlabStepBytes);
+  }
+  /// For ordinary loads.
+  template <class Step>
+  [[nodiscard]] MOE_EP_DEVICE const Step& slab(int index) const {
+    return static_cast<const Step*>(__cvta_shared_to_generic(weights()))[index];
+  }
+  [[nodiscard]] MOE_EP_DEVICE ptx::Mbarrier& full() const {
+    return control_block<Format>().full[stage_];
+  }
+
+  MOE_EP_DEVICE void wait_full() const { full().wait(parity_); }
+  MOE_EP_DEVICE void wait_empty() const { control_block<Format>().empty[stage_].wait(parity_ ^ 1); }
+
+  /// Waits for a step that wgmma will read. fc1's tokens are gathered by ordinary copies.
+  MOE_EP_DEVICE void wait_operands(bool gathered) const {
+    wait_full();
+    if (gathered) ptx::fence_async_shared();
+  }
+
+  /// Called by every compute warp, once for each step.
+  MOE_EP_DEVICE static void release(int stage) {
+    __syncwarp();
+    if (ptx::elect_one()) control_block<Format>().empty[stage].arrive();
+  }
+
+  MOE_EP_DEVICE void advance() {
+    if (++stage_ == stages_) {
+      stage_ = 0;
+      parity_ ^= 1;
+    }
+  }
+
+ private:
+  uint32_t start_;
+  int stages_;
+  int stage_bytes_;
+  int stage_ = 0;
+  uint32_t parity_ = 0;
+};
+
+/// One role's place in the sequence of tiles.
+template <class Format>
+class TileCursor {
+ public:
+  [[nodiscard]] MOE_EP_DEVICE TileSlot<Format>& slot() const {
+    return control_block<Format>().slots[turn_ & 1U];
+  }
+  MOE_EP_DEVICE void wait_announced() const { slot().announced.wait(parity()); }
+  MOE_EP_DEVICE void wait_finished() const { slot().finished.wait(parity()); }
+  MOE_EP_DEVICE void wait_vacant() const { slot().finished.wait(parity() ^ 1); }
+  MOE_EP_DEVICE void advance() { ++turn_; }
+
+ private:
+  [[nodiscard]] MOE_EP_DEVICE uint32_t parity() const { return turn_ >> 1 & 1U; }
+
+  uint32_t turn_ = 0;
+};
+
+}  // namespace moe_ep::kernels::sm90

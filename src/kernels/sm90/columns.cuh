@@ -1,0 +1,279 @@
+// Tiles with weights as rows and tokens as columns: any number of tokens costs only its own width.
+//
+// Each warpgroup takes one slab, as two products of 64 rows. `sums[half][4j + 2 * octet + c]` then
+// belongs to token 8j + 2 * (lane % 4) + c. An 8x8 transpose of each octet turns that into token
+// 8j + lane / 4 with two rows, and the slab's row order makes a thread's rows neighbouring channels.
+#pragma once
+
+#include "kernels/sm90/block.cuh"
+#include "kernels/sm90/epilogue.cuh"
+#include "kernels/sm90/wgmma.cuh"
+
+namespace moe_ep::kernels::sm90 {
+
+/// Epilogues take this many tokens at a time: enough independent work to hide latencies.
+inline constexpr int kBatchTokens = 32;
+inline constexpr int kBatchOctets = kBatchTokens / 8;
+
+template <class Format>
+using ColumnSums = float[2][Format::kMostColumns / 2];
+
+/// Runs `Format::multiply_columns` at the least width that holds the tile's tokens.
+template <class Format, int kLeast = 0, int kMost = Format::kMostColumns / 16>
+MOE_EP_DEVICE void multiply_at_width(int tokens, ColumnSums<Format>& sums, RingCursor<Format>& ring,
+                                     int steps, bool gathered) {
+  constexpr auto kWidthOf = [](int sixteens) { return sixteens == 0 ? 8 : 16 * sixteens; };
+  if constexpr (kLeast == kMost) {
+    Format::template multiply_columns<kWidthOf(kLeast)>(sums, ring, steps, gathered);
+  } else {
+    constexpr int kMiddle = (kLeast + kMost) / 2;
+    if (tokens <= kWidthOf(kMiddle)) {
+      multiply_at_width<Format, kLeast, kMiddle>(tokens, sums, ring, steps, gathered);
+    } else {
+      multiply_at_width<Format, kMiddle + 1, kMost>(tokens, sums, ring, steps, gathered);
+    }
+  }
+}
+
+/// Calls `body(batch)` for each batch that holds a token, with a constant.
+template <class Format, class Body>
+MOE_EP_DEVICE void for_each_batch(int tokens, Body body) {
+#pragma unroll
+  for (int batch = 0; batch < Format::kMostColumns / kBatchTokens; ++batch) {
+    if (batch * kBatchTokens >= tokens) break;
+    body(batch);
+  }
+}
+
+/// See epilogue.cuh.
+template <class Format>
+struct ColumnFragments {
+  ColumnSums<Format>& sums;
+  int tokens;
+
+  /// Calls `body(sum, half, octet)` on a batch.
+  template <class Body>
+  MOE_EP_DEVICE void for_each_in(int batch, Body body) const {
+#pragma unroll
+    for (int i = 0; i < 4 * kBatchOctets; ++i) {
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        body(sums[half][4 * kBatchOctets * batch + i], half, i / 2 % 2);
+      }
+    }
+  }
+
+  template <class Body>
+  MOE_EP_DEVICE void for_each_pair(Body body) const {
+    for_each_batch<Format>(tokens, [&](int batch) {
+      for_each_in(batch, [&](float& sum, int /*half*/, int octet) {
+        if (octet == 0) body(sum, (&sum)[2]);
+      });
+    });
+  }
+
+  MOE_EP_DEVICE void weight_by_route(const Job& job, const TileSlot<Format>& slot) const {
+    const int lane = lane_id();
+    for_each_batch<Format>(tokens, [&](int batch) {
+      const float own =
+          job.call.weight_of(slot.routes[smaller(batch * kBatchTokens + lane, tokens - 1)]);
+#pragma unroll
+      for (int token = 0; token < 2 * kBatchOctets; ++token) {
+        const float weight = __shfl_sync(kAllLanes, own, token / 2 * 8 + lane % 4 * 2 + token % 2);
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          sums[i / 2][4 * (kBatchOctets * batch + token / 2) + 2 * (i % 2) + token % 2] *= weight;
+        }
+      }
+    });
+  }
+
+  MOE_EP_DEVICE void scale_and_bias(float2 factors, const float* biases) const {
+    const Seat seat = Seat::here();
+    float own[2][2] = {};
+    if (biases != nullptr) {
+      biases += seat.group * kSlabRows + 16 * seat.warp + seat.row;
+#pragma unroll
+      for (int i = 0; i < 4; ++i) own[i / 2][i % 2] = __ldg(biases + 64 * (i / 2) + 8 * (i % 2));
+    }
+    for_each_batch<Format>(tokens, [&](int batch) {
+      for_each_in(batch, [&](float& sum, int half, int octet) {
+        sum = fmaf(sum, octet == 0 ? factors.x : factors.y, own[half][octet]);
+      });
+    });
+  }
+};
+
+/// fc1 into bf16: an octet's 64 channels are one line.
+template <int kOctet, class Format>
+MOE_EP_DEVICE void store_bf16_columns(const Job& job, const TileSlot<Format>& slot,
+                                      const ColumnSums<Format>& sums) {
+  const Seat seat = Seat::here();
+  const int tokens = slot.tile.tokens;
+  const int line =
+      fc1_channel_set(job.activation.is_gated(), slot.tile.first_slab + seat.group, kOctet);
+  if (line >= job.call.layout.middle_lines) return;
+  auto* own = reinterpret_cast<uint2*>(middle_at(job.call, slot.tile, line) + seat.row * kLineBytes +
+                                       swizzled(seat.row, 32 * seat.warp + 8 * seat.quad));
+  asm volatile("" : "+l"(own));  // Or it is worked out again for every store.
+  const int own_tokens = tokens - seat.row;
+  for_each_batch<Format>(tokens, [&](int batch) {
+#pragma unroll
+    for (int j = batch * kBatchOctets; j < (batch + 1) * kBatchOctets; ++j) {
+      const auto pair = [&](int half) {
+        const float* two = &sums[half][4 * j + 2 * kOctet];
+        return ptx::transpose_8x8(ptx::to_bf16x2(two[0], two[1]));
+      };
+      const uint2 channels{pair(0), pair(1)};
+      if (8 * j < own_tokens) __stcg(own + j * kLineBytes, channels);
+    }
+  });
+}
+
+/// The largest of `values[2j + c]` over the warp's rows, left in the lanes of row 2j + c.
+MOE_EP_DEVICE float largest_over_rows(float (&values)[2 * kBatchOctets]) {
+  const int lane = lane_id();
+#pragma unroll
+  for (int kept = kBatchOctets; kept >= 1; kept /= 2) {
+    const bool upper = (lane & 4 * kept) != 0;
+#pragma unroll
+    for (int i = 0; i < kept; ++i) {
+      const float given = upper ? values[i] : values[i + kept];
+      const float own = upper ? values[i + kept] : values[i];
+      values[i] = fmaxf(own, __shfl_xor_sync(kAllLanes, given, 4 * kept));
+    }
+  }
+  return values[0];
+}
+
+/// fc1 into FP8: an octet's channels of both slabs are one line, so all eight warps share each
+/// scale. A warpgroup without a slab joins in with sums of zero.
+template <int kOctet, class Format>
+MOE_EP_DEVICE void store_fp8_columns(const Job& job, const TileSlot<Format>& slot,
+                                     ColumnSums<Format>& sums) {
+  const Seat seat = Seat::here();
+  const int tokens = slot.tile.tokens;
+  const int line = fc1_channel_set(job.activation.is_gated(), slot.tile.first_slab, kOctet) / 2;
+  if (line >= job.call.layout.middle_lines) return;
+  auto& maxima = control_block<Format>().scratch.maxima[&slot == control_block<Format>().slots];
+  const auto value = [&](int batch, int half, int token) -> float& {
+    return sums[half][4 * (kBatchOctets * batch + token / 2) + 2 * kOctet + token % 2];
+  };
+  for_each_batch<Format>(tokens, [&](int batch) {
+    if (job.activation.rounds_twice()) {
+#pragma unroll
+      for (int i = 0; i < 2 * kBatchOctets; ++i) round_to_bf16(value(batch, 0, i), value(batch, 1, i));
+    }
+    float largest[2 * kBatchOctets];
+#pragma unroll
+    for (int i = 0; i < 2 * kBatchOctets; ++i) {
+      largest[i] = fmaxf(fabsf(value(batch, 0, i)), fabsf(value(batch, 1, i)));
+    }
+    maxima[batch][4 * seat.group + seat.warp][seat.lane()] = largest_over_rows(largest);
+  });
+  ComputeTeam::sync();
+
+  std::byte* lines = middle_at(job.call, slot.tile, line) + seat.row * kLineBytes +
+                     swizzled(seat.row, 64 * seat.group + 16 * seat.quad + 4 * seat.warp);
+  for_each_batch<Format>(tokens, [&](int batch) {
+    float largest = 0;
+#pragma unroll
+    for (int warp = 0; warp < kComputeWarps; ++warp) {
+      largest = fmaxf(largest, maxima[batch][warp][seat.lane()]);
+    }
+    const float own_scale = fp8_scale(largest);
+    const int own_token = batch * kBatchTokens + seat.row / 2 * 8 + 2 * seat.quad + seat.row % 2;
+    if (seat.group + seat.warp == 0 && own_token < tokens) {
+      middle_scales_at(job.call, slot.tile, line)[own_token] = own_scale;
+    }
+#pragma unroll
+    for (int j = 0; j < kBatchOctets; ++j) {
+      float scaled[2][2];
+#pragma unroll
+      for (int c = 0; c < 2; ++c) {
+        const auto divisor = Divisor::of(__shfl_sync(kAllLanes, own_scale, 8 * j + 4 * c + seat.quad));
+        scaled[c][0] = divisor.divide(value(batch, 0, 2 * j + c));
+        scaled[c][1] = divisor.divide(value(batch, 1, 2 * j + c));
+      }
+      const uint32_t channels =
+          ptx::transpose_8x8(ptx::to_e4m3x4(scaled[0][0], scaled[0][1], scaled[1][0], scaled[1][1]));
+      const int first = batch * kBatchTokens + 8 * j;
+      if (seat.row < tokens - first) {
+        *reinterpret_cast<uint32_t*>(lines + first * kLineBytes) = channels;
+      }
+    }
+  });
+  if constexpr (kOctet == 1) ComputeTeam::sync();  // The other octet reuses the maxima.
+}
+
+/// fc2: straight from registers to each token's own rank.
+template <class Format>
+MOE_EP_DEVICE void return_columns(const Call& call, const TileSlot<Format>& slot,
+                                  const ColumnSums<Format>& sums) {
+  const Seat seat = Seat::here();
+  const int tokens = slot.tile.tokens;
+  const int warp_channel = (slot.tile.first_slab + seat.group) * kSlabRows + 32 * seat.warp;
+  if (warp_channel >= call.geometry.hidden) return;
+#pragma unroll
+  for (int batch = 0; batch < Format::kMostColumns / kBatchTokens; ++batch) {
+    if (batch * kBatchTokens >= tokens) break;
+    // Each lane works out one token's address.
+    const Route route = slot.routes[smaller(batch * kBatchTokens + seat.lane(), tokens - 1)];
+    const auto own_row = reinterpret_cast<uint64_t>(
+        call.returned_row(route.rank(), call.position(route)) + warp_channel);
+#pragma unroll
+    for (int j = 0; j < kBatchOctets; ++j) {
+      const int octet = batch * kBatchOctets + j;
+      const auto pair = [&](int half, int i) {
+        const float* fragment = &sums[half][4 * octet + i];
+        return ptx::transpose_8x8(ptx::to_bf16x2(fragment[0], fragment[1]));
+      };
+      const uint4 channels{pair(0, 0), pair(0, 2), pair(1, 0), pair(1, 2)};
+      const uint64_t row = __shfl_sync(kAllLanes, own_row, 8 * j + seat.row);
+      if (seat.row < tokens - 8 * octet) ptx::store_16(row + kChunkBytes * seat.quad, channels);
+    }
+  }
+}
+
+/// All eight warps: multiplies one tile as its steps arrive, and stores the result.
+template <class Format>
+MOE_EP_DEVICE void run_column_tile(const Params& params, const TileSlot<Format>& slot,
+                                   RingCursor<Format>& ring) {
+  constexpr bool kFp8 = Format::kActivation == ActivationFormat::kFp8;
+  const Job& job = params.job;
+  const int steps = job.weight_layout.of(slot.tile.phase).steps;
+  const bool has_slab = Seat::here().group < slot.tile.slabs;
+  ColumnSums<Format> sums;
+#pragma unroll
+  for (auto& half : sums) {
+    // FP8 adds partial sums to these, and a warpgroup without a slab stores them.
+    if constexpr (kFp8) {
+      wgmma::clear<Format::kMostColumns / 2>(half);
+    } else {
+      wgmma::leave_undefined(half);
+    }
+  }
+  if (has_slab) {
+    multiply_at_width<Format>(slot.tile.tokens, sums, ring, steps,
+                              slot.tile.phase == Phase::kFc1 && (params.experiment & 1) == 0);
+  } else {
+#pragma unroll 1
+    for (int step = 0; step < steps; ++step, ring.advance()) {
+      ring.wait_full();
+      ring.release(ring.stage());
+    }
+  }
+  trace<Format>(params, thread_id() / 128, 3);
+  if (has_slab) finish_sums(job, slot, ColumnFragments<Format>{sums, slot.tile.tokens});
+  if (slot.tile.phase == Phase::kFc2) {
+    if (has_slab) return_columns(job.call, slot, sums);
+  } else if constexpr (kFp8) {
+    if (!job.activation.is_gated()) store_fp8_columns<1>(job, slot, sums);
+    store_fp8_columns<0>(job, slot, sums);
+  } else if (has_slab) {
+    if (!job.activation.is_gated()) store_bf16_columns<1>(job, slot, sums);
+    store_bf16_columns<0>(job, slot, sums);
+  }
+}
+
+}  // namespace moe_ep::kernels::sm90

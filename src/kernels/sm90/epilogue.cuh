@@ -1,0 +1,75 @@
+// What happens to a tile's sums before they are stored, whichever way the tile lies.
+//
+// A `Fragments` is a thread's view of its sums:
+//   for_each_pair(f)                 calls f(gate, up) on the two octets' sums of each channel
+//   weight_by_route(job, slot)       multiplies each sum by its route's weight
+//   scale_and_bias(factors, biases)  by octet; by row from the tile's first slab on, or null
+#pragma once
+
+#include "kernels/sm90/block.cuh"
+
+namespace moe_ep::kernels::sm90 {
+
+/// Where a compute thread stands.
+struct Seat {
+  int group;  ///< Its warpgroup.
+  int warp;   ///< Within that.
+  int row;    ///< lane / 4
+  int quad;   ///< lane % 4
+
+  [[nodiscard]] MOE_EP_DEVICE int lane() const { return 4 * row + quad; }
+
+  MOE_EP_DEVICE static Seat here() {
+    const int warp = warp_id();
+    const int lane = lane_id();
+    return {warp >> 2, warp & 3, lane / 4, lane % 4};
+  }
+};
+
+/// Leaves fc2's result, or fc1's after the activation. Each option is a pass of its own, so a layer
+/// without it jumps over all of its code.
+template <class Format, class Fragments>
+MOE_EP_DEVICE void finish_sums(const Job& job, const TileSlot<Format>& slot, Fragments fragments) {
+  const Activation& activation = job.activation;
+  const WeightLayout& layout = job.weight_layout;
+  const bool fc1 = slot.tile.phase == Phase::kFc1;
+  if (fc1 && activation.weighting == RouteWeighting::kOnInput) fragments.weight_by_route(job, slot);
+  if (layout.has_factors || layout.has_biases) {
+    const MatrixLayout& matrix = layout.of(slot.tile.phase);
+    const std::byte* expert = job.weights_of(slot.tile);
+    const auto* factors = reinterpret_cast<const float2*>(expert + matrix.factors);
+    const auto* biases = reinterpret_cast<const float*>(expert + matrix.biases);
+    fragments.scale_and_bias(layout.has_factors ? __ldg(factors) : float2{1, 1},
+                             layout.has_biases ? biases + slot.tile.first_slab * kSlabRows : nullptr);
+  }
+  if (!fc1) return;
+  if (activation.clamps) {
+    fragments.for_each_pair([&](float& gate, float& up) { apply_clamp(activation.clamp, gate, up); });
+  }
+  with_activation(activation.kind, [&](auto apply) { fragments.for_each_pair(apply); });
+  if (activation.weighting == RouteWeighting::kBeforeFc2) fragments.weight_by_route(job, slot);
+}
+
+/// The first of a tile's tokens in line `line` of `middle`.
+MOE_EP_DEVICE std::byte* middle_at(const Call& call, const Tile& tile, int line) {
+  return call.local + call.layout.middle +
+         protocol::middle_line(tile, call.layout.middle_lines, line) * kLineBytes;
+}
+
+MOE_EP_DEVICE float* middle_scales_at(const Call& call, const Tile& tile, int line) {
+  return call.local_at<float>(call.layout.middle_scales) +
+         protocol::middle_line(tile, call.layout.middle_lines, line);
+}
+
+MOE_EP_DEVICE void round_to_bf16(float& first, float& second) {
+  const uint32_t pair = ptx::to_bf16x2(first, second);
+  first = ptx::low_bf16(pair);
+  second = ptx::high_bf16(pair);
+}
+
+MOE_EP_DEVICE uint32_t to_e4m3x4(const float* values, Divisor divisor) {
+  return ptx::to_e4m3x4(divisor.divide(values[0]), divisor.divide(values[1]),
+                        divisor.divide(values[2]), divisor.divide(values[3]));
+}
+
+}  // namespace moe_ep::kernels::sm90

@@ -1,0 +1,194 @@
+// The compute warps' work before and after the tiles: sending tokens and combining results.
+#pragma once
+
+#include "kernels/sm90/block.cuh"
+#include "kernels/sm90/epilogue.cuh"
+
+namespace moe_ep::kernels::sm90 {
+
+inline constexpr int kLaneChannels = kChunkBytes / 2;
+inline constexpr int kWarpChannels = kWarpThreads * kLaneChannels;
+
+struct LaneValues {
+  float values[kLaneChannels];
+
+  MOE_EP_DEVICE static LaneValues of(uint4 bf16) {
+    using ptx::high_bf16;
+    using ptx::low_bf16;
+    return {{low_bf16(bf16.x), high_bf16(bf16.x), low_bf16(bf16.y), high_bf16(bf16.y),
+             low_bf16(bf16.z), high_bf16(bf16.z), low_bf16(bf16.w), high_bf16(bf16.w)}};
+  }
+  [[nodiscard]] MOE_EP_DEVICE uint4 to_bf16() const {
+    return {ptx::to_bf16x2(values[0], values[1]), ptx::to_bf16x2(values[2], values[3]),
+            ptx::to_bf16x2(values[4], values[5]), ptx::to_bf16x2(values[6], values[7])};
+  }
+};
+
+/// Lane k's view of slot k of a token.
+MOE_EP_DEVICE int64_t slot_id(const Call& call, int token) {
+  const int top_k = call.geometry.top_k;
+  return lane_id() < top_k ? call.given_id(token * top_k + lane_id()) : -1;
+}
+
+/// Bit r: rank r holds one of the token's experts.
+MOE_EP_DEVICE uint64_t owners_of(const Call& call, int64_t slot_id) {
+  const uint64_t bit =
+      call.is_expert(slot_id) ? uint64_t{1} << (static_cast<int>(slot_id) / call.local_experts) : 0;
+  return uint64_t{__reduce_or_sync(kAllLanes, static_cast<uint32_t>(bit >> 32))} << 32 |
+         __reduce_or_sync(kAllLanes, static_cast<uint32_t>(bit));
+}
+
+/// Half a warp holds one block of 128 channels.
+MOE_EP_DEVICE uint2 quantize_block(uint4 bf16, float& scale) {
+  const auto [values] = LaneValues::of(bf16);
+  float largest = 0;
+#pragma unroll
+  for (const float value : values) largest = fmaxf(largest, fabsf(value));
+#pragma unroll
+  for (int distance = 1; distance < kWarpThreads / 2; distance *= 2) {
+    largest = fmaxf(largest, __shfl_xor_sync(kAllLanes, largest, distance));
+  }
+  scale = fp8_scale(largest);
+  const Divisor divisor = Divisor::of(scale);
+  return {to_e4m3x4(&values[0], divisor), to_e4m3x4(&values[4], divisor)};
+}
+
+/// Writes pieces of this rank's tokens to each rank that holds one of their experts, a warp a piece.
+template <ActivationFormat kFormat>
+MOE_EP_DEVICE void send_rows(const Call& call, protocol::Range pieces) {
+  constexpr int kLoads = protocol::kSendChannels / kWarpChannels;
+  constexpr bool kFp8 = kFormat == ActivationFormat::kFp8;
+  const int hidden = call.geometry.hidden;
+#pragma unroll 1
+  for (int index = pieces.begin + warp_id(); index < pieces.end; index += kComputeWarps) {
+    const auto [token, piece_start] = protocol::piece_at<protocol::kSendChannels>(call, index);
+    const int first = piece_start + lane_id() * kLaneChannels;
+    const uint16_t* row = static_cast<const uint16_t*>(call.batch.x) + int64_t{token} * hidden;
+    const int64_t id = slot_id(call, token);
+    uint4 chunks[kLoads];
+#pragma unroll
+    for (int i = 0; i < kLoads; ++i) {
+      const int channel = first + i * kWarpChannels;
+      chunks[i] = channel < hidden ? ptx::load_streaming(row + channel) : uint4{};
+    }
+    if (index + 2 * kComputeWarps < pieces.end) {
+      // Keeps memory busy while this warp quantises and stores.
+      const auto ahead = protocol::piece_at<protocol::kSendChannels>(call, index + 2 * kComputeWarps);
+      ptx::prefetch_to_l2(row + (ahead.token - token) * hidden + ahead.first_channel +
+                          lane_id() * (kLineBytes / 2));
+    }
+    uint2 codes[kLoads];
+    float scales[kLoads];
+    if constexpr (kFp8) {
+#pragma unroll
+      for (int i = 0; i < kLoads; ++i) codes[i] = quantize_block(chunks[i], scales[i]);
+    }
+#pragma unroll 1
+    for (uint64_t owners = owners_of(call, id); owners != 0; owners &= owners - 1) {
+      const int owner = __ffsll(static_cast<int64_t>(owners)) - 1;
+      std::byte* sent = call.sent_row(owner, token) + first * (kFp8 ? 1 : 2);
+      float* sent_scales = call.sent_row_scales(owner, token) + first / formats::kScaleBlock;
+#pragma unroll
+      for (int i = 0; i < kLoads; ++i) {
+        if (first + i * kWarpChannels >= hidden) continue;
+        if constexpr (kFp8) {
+          reinterpret_cast<uint2*>(sent)[i * kWarpThreads] = codes[i];
+          if (lane_id() % (kWarpThreads / 2) == 0) sent_scales[2 * i] = scales[i];
+        } else {
+          reinterpret_cast<uint4*>(sent)[i * kWarpThreads] = chunks[i];
+        }
+      }
+    }
+  }
+}
+
+/// A piece of the output, and lane k's view of its slot k.
+struct CombinePiece {
+  protocol::Piece piece{};
+  int64_t id = -1;
+  float weight = 1;
+
+  MOE_EP_DEVICE static CombinePiece load(const Job& job, int index, int end) {
+    const Call& call = job.call;
+    CombinePiece result;
+    if (index >= end) return result;
+    result.piece = protocol::piece_at<protocol::kCombineChannels>(call, index);
+    result.id = slot_id(call, result.piece.token);
+    if (!call.sends_route_weights && lane_id() < call.geometry.top_k) {
+      result.weight = call.batch.topk_weights[result.piece.token * call.geometry.top_k + lane_id()];
+    }
+    return result;
+  }
+};
+
+/// Sums each token's returned rows in slot order, a warp a piece. The routing is loaded one piece
+/// ahead, the first of it before `wait()`, so that only the rows' own latency is exposed.
+template <class Wait>
+MOE_EP_DEVICE void combine(const Job& job, protocol::Range pieces, const Wait& wait, int experiment) {
+  constexpr int kLoads = protocol::kCombineChannels / kWarpChannels;
+  constexpr int kSlotsAtOnce = 8;
+  const Call& call = job.call;
+  const int hidden = call.geometry.hidden;
+  int index = pieces.begin + warp_id();
+  CombinePiece next = CombinePiece::load(job, index, pieces.end);
+  // A short call rehearses its piece on stale rows while it has to wait anyway. That fetches this
+  // code, which otherwise takes longer than running it.
+  bool rehearsing = call.combines.per_ticket <= 2 * kComputeWarps && (experiment & 4) == 0;
+  bool waited = false;
+  bool valid = false;
+#pragma unroll 1
+  for (;; index += rehearsing ? 0 : kComputeWarps, rehearsing = false) {
+    if (!rehearsing && !waited) {
+      valid = wait();
+      waited = true;
+    }
+    if (index >= pieces.end) {
+      if (waited) break;
+      continue;
+    }
+    const CombinePiece current = next;
+    next = CombinePiece::load(job, index + (rehearsing ? 0 : kComputeWarps), pieces.end);
+    const int first = current.piece.first_channel + lane_id() * kLaneChannels;
+    const uint16_t* returned =
+        call.returned_row(call.rank, current.piece.token * call.geometry.top_k) + first;
+    LaneValues sums[kLoads] = {};
+    uint32_t routed = __ballot_sync(kAllLanes, call.is_expert(current.id));
+#pragma unroll 1
+    for (int base = 0; routed != 0; base += kSlotsAtOnce, routed >>= kSlotsAtOnce) {
+      uint4 chunks[kSlotsAtOnce][kLoads];
+#pragma unroll
+      for (int k = 0; k < kSlotsAtOnce; ++k) {
+#pragma unroll
+        for (int i = 0; i < kLoads; ++i) {
+          const bool wanted = (routed >> k & 1U) != 0 && first + i * kWarpChannels < hidden;
+          const int offset = (base + k) * hidden + i * kWarpChannels;
+          chunks[k][i] = wanted ? ptx::load_streaming(returned + offset) : uint4{};
+        }
+      }
+#pragma unroll
+      for (int k = 0; k < kSlotsAtOnce; ++k) {
+        if ((routed >> k & 1U) == 0) continue;
+        const float weight = __shfl_sync(kAllLanes, current.weight, base + k);
+#pragma unroll
+        for (int i = 0; i < kLoads; ++i) {
+          const auto [values] = LaneValues::of(chunks[k][i]);
+#pragma unroll
+          for (int c = 0; c < kLaneChannels; ++c) {
+            sums[i].values[c] = fmaf(weight, values[c], sums[i].values[c]);
+          }
+        }
+      }
+    }
+    uint16_t* output = static_cast<uint16_t*>(call.batch.y) + int64_t{current.piece.token} * hidden;
+#pragma unroll
+    for (int i = 0; i < kLoads; ++i) {
+      constexpr uint32_t kNans = 0x7fff7fff;
+      const int channel = first + i * kWarpChannels;
+      if (channel >= hidden || rehearsing) continue;
+      *reinterpret_cast<uint4*>(output + channel) =
+          valid ? sums[i].to_bf16() : uint4{kNans, kNans, kNans, kNans};
+    }
+  }
+}
+
+}  // namespace moe_ep::kernels::sm90

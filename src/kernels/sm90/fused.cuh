@@ -1,0 +1,150 @@
+// The fused kernel: one launch sends, multiplies and combines.
+//
+// A `Format` says how weights of one kind are multiplied:
+//   kActivation                        what the tokens are sent and multiplied as
+//   kSlabStepBytes, kSlabScaleBytes    what is loaded for one step of one slab
+//   kMostTokens, kMostColumns          tokens in a block, and in one with tokens as columns
+//   kLeastCapacity, kBlockStep         how the host may cut blocks; see protocol::Tiling
+//   kMostStages, stage_bytes(tokens)   the ring
+//   Scratch                            shared memory of its own
+//   multiply_columns<N>                the main loop
+//   run_wide_tile                      for blocks past kMostColumns, if there are any
+#pragma once
+
+#include "kernels/sm90/block.cuh"
+#include "kernels/sm90/columns.cuh"
+#include "kernels/sm90/exchange.cuh"
+#include "kernels/sm90/load.cuh"
+#include "kernels/sm90/variant.h"
+#include "protocol/progress.h"
+
+namespace moe_ep::kernels::sm90 {
+
+template <class Format>
+MOE_EP_DEVICE void init_barriers() {
+  Control<Format>& control = control_block<Format>();
+  if (thread_id() < Format::kMostStages) {
+    control.full[thread_id()].init(1 + kTokenThreads);
+    control.empty[thread_id()].init(kComputeWarps);
+  }
+  if (thread_id() < 2) {
+    control.slots[thread_id()].announced.init(1);
+    control.slots[thread_id()].finished.init(kComputeWarps + 1);
+  }
+#ifdef MOE_EP_TRACE
+  if (thread_id() < kTraceRoles) control.trace_counts[thread_id()] = 0;
+#endif
+  ptx::fence_async_shared();
+  __syncthreads();
+}
+
+/// Waits for each announced tile's steps. Its stores are released by the publish warp.
+template <class Format>
+MOE_EP_DEVICE void run_tiles(const Params& params) {
+  RingCursor<Format> ring(params);
+  if (Seat::here().group == 1) Turns{1, true}.pass();
+  for (TileCursor<Format> tiles;; tiles.advance()) {
+    tiles.wait_announced();
+    TileSlot<Format>& slot = tiles.slot();
+    if (slot.tile.phase == Phase::kEnd) return;
+#ifdef MOE_EP_TRACE
+    trace<Format>(params, thread_id() / 128, 1 | static_cast<int>(slot.tile.phase) << 8 | slot.tile.slabs << 12 | slot.tile.tokens << 16);
+    if (params.trace != nullptr) ring.wait_full();
+    trace<Format>(params, thread_id() / 128, 2);
+#endif
+    if (Format::kMostColumns == Format::kMostTokens || slot.tile.tokens <= Format::kMostColumns) {
+      run_column_tile(params, slot, ring);
+    } else if constexpr (Format::kMostColumns < Format::kMostTokens) {
+      Format::run_wide_tile(params, slot, ring);
+    }
+    __syncwarp();
+    if (lane_id() == 0) slot.finished.arrive();
+    trace<Format>(params, thread_id() / 128, 4);
+  }
+}
+
+/// A short call is a chain of first touches, each of them a trip to HBM, and a slow one once the
+/// weights stream. The grid starts those that it can foresee at once, a line a thread.
+MOE_EP_DEVICE void prefetch_first_touches(const Params& params) {
+  constexpr uint32_t kMostBytes = 128 * 1024;
+  const Call& call = params.job.call;
+  const uint32_t own = ptx::thread_index() * kLineBytes;
+  const uint32_t spread = own * gridDim.x + blockIdx.x * kLineBytes;
+  const auto prefetch = [](const void* start, uint32_t offset, size_t bytes) {
+    if (offset < kMostBytes && offset < bytes) {
+      ptx::prefetch_to_l2(static_cast<const std::byte*>(start) + offset);
+    }
+  };
+  const auto tokens = static_cast<size_t>(call.batch.num_tokens);
+  if (own < 4096) prefetch(call.batch.topk_ids, own, tokens * call.geometry.top_k * 4);
+  if ((params.experiment & 2) != 0) return;
+  prefetch(call.batch.x, spread, tokens * call.geometry.hidden * 2);
+  prefetch(call.local, spread, call.layout.middle);
+  // Each warp touches one line of the arguments.
+  const uint32_t touched = reinterpret_cast<const uint32_t*>(&params)[ptx::thread_index() / kWarpThreads * 16];
+  asm volatile("" ::"r"(touched));
+  if (touched == 0x9e3779b9) ptx::prefetch_to_l2(call.local);
+}
+
+template <class Format>
+__global__ void __launch_bounds__(kThreads, 1) fused_moe(const __grid_constant__ Params params) {
+  const Call& call = params.job.call;
+  Control<Format>& control = control_block<Format>();
+
+  prefetch_first_touches(params);
+  // These round trips overlap with each other and with the set-up.
+  const uint32_t epoch = protocol::read_epoch(call);
+  const bool failed = protocol::has_failed(call);
+  int ticket = 0;
+  if (thread_id() == 0) ticket = protocol::take_ticket(call.counters().input_ticket);
+  if (thread_id() == kComputeThreads) ticket = protocol::take_ticket(call.counters().tile_ticket);
+  init_barriers<Format>();
+
+  const int warp = warp_id();
+  if (warp >= kComputeWarps) {
+    trace<Format>(params, 2, 8);
+    plan_call<Format>(params, epoch);
+    trace<Format>(params, 2, 9);
+    ptx::lower_registers<kLoadRegisters>();
+    if (warp == kWeightWarp) {
+      if (lane_id() == 0) load_weights<Format>(params, ticket);
+    } else if (warp == kPublishWarp) {
+      publish_tiles<Format>(params, epoch);
+    } else {
+      load_tokens<Format>(params, epoch);
+    }
+  } else {
+    const ComputeTeam team{&control.compute_slot};
+    // Threads may have read `failed` at different times, and must take the same branches.
+    ticket = team.share(2 * ticket + (failed ? 1 : 0));
+    trace<Format>(params, 0, 40);
+    ticket = protocol::send_inputs(
+        call, epoch, team, ticket / 2, ticket % 2 != 0,
+        [&](protocol::Range pieces) { send_rows<Format::kActivation>(call, pieces); });
+    trace<Format>(params, 0, 41);
+    ptx::barrier_sync<kPlanReadyBarrier, kThreads>();
+    protocol::build_lists(call, epoch, team, control.plan, ticket);
+    trace<Format>(params, 0, 42);
+    ptx::raise_registers<kComputeRegisters>();
+    run_tiles<Format>(params);
+    trace<Format>(params, 0, 43);
+    protocol::combine_results(
+        call, epoch, team, control.plan,
+        [&](protocol::Range pieces, const auto& wait) { combine(params.job, pieces, wait, params.experiment); 
+    trace<Format>(params, 0, 44);});
+    protocol::leave_call(call, epoch, team, control.plan);
+    trace<Format>(params, 0, 45);
+  }
+}
+
+template <class Format>
+Variant variant_of() {
+  return {.entry = reinterpret_cast<const void*>(&fused_moe<Format>),
+          .control_bytes = sizeof(Control<Format>),
+          .most_tokens = Format::kMostTokens,
+          .least_capacity = Format::kLeastCapacity,
+          .block_step = Format::kBlockStep,
+          .stage_bytes = &Format::stage_bytes};
+}
+
+}  // namespace moe_ep::kernels::sm90

@@ -1,0 +1,216 @@
+// One PTX instruction each. Shared memory is addressed by its 32-bit offset.
+#pragma once
+
+#include <cstdint>
+
+#define MOE_EP_DEVICE __device__ __forceinline__
+
+namespace moe_ep::kernels::sm90::ptx {
+
+inline constexpr int kWarpThreads = 32;
+inline constexpr uint32_t kAllLanes = 0xffffffffU;
+
+MOE_EP_DEVICE uint32_t shared_address(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+/// Volatile, or all that derives from it would be worked out once and held in scarce registers.
+MOE_EP_DEVICE uint32_t thread_index() {
+  uint32_t index = 0;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
+  __builtin_assume(index < 1024);
+  return index;
+}
+
+/// True in one lane. The whole warp must call it.
+MOE_EP_DEVICE bool elect_one() {
+  uint32_t elected = 0;
+  asm volatile(
+      "{\n"
+      ".reg .pred chosen;\n"
+      "elect.sync _|chosen, 0xffffffff;\n"
+      "selp.u32 %0, 1, 0, chosen;\n"
+      "}"
+      : "=r"(elected));
+  return elected != 0;
+}
+
+template <int kBarrier, int kThreads>
+MOE_EP_DEVICE void barrier_sync() {
+  asm volatile("barrier.sync %0, %1;" ::"n"(kBarrier), "n"(kThreads) : "memory");
+}
+
+template <int kBarrier, int kThreads>
+MOE_EP_DEVICE void barrier_arrive() {
+  asm volatile("barrier.arrive %0, %1;" ::"n"(kBarrier), "n"(kThreads) : "memory");
+}
+
+template <int kRegisters>
+MOE_EP_DEVICE void raise_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+template <int kRegisters>
+MOE_EP_DEVICE void lower_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+/// A phase ends when its arrivals, and the bytes that they announced, are all in.
+struct Mbarrier {
+  uint64_t state;
+
+  MOE_EP_DEVICE void init(int arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(arrivals)
+                 : "memory");
+  }
+  MOE_EP_DEVICE void arrive() {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
+  }
+  MOE_EP_DEVICE void expect_bytes(int bytes) {
+    asm volatile("mbarrier.expect_tx.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(bytes)
+                 : "memory");
+  }
+  MOE_EP_DEVICE void arrive_expecting_bytes(int bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()),
+                 "r"(bytes)
+                 : "memory");
+  }
+  /// Arrives once this thread's `copy_16` and `copy_4` so far have landed.
+  MOE_EP_DEVICE void arrive_after_copies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address())
+                 : "memory");
+  }
+  /// Waits for the end of the phase of this parity. Parity 1 of a new barrier has ended.
+  MOE_EP_DEVICE void wait(uint32_t parity) {
+    asm volatile(
+        "{\n"
+        ".reg .pred done;\n"
+        "retry:\n"
+        "mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1, 0x989680;\n"
+        "@!done bra retry;\n"
+        "}" ::"r"(address()),
+        "r"(parity)
+        : "memory");
+  }
+  [[nodiscard]] MOE_EP_DEVICE uint32_t address() const { return shared_address(this); }
+};
+
+/// Orders ordinary accesses that this thread has observed before its later bulk copies and wgmmas.
+MOE_EP_DEVICE void fence_async_shared() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+MOE_EP_DEVICE void fence_async_global() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
+
+MOE_EP_DEVICE uint64_t evict_first_policy() {
+  uint64_t policy = 0;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  return policy;
+}
+
+MOE_EP_DEVICE uint64_t evict_normal_policy() {
+  uint64_t policy = 0;
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
+  return policy;
+}
+
+MOE_EP_DEVICE void copy_bulk(uint32_t to, const void* from, int bytes, Mbarrier& barrier,
+                             uint64_t policy) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+      "[%0], [%1], %2, [%3], %4;" ::"r"(to),
+      "l"(from), "r"(bytes), "r"(barrier.address()), "l"(policy)
+      : "memory");
+}
+
+/// `base + index * kUnit`, worked out where it stands. Hoisted out of a loop, it takes two registers.
+template <int kUnit>
+MOE_EP_DEVICE const void* address_of(const void* base, uint32_t index) {
+  const void* address = nullptr;
+  asm volatile("mad.wide.u32 %0, %1, %2, %3;" : "=l"(address) : "r"(index), "n"(kUnit), "l"(base));
+  return address;
+}
+
+/// If `wanted`, copies `valid_bytes`, 0 or 16, and fills the rest with zeros.
+MOE_EP_DEVICE void copy_16(uint32_t to, const void* from, int valid_bytes, bool wanted) {
+  asm volatile(
+      "{\n"
+      ".reg .pred wanted;\n"
+      "setp.ne.b32 wanted, %3, 0;\n"
+      "@wanted cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;\n"
+      "}" ::"r"(to),
+      "l"(from), "r"(valid_bytes), "r"(wanted ? 1 : 0)
+      : "memory");
+}
+
+MOE_EP_DEVICE void copy_4(uint32_t to, const void* from, bool wanted = true) {
+  asm volatile(
+      "{\n"
+      ".reg .pred wanted;\n"
+      "setp.ne.b32 wanted, %2, 0;\n"
+      "@wanted cp.async.ca.shared.global [%0], [%1], 4;\n"
+      "}" ::"r"(to),
+      "l"(from), "r"(wanted ? 1 : 0)
+      : "memory");
+}
+
+MOE_EP_DEVICE void wait_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+/// Never faults.
+MOE_EP_DEVICE void prefetch_to_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+/// Four 8x16-byte matrices; lane l names row l % 8 of matrix l / 8.
+MOE_EP_DEVICE void load_matrices(uint32_t (&words)[4], uint32_t address) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "r"(address)
+               : "memory");
+}
+
+/// For data that is read once.
+MOE_EP_DEVICE uint4 load_streaming(const void* from) {
+  uint4 value;
+  asm volatile("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(value.x), "=r"(value.y), "=r"(value.z), "=r"(value.w)
+               : "l"(from)
+               : "memory");
+  return value;
+}
+
+MOE_EP_DEVICE void store_16(uint64_t global_address, uint4 value) {
+  asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(global_address), "r"(value.x),
+               "r"(value.y), "r"(value.z), "r"(value.w));
+}
+
+/// Transposes an 8x8 matrix of 16-bit values, of which lane l holds row l / 4, pair l % 4.
+MOE_EP_DEVICE uint32_t transpose_8x8(uint32_t pair) {
+  uint32_t result = 0;
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %1;" : "=r"(result) : "r"(pair));
+  return result;
+}
+
+MOE_EP_DEVICE uint32_t to_bf16x2(float low, float high) {
+  uint32_t pair = 0;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+MOE_EP_DEVICE float low_bf16(uint32_t pair) { return __uint_as_float(pair << 16); }
+MOE_EP_DEVICE float high_bf16(uint32_t pair) { return __uint_as_float(pair & 0xffff0000U); }
+
+/// Saturates. `a` lands in the lowest byte.
+MOE_EP_DEVICE uint32_t to_e4m3x4(float a, float b, float c, float d) {
+  uint32_t codes = 0;
+  asm("{\n"
+      ".reg .b16 low, high;\n"
+      "cvt.rn.satfinite.e4m3x2.f32 low, %2, %1;\n"
+      "cvt.rn.satfinite.e4m3x2.f32 high, %4, %3;\n"
+      "mov.b32 %0, {low, high};\n"
+      "}"
+      : "=r"(codes)
+      : "f"(a), "f"(b), "f"(c), "f"(d));
+  return codes;
+}
+
+}  // namespace moe_ep::kernels::sm90::ptx

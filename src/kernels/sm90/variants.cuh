@@ -1,0 +1,27 @@
+// Each encoding's format. The build instantiates each in a file of its own, side by side.
+#pragma once
+
+#include "kernels/sm90/bf16.cuh"
+#include "kernels/sm90/four_bit_bf16.cuh"
+#include "kernels/sm90/four_bit_fp8.cuh"
+#include "kernels/sm90/fp8_blocks.cuh"
+
+namespace moe_ep::kernels::sm90 {
+
+template <Encoding kEncoding>
+Variant variant_for() {
+  using enum Encoding;
+  // clang-format off
+  if constexpr (kEncoding == kBf16)            return variant_of<Bf16>();
+  if constexpr (kEncoding == kE4m3Blocks)      return variant_of<Fp8Block<false>>();
+  if constexpr (kEncoding == kE5m2Blocks)      return variant_of<Fp8Block<true>>();
+  if constexpr (kEncoding == kMxfp4ToBf16)     return variant_of<FourBitBf16<Mxfp4ToBf16>>();
+  if constexpr (kEncoding == kNvfp4ToBf16)     return variant_of<FourBitBf16<Nvfp4ToBf16>>();
+  if constexpr (kEncoding == kInt4By32ToBf16)  return variant_of<FourBitBf16<Int4ToBf16<2>>>();
+  if constexpr (kEncoding == kInt4By128ToBf16) return variant_of<FourBitBf16<Int4ToBf16<1>>>();
+  if constexpr (kEncoding == kMxfp4ToFp8)      return variant_of<FourBitFp8<Mxfp4ToFp8>>();
+  if constexpr (kEncoding == kInt4By128ToFp8)  return variant_of<FourBitFp8<Int4ToFp8>>();
+  // clang-format on
+}
+
+}  // namespace moe_ep::kernels::sm90

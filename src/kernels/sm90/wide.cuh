@@ -1,0 +1,150 @@
+// The epilogues of FP8 tiles with tokens as rows.
+//
+// Each warpgroup takes 64 tokens by both slabs. A thread holds two tokens, and so needs two token
+// scales a step where a tile of columns needs one for every other sum.
+#pragma once
+
+#include "kernels/sm90/block.cuh"
+#include "kernels/sm90/epilogue.cuh"
+#include "kernels/sm90/wgmma.cuh"
+
+namespace moe_ep::kernels::sm90 {
+
+/// See `WideFragments::at`.
+using WideSums = float[2][kSlabRows / 2];
+
+/// The thread's token `t`, 0 or 1.
+MOE_EP_DEVICE int wide_token(const Seat& seat, int t) {
+  return wgmma::kRows * seat.group + 16 * seat.warp + 8 * t + seat.row;
+}
+
+/// See epilogue.cuh.
+struct WideFragments {
+  WideSums& sums;
+  int slabs;
+
+  /// For the thread's own quad.
+  [[nodiscard]] MOE_EP_DEVICE float& at(int slab, int half, int warp, int octet, int t,
+                                        int odd) const {
+    return sums[slab][4 * (8 * half + 2 * warp + octet) + 2 * t + odd];
+  }
+
+  template <class Body>
+  MOE_EP_DEVICE void for_each_pair(Body body) const {
+#pragma unroll
+    for (int i = 0; i < kSlabRows / 2; ++i) {
+      float* octets = &sums[i / 32][i % 32 / 4 * 8 + i % 4];
+      body(octets[0], octets[4]);
+    }
+  }
+
+  template <class Slot>
+  MOE_EP_DEVICE void weight_by_route(const Job& job, const Slot& slot) const {
+    const Seat seat = Seat::here();
+#pragma unroll
+    for (int t = 0; t < 2; ++t) {
+      const float weight =
+          job.call.weight_of(slot.routes[smaller(wide_token(seat, t), slot.tile.tokens - 1)]);
+#pragma unroll
+      for (int i = 0; i < kSlabRows / 2; ++i) sums[i / 32][i % 32 / 2 * 4 + 2 * t + i % 2] *= weight;
+    }
+  }
+
+  MOE_EP_DEVICE void scale_and_bias(float2 factors, const float* biases) const {
+    const auto* pairs = reinterpret_cast<const float2*>(biases) + Seat::here().quad;
+#pragma unroll
+    for (int n = 0; n < 2 * kSlabRows / 8; ++n) {
+      const bool biased = biases != nullptr && n / 16 < slabs;
+      const float2 bias = biased ? __ldg(pairs + 4 * n) : float2{0, 0};
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        float& sum = sums[n / 16][4 * (n % 16) + i];
+        sum = fmaf(sum, n % 2 == 0 ? factors.x : factors.y, i % 2 == 0 ? bias.x : bias.y);
+      }
+    }
+  }
+};
+
+/// fc1: a quad holds an octet's 128 channels of its two tokens.
+template <int kOctet, class Slot>
+MOE_EP_DEVICE void store_wide(const Job& job, const Slot& slot, WideFragments fragments) {
+  constexpr int kValues = 2 * kChunkBytes;
+  const Seat seat = Seat::here();
+  const int line = fc1_channel_set(job.activation.is_gated(), slot.tile.first_slab, kOctet) / 2;
+  if (line >= job.call.layout.middle_lines) return;
+  float values[2][kValues];
+#pragma unroll
+  for (int i = 0; i < 2 * kValues; ++i) {
+    values[i / kValues][i % kValues] =
+        fragments.at(i / 16 % 2, i % 2, i / 4 % 4, kOctet, i / kValues, i / 2 % 2);
+  }
+  if (job.activation.rounds_twice()) {
+#pragma unroll
+    for (int i = 0; i < kValues; ++i) round_to_bf16(values[0][i], values[1][i]);
+  }
+  float scales[2];
+#pragma unroll
+  for (int t = 0; t < 2; ++t) {
+    float largest[4] = {};
+#pragma unroll
+    for (int i = 0; i < kValues; ++i) largest[i % 4] = fmaxf(largest[i % 4], fabsf(values[t][i]));
+    float own = fmaxf(fmaxf(largest[0], largest[1]), fmaxf(largest[2], largest[3]));
+    own = fmaxf(own, __shfl_xor_sync(kAllLanes, own, 1));
+    scales[t] = fp8_scale(fmaxf(own, __shfl_xor_sync(kAllLanes, own, 2)));
+  }
+#pragma unroll
+  for (int t = 0; t < 2; ++t) {
+    const int token = wide_token(seat, t);
+    if (token >= slot.tile.tokens) break;
+    const auto divisor = Divisor::of(scales[t]);
+    std::byte* codes = middle_at(job.call, slot.tile, line) + token * kLineBytes;
+#pragma unroll
+    for (int slab = 0; slab < 2; ++slab) {
+      const float* chunk = &values[t][kChunkBytes * slab];
+      *reinterpret_cast<uint4*>(codes + swizzled(seat.row, 64 * slab + 16 * seat.quad)) = {
+          to_e4m3x4(chunk, divisor), to_e4m3x4(chunk + 4, divisor), to_e4m3x4(chunk + 8, divisor),
+          to_e4m3x4(chunk + 12, divisor)};
+    }
+    if (seat.quad == 0) middle_scales_at(job.call, slot.tile, line)[token] = scales[t];
+  }
+}
+
+/// fc2: straight from registers to each token's own rank.
+template <class Slot>
+MOE_EP_DEVICE void return_wide(const Call& call, const Slot& slot, WideFragments fragments) {
+  const Seat seat = Seat::here();
+  const int first_channel = slot.tile.first_slab * kSlabRows;
+  const int channels = smaller(slot.tile.slabs * kSlabRows, call.geometry.hidden - first_channel);
+#pragma unroll
+  for (int t = 0; t < 2; ++t) {
+    const int token = wide_token(seat, t);
+    if (token >= slot.tile.tokens) break;
+    const Route route = slot.routes[token];
+    const auto row = reinterpret_cast<uint64_t>(
+        call.returned_row(route.rank(), call.position(route)) + first_channel + 8 * seat.quad);
+#pragma unroll
+    for (int run = 0; run < 8; ++run) {
+      const auto pair = [&](int half, int octet) {
+        return ptx::to_bf16x2(fragments.at(run / 4, half, run % 4, octet, t, 0),
+                              fragments.at(run / 4, half, run % 4, octet, t, 1));
+      };
+      if (32 * run < channels) {
+        ptx::store_16(row + 64 * run, {pair(0, 0), pair(0, 1), pair(1, 0), pair(1, 1)});
+      }
+    }
+  }
+}
+
+template <class Format>
+MOE_EP_DEVICE void finish_wide_tile(const Job& job, const TileSlot<Format>& slot, WideSums& sums) {
+  const WideFragments fragments{sums, slot.tile.slabs};
+  finish_sums(job, slot, fragments);
+  if (slot.tile.phase == Phase::kFc2) {
+    return_wide(job.call, slot, fragments);
+  } else {
+    if (!job.activation.is_gated()) store_wide<1>(job, slot, fragments);
+    store_wide<0>(job, slot, fragments);
+  }
+}
+
+}  // namespace moe_ep::kernels::sm90
