@@ -16,7 +16,8 @@ source "$(dirname "$0")/../scripts/common.sh"
 multirank_cpp='Rendezvous.*:*Memory.*:RunRanks.*:Gate.*:*GroupErrors.*:*Processes.*'
 multirank_python=(tests/python/test_{ranks,processes}.py)
 mega_cpp='*Layer.*:*LayerErrors.*:*LayerStreams.*'
-mega_python=(tests/python/test_{accuracy,determinism,layer,properties,routing,streams,tiles}.py)
+mega_python=(tests/python/test_{accuracy,activations,decoders,determinism,layer}.py
+  tests/python/test_{properties,routing,streams,tiles}.py)
 
 failed=()
 step() { "${@:2}" || failed+=("$1"); }

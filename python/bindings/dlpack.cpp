@@ -62,8 +62,9 @@ DType to_dtype(nb::dlpack::dtype given, const char* field) {
     }
   }
   refuse(field, " has a dtype that no layer reads (DLPack code ", int{given.code}, ", ",
-         int{given.bits}, " bits). Tokens are bfloat16, ids int32 or int64, routing weights and ",
-         "scales float32, and expert weights bfloat16, float32 or float8_e4m3fn.");
+         int{given.bits}, " bits). Tokens are bfloat16, ids int32 or int64, and routing weights ",
+         "float32. FP8 is float8_e4m3fn or float8_e5m2; FP4 and INT4 are packed into uint8 and ",
+         "int32.");
 }
 
 Device to_device(nb::dlpack::device given, const char* field) {

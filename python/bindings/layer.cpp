@@ -3,6 +3,7 @@
 #include "moe_ep/layer.h"
 
 #include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
 
 #include <cstdint>
 #include <memory>
@@ -19,12 +20,14 @@ namespace {
 class Layer {
  public:
   Layer(const Bootstrap& bootstrap, nb::handle fleet_params, nb::handle weights,
-        nb::handle kernel_config) {
+        nb::handle kernel_config, bool connect) {
     const FleetParams fleet = to_fleet_params(fleet_params);
     const MegaConfig config = to_mega_config(kernel_config);
     const BorrowedPack source = borrow_pack(weights);
     const nb::gil_scoped_release unlocked;
-    layer_ = std::make_unique<MegaLayer>(MegaLayer::prepare(bootstrap, fleet, source.pack, config));
+    layer_ = std::make_unique<MegaLayer>(
+        connect ? MegaLayer(bootstrap, fleet, source.pack, config)
+                : MegaLayer::prepare(bootstrap, fleet, source.pack, config));
   }
   Layer(const Layer&) = delete;
   Layer& operator=(const Layer&) = delete;
@@ -63,10 +66,15 @@ class Layer {
     facts["device"] = name_of(info.device);
     facts["weight_format"] = name_of(info.weight_format);
     facts["activation_format"] = name_of(info.activation_format);
+    facts["activation"] = name_of(info.activation);
     facts["workers"] = info.workers;
     facts["packed_weight_bytes"] = info.packed_weight_bytes;
     facts["workspace_bytes"] = info.workspace_bytes;
     facts["peak_build_bytes"] = info.peak_build_bytes;
+    facts["conversion_error"] = info.conversion_error;
+    facts["packing_error"] = info.packing_error;
+    facts["notes"] = info.notes;
+    facts["warning"] = info.warning;
     return facts;
   }
 
@@ -87,8 +95,9 @@ class Layer {
 
 void bind_layer(nb::module_& module) {
   nb::class_<Layer>(module, "MegaLayer")
-      .def(nb::init<const Bootstrap&, nb::handle, nb::handle, nb::handle>(), nb::arg("bootstrap"),
-           nb::arg("fleet_params"), nb::arg("weights"), nb::arg("kernel_config"))
+      .def(nb::init<const Bootstrap&, nb::handle, nb::handle, nb::handle, bool>(),
+           nb::arg("bootstrap"), nb::arg("fleet_params"), nb::arg("weights"),
+           nb::arg("kernel_config"), nb::arg("connect"))
       .def_static("abandon", &MegaLayer::abandon, nb::arg("bootstrap"), nb::arg("reason"),
                   nb::call_guard<nb::gil_scoped_release>())
       .def("connect", &Layer::connect, nb::arg("bootstrap"))

@@ -34,9 +34,8 @@ BorrowedPack borrow_pack(nb::handle weights) {
   };
   borrowed.pack.w13 = borrow("w13");
   borrowed.pack.w2 = borrow("w2");
-  if (!nb::getattr(weights, "w13_scale").is_none()) {
-    borrowed.pack.w13_scale = borrow("w13_scale");
-    borrowed.pack.w2_scale = borrow("w2_scale");
+  for (const auto& [field, member] : kOptionalTensors) {
+    if (!nb::getattr(weights, field).is_none()) borrowed.pack.*member = borrow(field);
   }
   borrowed.pack.format = read_format(weights, "format");
   return borrowed;
@@ -55,6 +54,11 @@ MegaConfig to_mega_config(nb::handle kernel_config) {
   config.weight_format = read_format(kernel_config, "weight_format");
   config.activation_format = parse_activation_format(
       read_field<std::string>(kernel_config, "activation_format", "a name, such as \"auto\""));
+  config.activation = parse_activation(
+      read_field<std::string>(kernel_config, "activation", "a name, such as \"swiglu\""));
+  if (read_field<bool>(kernel_config, "apply_weight_on_input", "True or False")) {
+    config.route_weighting = RouteWeighting::kOnInput;
+  }
   config.clamp = read_field<std::optional<float>>(kernel_config, "clamp", "a number or None");
   config.w13_order = to_w13_order(nb::getattr(kernel_config, "w13_order"));
   config.max_sms = read_field<std::optional<int>>(kernel_config, "max_sms", "a count or None");

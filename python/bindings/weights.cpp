@@ -6,6 +6,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <string>
 
 #include "bindings.h"
 #include "records.h"
@@ -13,33 +14,61 @@
 namespace moe_ep::python {
 namespace {
 
-/// The dtype, shape and device of each tensor, in the order of MoEWeightPack's fields.
-nb::list describe_tensors(const WeightPack& pack) {
-  nb::list tensors;
-  for (const auto& view : {std::optional(pack.w13), {pack.w2}, pack.w13_scale, pack.w2_scale}) {
-    if (!view) continue;
-    tensors.append(nb::make_tuple(name_of(view->dtype), shape_of(*view), name_of(view->device)));
+/// The dtype, shape and device of each tensor, by the name of its field.
+nb::dict describe_tensors(const WeightPack& pack) {
+  nb::dict tensors;
+  const auto add = [&](const char* field, const TensorView& view) {
+    tensors[field] = nb::make_tuple(name_of(view.dtype), shape_of(view), name_of(view.device));
+  };
+  add("w13", pack.w13);
+  add("w2", pack.w2);
+  for (const auto& [field, member] : kOptionalTensors) {
+    if (const auto& view = pack.*member) add(field, *view);
   }
   return tensors;
 }
 
+/// Reads every field, so a pack that passes here reaches the core.
 std::optional<int> gpu_of(nb::handle weights) {
-  const Device device = borrow_tensor(nb::getattr(weights, "w13"), "w13").view.device;
+  const Device device = borrow_pack(weights).pack.w13.device;
   return device.type == DeviceType::kCuda ? std::optional(device.index) : std::nullopt;
 }
 
-nb::object quantize_pack(nb::handle weights, nb::handle format_name, nb::handle order_name,
-                         const nb::callable& allocate, uintptr_t stream) {
+/// From a torch dtype or its name.
+std::optional<DType> to_code_dtype(nb::handle dtype) {
+  if (dtype.is_none()) return std::nullopt;
+  const std::string given = nb::str(dtype).c_str();
+  for (const DType choice : {DType::kFloat8E4M3, DType::kFloat8E5M2}) {
+    if (given == name_of(choice) || given == concat("torch.", choice)) return choice;
+  }
+  refuse("dtype is ", given, ". Pass torch.float8_e4m3fn or torch.float8_e5m2 for an FP8 format, ",
+         "or leave it out.");
+}
+
+Quantization to_quantization(const nb::dict& choices) {
+  Quantization target(to_weight_format(choices["format"], "format"));
+  target.dtype = to_code_dtype(choices["dtype"]);
+  target.group_size =
+      convert<std::optional<int>>(choices["group_size"], "group_size", "32, 128 or None");
+  target.global_scale =
+      convert<std::optional<bool>>(choices["global_scale"], "global_scale", "True, False or None");
+  return target;
+}
+
+nb::tuple quantize_pack(nb::handle weights, const nb::dict& choices, nb::handle order_name,
+                        const nb::callable& allocate, uintptr_t stream) {
   const BorrowedPack source = borrow_pack(weights);
-  const WeightFormat format = to_weight_format(format_name, "format");
+  const Quantization target = to_quantization(choices);
   const W13Order order = to_w13_order(order_name);
-  nb::object result = allocate(describe_tensors(quantized_layout(source.pack, format, order)));
+  const nb::object result =
+      allocate(describe_tensors(quantized_layout(source.pack, target, order)));
   const BorrowedPack out = borrow_pack(result);
+  double error = 0;
   {
     const nb::gil_scoped_release unlocked;
-    quantize_into(source.pack, format, out.pack, order, to_stream(stream));
+    error = quantize_into(source.pack, target, out.pack, order, to_stream(stream));
   }
-  return result;
+  return nb::make_tuple(result, error);
 }
 
 nb::object dequantize_pack(nb::handle weights, nb::handle order_name, const nb::callable& allocate,
@@ -59,7 +88,7 @@ nb::object dequantize_pack(nb::handle weights, nb::handle order_name, const nb::
 
 void bind_weights(nb::module_& module) {
   module.def("gpu_of", &gpu_of, nb::arg("weights"));
-  module.def("quantize", &quantize_pack, nb::arg("weights"), nb::arg("format").none(),
+  module.def("quantize", &quantize_pack, nb::arg("weights"), nb::arg("choices"),
              nb::arg("w13_order").none(), nb::arg("allocate"), nb::arg("stream"));
   module.def("dequantize", &dequantize_pack, nb::arg("weights"), nb::arg("w13_order").none(),
              nb::arg("allocate"), nb::arg("stream"));

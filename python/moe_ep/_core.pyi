@@ -36,6 +36,7 @@ class MegaLayer:
         fleet_params: FleetParams,
         weights: MoEWeightPack,
         kernel_config: AutoMegaMoeConfig,
+        connect: bool,
     ) -> None: ...
     @staticmethod
     def abandon(bootstrap: Bootstrap, reason: str) -> None: ...
@@ -53,14 +54,14 @@ def validate_config(
 def gpu_of(weights: MoEWeightPack) -> int | None: ...
 def quantize(
     weights: MoEWeightPack,
-    format: str,
+    choices: dict[str, object],
     w13_order: str,
-    allocate: Callable[[list[tuple[str, list[int], str]]], MoEWeightPack],
+    allocate: Callable[[dict[str, tuple[str, list[int], str]]], MoEWeightPack],
     stream: int,
-) -> MoEWeightPack: ...
+) -> tuple[MoEWeightPack, float]: ...
 def dequantize(
     weights: MoEWeightPack,
     w13_order: str,
-    allocate: Callable[[list[tuple[str, list[int], str]]], MoEWeightPack],
+    allocate: Callable[[dict[str, tuple[str, list[int], str]]], MoEWeightPack],
     stream: int,
 ) -> MoEWeightPack: ...

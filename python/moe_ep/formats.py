@@ -6,28 +6,57 @@ from functools import partial
 
 from moe_ep import _core
 from moe_ep.core.torch_support import current_stream, require_torch, torch
-from moe_ep.core.validation.common import validate_pack
+from moe_ep.core.validation.common import require_type
 from moe_ep.weights import MoEWeightPack
 
 
-def _allocate(tensors: list[tuple[str, list[int], str]], format: str | None) -> MoEWeightPack:
+def _allocate(tensors: dict[str, tuple[str, list[int], str]], format: str | None) -> MoEWeightPack:
     require_torch("Converting weights")
-    empty = (torch.empty(shape, dtype=getattr(torch, d), device=on) for d, shape, on in tensors)
-    return MoEWeightPack(*empty, format=format)
+    empty = {
+        field: torch.empty(shape, dtype=getattr(torch, dtype), device=device)
+        for field, (dtype, shape, device) in tensors.items()
+    }
+    return MoEWeightPack(**empty, format=format)
 
 
-def quantize(pack: MoEWeightPack, format: str, *, w13_order: str = "gate_up") -> MoEWeightPack:
-    """Quantises bf16 or float32 weights to "fp8_block", or rounds them to "bf16".
+def quantize(
+    pack: MoEWeightPack,
+    format: str,
+    *,
+    w13_order: str = "gate_up",
+    dtype: object = None,
+    group_size: int | None = None,
+    global_scale: bool | None = None,
+) -> MoEWeightPack:
+    """The values of a pack in any format, rounded to `format`, and a copy of its biases.
 
-    The result is in checkpoint layout, with the rows of `w13` in the order given.
+    The result is in checkpoint layout. Its `quantization_error` says how far the values moved.
+
+    Args:
+        pack: Its `w13` has 2I rows, or I without a gate.
+        format: "bf16", "fp8_block", "fp8_tensor", "mxfp8", "mxfp4", "nvfp4" or "int4".
+        w13_order: The order of `w13`'s rows, which the result keeps.
+        dtype: For FP8 formats, `torch.float8_e4m3fn` (the default) or `torch.float8_e5m2`.
+        group_size: For INT4, 32 (the default) or 128.
+        global_scale: For NVFP4, False leaves out the global scales, which keep the e4m3 scales of
+            small weights from underflowing.
     """
-    validate_pack(pack)
+    require_type("pack", pack, MoEWeightPack)
     stream = current_stream(_core.gpu_of(pack))
-    return _core.quantize(pack, format, w13_order, partial(_allocate, format=format), stream)
+    choices = {
+        "format": format,
+        "dtype": dtype,
+        "group_size": group_size,
+        "global_scale": global_scale,
+    }
+    allocate = partial(_allocate, format=format)
+    result, error = _core.quantize(pack, choices, w13_order, allocate, stream)
+    object.__setattr__(result, "quantization_error", error)
+    return result
 
 
 def dequantize(pack: MoEWeightPack, *, w13_order: str = "gate_up") -> MoEWeightPack:
-    """The values of a pack in any format, as float32."""
-    validate_pack(pack)
+    """The values of a pack in any format, as float32, and a copy of its biases."""
+    require_type("pack", pack, MoEWeightPack)
     stream = current_stream(_core.gpu_of(pack))
     return _core.dequantize(pack, w13_order, partial(_allocate, format=None), stream)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from moe_ep.errors import MoEEpConfigError
 from moe_ep.tensors import Tensor
@@ -17,11 +17,18 @@ class MoEWeightPack:
     with both.
 
     Attributes:
-        w13: [L, 2I, H], the gate and up projections.
+        w13: [L, 2I, H], the gate and up projections; [L, I, H] for an activation without a gate.
+            4-bit codes are packed along the last axis, earlier columns in lower bits.
         w2: [L, H, I], the down projection.
-        w13_scale: For block FP8, float32 [L, 2 ceil(I/128), ceil(H/128)].
-        w2_scale: For block FP8, float32 [L, ceil(H/128), ceil(I/128)].
-        format: "bf16" or "fp8_block"; without it, dtypes and scale shapes decide.
+        w13_scale: The scales of `w13`'s blocks or groups, or of whole matrices.
+        w2_scale: Likewise for `w2`.
+        format: "bf16", "fp8_block", "fp8_tensor", "mxfp8", "mxfp4", "nvfp4" or "int4"; without it,
+            dtypes and scale shapes decide.
+        w13_bias: bf16 or float32, one for each row of `w13`, added before the clamp.
+        w2_bias: bf16 or float32 [L, H], added before the routing weight multiplies.
+        w13_global_scale: NVFP4's second factor: float32 [L], or [L, 2] for the halves of `w13`.
+        w2_global_scale: Likewise, float32 [L].
+        quantization_error: In a result of `quantize`, the relative L2 change of the worst matrix.
     """
 
     w13: Tensor
@@ -34,6 +41,9 @@ class MoEWeightPack:
     w2_bias: Tensor | None = None
     w13_global_scale: Tensor | None = None
     w2_global_scale: Tensor | None = None
+
+    # Not a field, so that a pack derived with `dataclasses.replace` does not inherit it.
+    quantization_error: ClassVar[float | None] = None
 
     def __post_init__(self) -> None:
         scaled = self.w13_scale is not None

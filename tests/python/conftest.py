@@ -4,6 +4,7 @@ import pytest
 import torch
 from hypothesis import settings
 
+from layer_modes import MODES, ONE_FOR_EACH_KERNEL
 from moe_ep import _core
 
 pytest.register_assert_rewrite("layer_problem")
@@ -28,6 +29,12 @@ def pytest_runtest_setup(item):
         pytest.skip("moe_ep was built without CUDA")
 
 
+def pytest_runtest_teardown(item):
+    # Test processes may share a GPU, and layers allocate outside torch's cache.
+    if item.get_closest_marker("gpu") and torch.cuda.memory_reserved() > 2**30:
+        torch.cuda.empty_cache()
+
+
 @pytest.fixture(scope="session", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return request.param
@@ -35,4 +42,15 @@ def device(request):
 
 @pytest.fixture(scope="session", params=["bf16", "fp8_block"])
 def weight_format(request):
+    """One format for each way in which tokens travel."""
+    return request.param
+
+
+@pytest.fixture(scope="session", params=ONE_FOR_EACH_KERNEL)
+def kernel_mode(request):
+    return request.param
+
+
+@pytest.fixture(scope="session", params=MODES)
+def mode(request):
     return request.param

@@ -1,54 +1,25 @@
-"""The layer and block FP8 in plain torch. Shares no code with the package."""
-
-import math
+"""The layer in plain torch. Shares no code with the package."""
 
 import torch
-from torch.nn.functional import pad
+from torch.nn.functional import gelu, relu, silu
 
-BLOCK = 128
-E4M3_MAX = 448.0
+from format_oracle import (
+    BLOCK,
+    divide,
+    expert_matrix,
+    group_amax,
+    split_halves,
+    spread_groups,
+    to_fp8,
+)
 
-
-def to_e4m3(values):
-    return values.clamp(-E4M3_MAX, E4M3_MAX).to(torch.float8_e4m3fn)
-
-
-def spread(scale, rows, columns):
-    """One scale for each element of a [..., rows, columns] matrix."""
-    return scale.repeat_interleave(BLOCK, -2).repeat_interleave(BLOCK, -1)[..., :rows, :columns]
-
-
-def quantize_blocks(matrices):
-    """Codes and scales of [L, N, K] matrices, in blocks of 128 x 128."""
-    _, rows, columns = matrices.shape
-    padded = pad(matrices.float().abs(), (0, -columns % BLOCK, 0, -rows % BLOCK))
-    amax = padded.unflatten(2, (-1, BLOCK)).unflatten(1, (-1, BLOCK)).amax((2, 4))
-    # On the GPU torch divides by a Python number as a product with its rounded reciprocal.
-    scale = torch.where(amax > 0, amax / torch.full_like(amax, E4M3_MAX), 1.0)
-    return to_e4m3(matrices.float() / spread(scale, rows, columns)), scale
-
-
-def quantize_halves(w13):
-    """As checkpoints store w13: gate and up are blocked separately."""
-    (gate, gate_scale), (up, up_scale) = map(quantize_blocks, w13.chunk(2, 1))
-    codes = torch.cat([gate.view(torch.uint8), up.view(torch.uint8)], 1).view(gate.dtype)
-    return codes, torch.cat([gate_scale, up_scale], 1)
-
-
-def values_of(codes, scale):
-    return codes.float().double() * (1 if scale is None else spread(scale, *codes.shape[-2:]))
-
-
-def expert_values(pack, expert):
-    """Gate, up and down of one expert, in float64."""
-    if pack.w13_scale is None:
-        return *pack.w13[expert].double().chunk(2), pack.w2[expert].double()
-    codes, scale = pack.w13[expert], pack.w13_scale[expert]
-    if len(scale) == 2 * math.ceil(len(codes) / 2 / BLOCK):
-        gate, up = map(values_of, codes.chunk(2), scale.chunk(2))
-    else:
-        gate, up = values_of(codes, scale).chunk(2)
-    return gate, up, values_of(pack.w2[expert], pack.w2_scale[expert])
+ACTIVATIONS = {
+    "swiglu": lambda g, u: silu(g) * u,
+    "swiglu_oai": lambda g, u: (u + 1) * g * torch.sigmoid(1.702 * g),
+    "relu2": lambda g, u: relu(u) ** 2,
+    "situ": lambda g, u: 4 * torch.tanh(g / 4) * torch.sigmoid(g) * 25 * torch.tanh(u / 25),
+    "geglu": lambda g, u: gelu(g, approximate="tanh") * u,
+}
 
 
 def round_to_bf16(values):
@@ -57,27 +28,54 @@ def round_to_bf16(values):
 
 def round_to_fp8(values):
     """To bf16, then to e4m3 with a scale for each token and 128 channels."""
-    width = values.shape[1]
-    groups = pad(round_to_bf16(values).float(), (0, -width % BLOCK)).unflatten(1, (-1, BLOCK))
-    amax = groups.abs().amax(2, keepdim=True)
-    inverse = torch.where(amax > 0, torch.full_like(amax, E4M3_MAX) / amax, 1.0)
-    return (to_e4m3(groups * inverse).float().double() * (amax / E4M3_MAX)).flatten(1)[:, :width]
+    values = round_to_bf16(values).float()
+    amax = group_amax(values, BLOCK)
+    scale = spread_groups(torch.where(amax > 0, divide(amax, 448), 1.0), BLOCK, values.shape[1])
+    return to_fp8(values / scale).float().double() * scale
 
 
-def reference(pack, x, ids, weights, *, clamp=None, round_as=None):
-    """The layer in float64. With `round_as`, it rounds where that format's kernel does."""
-    round_input = round_output = torch.Tensor.double
-    if round_as is not None:
-        round_input = {"bf16": round_to_bf16, "fp8_block": round_to_fp8}[round_as]
-        round_output = round_to_bf16
-    y = torch.zeros(x.shape, dtype=torch.float64, device=x.device)
-    for expert in set(ids.flatten().tolist()) & set(range(len(pack.w13))):
-        tokens, slots = (ids == expert).nonzero(as_tuple=True)
-        w_gate, w_up, w_down = expert_values(pack, expert)
-        rows = round_input(x[tokens])
-        gate, up = rows @ w_gate.T, rows @ w_up.T
-        if clamp is not None:
-            gate, up = gate.clamp(max=clamp), up.clamp(-clamp, clamp)
-        out = round_output(round_input(gate * torch.sigmoid(gate) * up) @ w_down.T)
-        y.index_add_(0, tokens, out * weights[tokens, slots, None].double())
-    return round_output(y)
+def routes_by_expert(ids, experts):
+    """Each expert that has routes, with their tokens and slots. Waits for a GPU only once."""
+    ordered, routes = ids.flatten().long().sort(stable=True)
+    starts = torch.searchsorted(ordered, torch.arange(experts + 1, device=ids.device)).tolist()
+    for expert in range(experts):
+        if len(own := routes[starts[expert] : starts[expert + 1]]):
+            yield expert, own // ids.shape[1], own % ids.shape[1]
+
+
+def references(
+    pack,
+    x,
+    ids,
+    weights,
+    activation_format,
+    *,
+    activation="swiglu",
+    clamp=None,
+    w13_order="gate_up",
+    apply_weight_on_input=False,
+    **_,
+):
+    """The layer in float64, and again with the roundings of kernels on that activation format."""
+    if activation == "swiglu_oai" and clamp is None:
+        clamp = 7.0
+    order = None if activation == "relu2" else w13_order
+    roundings = [
+        (torch.Tensor.double, torch.Tensor.double),
+        ({"bf16": round_to_bf16, "fp8": round_to_fp8}[activation_format], round_to_bf16),
+    ]
+    ys = torch.zeros(2, *x.shape, dtype=torch.float64, device=x.device)
+    for expert, tokens, slots in routes_by_expert(ids, len(pack.w13)):
+        w13, w2 = expert_matrix(pack, "w13", expert, order), expert_matrix(pack, "w2", expert)
+        b13, b2 = (0 if b is None else b[expert].double() for b in (pack.w13_bias, pack.w2_bias))
+        weight = weights[tokens, slots, None].double()
+        before, after = (weight, 1) if apply_weight_on_input else (1, weight)
+        for y, (round_input, round_output) in zip(ys, roundings, strict=True):
+            gate = up = (before * round_input(x[tokens])) @ w13.T + b13
+            if order is not None:
+                gate, up = split_halves(up, order, 1)[:: -1 if order == "up_gate" else 1]
+            if clamp is not None:
+                gate, up = gate.clamp(max=clamp), up.clamp(-clamp, clamp)
+            out = round_output(round_input(ACTIVATIONS[activation](gate, up)) @ w2.T + b2)
+            y.index_add_(0, tokens, out * after)
+    return ys[0], round_to_bf16(ys[1])

@@ -1,10 +1,13 @@
 """Seeded weights and tokens, layers built on them, and the accuracy promise as an assertion."""
 
-from dataclasses import dataclass, field
+import math
+from dataclasses import dataclass, field, fields, replace
 
 import torch
 
-from layer_oracle import quantize_blocks, quantize_halves, reference
+from format_oracle import concatenate, quantize_matrices
+from layer_modes import MODES
+from layer_oracle import references
 from moe_ep import (
     AutoMegaMoeConfig,
     BootstrapConfig,
@@ -16,14 +19,25 @@ from moe_ep import (
     run_ranks,
 )
 
-ERROR_BOUND = {"bf16": 1e-2, "fp8_block": 7e-2}
+ERROR_BOUND = {"bf16": 1e-2, "fp8": 7e-2}
 ROUNDED_ERROR_BOUND = 1.5e-2
-# CPU ranks may share few cores with other jobs; a GPU that waits this long has hung.
-TIMEOUT_S = {"cpu": 60.0, "cuda": 3.0}
+# Ranks may share few cores, or a GPU, with other jobs; one that waits this long has hung.
+TIMEOUT_S = {"cpu": 60.0, "cuda": 10.0}
+# Matrices are made this many values at a time, so that several tests can share a GPU's memory.
+VALUES_AT_ONCE = 2**24
 
 
 def same_bits(a, b):
     return a.shape == b.shape and torch.equal(a.view(torch.int16), b.view(torch.int16))
+
+
+def tensors_of(pack):
+    named = {f.name: getattr(pack, f.name) for f in fields(pack)}
+    return {name: value for name, value in named.items() if isinstance(value, torch.Tensor)}
+
+
+def map_tensors(function, pack):
+    return replace(pack, **{name: function(value) for name, value in tensors_of(pack).items()})
 
 
 def rows(t, index):
@@ -31,14 +45,14 @@ def rows(t, index):
 
 
 def joined(batches):
-    fields = [(t.hidden_states, t.topk_ids.long(), t.topk_weights) for t in batches]
-    return MoEEpTensors(*map(torch.cat, zip(*fields, strict=True)))
+    parts = [(t.hidden_states, t.topk_ids.long(), t.topk_weights) for t in batches]
+    return MoEEpTensors(*map(torch.cat, zip(*parts, strict=True)))
 
 
 @dataclass
 class Problem:
     device: str
-    weight_format: str = "bf16"
+    mode_name: str = "bf16"
     ranks: int = 2
     experts: int = 8
     top_k: int = 2
@@ -47,29 +61,62 @@ class Problem:
     capacity: int = 16
     seed: int = 0
     options: dict = field(default_factory=dict)
+    biases: bool = False
 
     def __post_init__(self):
-        self.random = torch.Generator(self.device).manual_seed(self.seed)
-        w13 = self._matrices(2 * self.intermediate, self.hidden)
+        self.mode = MODES[self.mode_name]
+        if "+" in self.mode_name:
+            self.options = {"activation_format": self.mode.activation_format} | self.options
+        gated = self.options.get("activation") != "relu2"
+        self.order = self.options.get("w13_order", "gate_up") if gated else None
+        self.random = {
+            on: torch.Generator(on).manual_seed(self.seed) for on in ("cpu", self.device)
+        }
+        w13 = self._matrices((2 if gated else 1) * self.intermediate, self.hidden)
         w2 = self._matrices(self.hidden, self.intermediate)
-        self.source = self.pack = MoEWeightPack(w13, w2)
-        if self.weight_format == "fp8_block":
-            (w13, w13_scale), (w2, w2_scale) = quantize_halves(w13), quantize_blocks(w2)
-            self.pack = MoEWeightPack(w13, w2, w13_scale, w2_scale)
+        self.source = MoEWeightPack(w13, w2)
+        if self.biases:
+            self.source = replace(
+                self.source,
+                w13_bias=self._normal(*w13.shape[:2]).bfloat16(),
+                w2_bias=self._normal(*w2.shape[:2]) / 2,
+            )
+        self.requantize()
+
+    def requantize(self):
+        """Makes `pack` from `source`, with the oracle."""
+        tensors = tensors_of(self.source)
+        for name, order in [("w13", self.order), ("w2", None)] * (self.mode.format != "bf16"):
+            parts = tensors[name].split(max(1, VALUES_AT_ONCE // tensors[name][0].numel()))
+            made = (
+                quantize_matrices(p, self.mode.format, order, **self.mode.choices) for p in parts
+            )
+            names = (name, f"{name}_scale", f"{name}_global_scale")
+            tensors.update(zip(names, map(concatenate, zip(*made, strict=True)), strict=True))
+        self.pack = MoEWeightPack(**tensors)
+
+    def _draw(self, distribution, shape):
+        """Small problems are the same on every device, so that only their results can differ."""
+        on = "cpu" if math.prod(shape) <= 2**20 else self.device
+        return distribution(shape, generator=self.random[on], device=on).to(self.device)
 
     def uniform(self, *shape):
-        return torch.rand(shape, generator=self.random, device=self.device)
+        return self._draw(torch.rand, shape)
 
     def _normal(self, *shape):
         """Magnitudes differ between runs of 32 channels, so that a misplaced scale shows."""
-        values = torch.randn(shape, generator=self.random, device=self.device)
+        values = self._draw(torch.randn, shape)
         gains = 0.5 + self.uniform(*shape[:-1], shape[-1] // 32, 1)
         return (values.unflatten(-1, (-1, 32)) * gains).flatten(-2)
 
     def _matrices(self, height, width):
-        gains = 0.5 + self.uniform(self.experts, height // 32, 1)
-        values = self._normal(self.experts, height, width) * gains.repeat_interleave(32, 1)
-        return (values * width**-0.5).bfloat16()
+        matrices = torch.empty(
+            self.experts, height, width, dtype=torch.bfloat16, device=self.device
+        )
+        for part in matrices.split(max(1, VALUES_AT_ONCE // (height * width))):
+            gains = (0.5 + self.uniform(len(part), height // 32, 1)).repeat_interleave(32, 1)
+            part.copy_(self._normal(*part.shape) * gains * width**-0.5)
+        return matrices
 
     def batch(self, tokens, ids=None):
         """Random tokens, with distinct random experts unless `ids` is given."""
@@ -86,9 +133,7 @@ class Problem:
 
     def shard(self, rank, ranks=None):
         count = self.experts // (ranks or self.ranks)
-        tensors = (self.pack.w13, self.pack.w2, self.pack.w13_scale, self.pack.w2_scale)
-        mine = slice(rank * count, (rank + 1) * count)
-        return MoEWeightPack(*(None if tensor is None else tensor[mine] for tensor in tensors))
+        return map_tensors(lambda tensor: tensor[rank * count : (rank + 1) * count], self.pack)
 
     def fleet(self):
         return FleetParams(self.experts, self.capacity, self.hidden)
@@ -119,15 +164,24 @@ class Problem:
         self.assert_accurate([t for call in calls for t in call], [y for ys in outputs for y in ys])
         return outputs
 
+    def run_on_one_and_four_ranks(self, batches):
+        """Checks one rank's result for all the batches, and that four ranks give the same bits."""
+        ((alone,),) = self.run_checked([joined(batches)])
+        (outputs,) = self.run(batches)
+        assert len(outputs) == 4
+        assert same_bits(torch.cat(outputs), alone)
+        return alone
+
     def assert_accurate(self, batches, outputs):
         for t, y in zip(batches, outputs, strict=True):
             assert (y.dtype, y.device.type) == (torch.bfloat16, self.device)
             assert y.shape == (t.num_tokens, self.hidden)
         t, y = joined(batches), torch.cat(list(outputs)).double()
         inputs = (self.pack, t.hidden_states, t.topk_ids, t.topk_weights)
-        clamp, bound = self.options.get("clamp"), ERROR_BOUND[self.weight_format]
+        bound = ERROR_BOUND[self.mode.activation_format]
+        options = self.options | {"activation_format": self.mode.activation_format}
 
-        exact = reference(*inputs, clamp=clamp)
+        exact, rounded = references(*inputs, **options)
         errors, norms = (y - exact).norm(dim=1), exact.norm(dim=1)
         wrong = (~(errors <= 2 * bound * norms)).nonzero().flatten()
         assert len(wrong) == 0, (
@@ -135,5 +189,4 @@ class Problem:
             f"ids {t.topk_ids[wrong[:8]].tolist()}, errors {(errors / norms)[wrong[:8]].tolist()}"
         )
         assert errors.norm() <= bound * norms.norm()
-        rounded = reference(*inputs, clamp=clamp, round_as=self.weight_format)
         assert (y - rounded).norm() <= min(bound, ROUNDED_ERROR_BOUND) * rounded.norm()

@@ -1,13 +1,31 @@
 """The accuracy and shape promises, and the ways that weights can be given."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
-from layer_oracle import quantize_blocks, values_of
-from layer_problem import Problem, same_bits
-from moe_ep import MoEWeightPack
+from format_oracle import (
+    E8M0,
+    as_bytes,
+    quantize_blocks,
+    quantize_nvfp4,
+    scale_values,
+    split_halves,
+)
+from layer_problem import Problem, map_tensors, same_bits
+from moe_ep import MoEWeightPack, dequantize
 
 UNEVEN_TOKENS = [16, 0, 5, 1, 11, 0, 16, 3]
+
+
+@pytest.mark.parametrize(("hidden", "intermediate"), [(256, 256), (2880, 2880), (2688, 1856)])
+def test_every_format_on_one_and_four_ranks(device, mode, hidden, intermediate):
+    if device == "cpu":  # One long side at a time.
+        hidden, intermediate = (hidden, 192) if hidden == intermediate else (128, intermediate)
+    problem = Problem(device, mode, 4, 4, 2, hidden, intermediate, capacity=64)
+    counts = [3, 0, 1, 4] if device == "cpu" else [40, 0, 1, 23]
+    problem.run_on_one_and_four_ranks(problem.batches(counts))
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 4, 8])
@@ -20,8 +38,8 @@ def test_uneven_and_empty_ranks(device, weight_format, ranks):
 @pytest.mark.parametrize(
     ("hidden", "intermediate"), [(32, 32), (96, 160), (160, 96), (288, 192), (640, 64), (64, 544)]
 )
-def test_sizes_with_partial_blocks(device, weight_format, hidden, intermediate):
-    problem = Problem(device, weight_format, hidden=hidden, intermediate=intermediate)
+def test_sizes_with_partial_blocks(device, kernel_mode, hidden, intermediate):
+    problem = Problem(device, kernel_mode, hidden=hidden, intermediate=intermediate)
     problem.run_checked(problem.batches([16, 7]))
 
 
@@ -55,19 +73,9 @@ def test_sixty_four_ranks():
     problem.run_checked(problem.batches([rank % 3 for rank in range(64)]))
 
 
-def test_clamp(device, weight_format):
-    problem = Problem(device, weight_format, options={"clamp": 10.0})
-    batches = problem.batches()
-    for t in batches:
-        t.hidden_states *= 8  # Gate and up reach +-30.
-    (clamped,) = problem.run_checked(batches)
-    (free,) = Problem(device, weight_format).run(batches)
-    assert clamped[0].float().norm() < 0.8 * free[0].float().norm()
-
-
 @pytest.mark.parametrize("gain", [0.0, 2.0**-20, 2.0**10])
-def test_token_magnitudes(device, weight_format, gain):
-    problem = Problem(device, weight_format)
+def test_token_magnitudes(device, kernel_mode, gain):
+    problem = Problem(device, kernel_mode)
     batches = problem.batches()
     for t in batches:
         t.hidden_states *= gain
@@ -76,29 +84,64 @@ def test_token_magnitudes(device, weight_format, gain):
     problem.run_checked(batches)
 
 
-@pytest.mark.parametrize("intermediate", [128, 160])
-def test_up_before_gate(device, weight_format, intermediate):
-    problem = Problem(device, weight_format, intermediate=intermediate)
-    pack, t = problem.pack, problem.batch(16)
-    w13 = pack.w13.view(torch.uint8).roll(intermediate, 1).view(pack.w13.dtype)
-    scale = pack.w13_scale
-    scale = scale if scale is None else scale.roll(scale.shape[1] // 2, 1)
-    swapped = MoEWeightPack(w13, pack.w2, scale, pack.w2_scale)
-    assert same_bits(problem.layer(weights=swapped, w13_order="up_gate")(t), problem.layer()(t))
+@pytest.mark.parametrize("order", ["up_gate", "interleaved"])
+def test_scales_and_biases_follow_the_order_of_w13(device, mode, order):
+    problem = Problem(device, mode, intermediate=160, options={"w13_order": order}, biases=True)
+    problem.run_checked(problem.batches())
 
 
-@pytest.mark.parametrize("intermediate", [128, 160])
-def test_interleaved_gate_and_up(device, weight_format, intermediate):
-    problem = Problem(device, weight_format, intermediate=intermediate)
+@pytest.mark.parametrize("order", ["gate_up", "up_gate", "interleaved"])
+def test_one_half_of_w13_ten_times_the_other(device, mode, order):
+    """Gate and up then differ in their global, per-tensor or block scales."""
+    problem = Problem(device, mode, experts=4, intermediate=160, options={"w13_order": order})
+    split_halves(problem.source.w13[1::2], order, 1)[order != "up_gate"].mul_(10)
+    problem.requantize()
+    problem.run_checked(problem.batches())
+
+
+@pytest.mark.parametrize("mode", ["fp8_tensor", "fp8_tensor+bf16", "nvfp4"])
+def test_one_scale_for_both_halves_of_w13(device, mode):
+    problem = Problem(device, mode)
+    name = "w13_global_scale" if mode == "nvfp4" else "w13_scale"
+    problem.pack = replace(problem.pack, **{name: getattr(problem.pack, name)[:, 1]})
+    problem.run_checked(problem.batches())
+
+
+def test_nvfp4_without_global_scales(device):
+    problem = Problem(device, "nvfp4")
+    (w13, w13_scale), (w2, w2_scale) = map(quantize_nvfp4, (problem.source.w13, problem.source.w2))
+    problem.pack = MoEWeightPack(w13, w2, w13_scale, w2_scale)
+    problem.run_checked(problem.batches())
+
+
+@pytest.mark.parametrize(
+    ("mode", "codes", "scales"),
+    [
+        ("mxfp4", torch.float4_e2m1fn_x2, E8M0),
+        ("mxfp4", torch.int8, torch.uint8),
+        ("mxfp4+fp8", torch.int8, torch.float32),
+        ("mxfp8", torch.float8_e4m3fn, torch.uint8),
+        ("nvfp4", torch.float4_e2m1fn_x2, torch.float8_e4m3fn),
+        ("int4", torch.int32, torch.float16),
+        ("int4_128+fp8", torch.int32, torch.float32),
+    ],
+    ids=str,
+)
+def test_every_dtype_that_holds_a_format(device, mode, codes, scales):
+    def convert(scale):
+        return scale.view(scales) if scales.itemsize == 1 else scale_values(scale).to(scales)
+
+    problem = Problem(device, mode)
     pack, t = problem.pack, problem.batch(16)
-    w13, scale = torch.stack(problem.source.w13.chunk(2, 1), 2).flatten(1, 2), None
-    if weight_format == "fp8_block":  # Scale blocks follow the stored rows.
-        w13, scale = quantize_blocks(w13)
-        values = values_of(w13, scale)
-        gate_up = torch.cat([values[:, 0::2], values[:, 1::2]], 1)
-        problem.pack = MoEWeightPack(gate_up, values_of(pack.w2, pack.w2_scale))
-    given = MoEWeightPack(w13, pack.w2, scale, pack.w2_scale)
-    problem.assert_accurate([t], [problem.layer(weights=given, w13_order="interleaved")(t)])
+    given = replace(
+        pack,
+        w13=pack.w13.view(codes),
+        w2=pack.w2.view(codes),
+        w13_scale=convert(pack.w13_scale),
+        w2_scale=convert(pack.w2_scale),
+    )
+    assert same_bits(problem.layer(weights=given)(t), problem.layer()(t))
+    assert torch.equal(dequantize(given).w13, dequantize(pack).w13)
 
 
 @pytest.mark.parametrize("intermediate", [32, 64, 160, 192])
@@ -109,21 +152,13 @@ def test_w13_scales_blocked_across_gate_and_up(device, intermediate):
     problem.run_checked(problem.batches())
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
-def test_unquantised_weights_are_converted_to_the_format(device, weight_format, dtype):
-    problem = Problem(device, weight_format, hidden=160, intermediate=192)
+def test_strided_weights(device, mode):
+    def transposed_in_memory(tensor):
+        return tensor.transpose(0, -1).contiguous().transpose(0, -1)
+
+    problem = Problem(device, mode, hidden=160, intermediate=192, biases=True)
+    strided = map_tensors(lambda tensor: as_bytes(transposed_in_memory, tensor), problem.pack)
     t = problem.batch(16)
-    source = MoEWeightPack(problem.source.w13.to(dtype), problem.source.w2.to(dtype))
-    layer = problem.layer(weights=source, weight_format=weight_format)
-    assert layer.describe()["weight_format"] == weight_format
-    assert same_bits(layer(t), problem.layer()(t))
-
-
-def test_strided_weights(device, weight_format):
-    problem = Problem(device, weight_format, hidden=160, intermediate=192)
-    pack, t = problem.pack, problem.batch(16)
-    tensors = (pack.w13, pack.w2, pack.w13_scale, pack.w2_scale)
-    strided = MoEWeightPack(*(w if w is None else w.mT.contiguous().mT for w in tensors))
     assert same_bits(problem.layer(weights=strided)(t), problem.layer()(t))
 
 

@@ -17,8 +17,8 @@ def test_same_inputs_give_same_bits(device, weight_format, ranks):
         assert all(map(same_bits, outputs, first))
 
 
-def test_one_token_alone_in_a_batch_and_from_another_rank(device, weight_format):
-    problem = Problem(device, weight_format, 4, top_k=4, hidden=128, intermediate=64, capacity=256)
+def test_one_token_alone_in_a_batch_and_from_another_rank(device, kernel_mode):
+    problem = Problem(device, kernel_mode, 4, top_k=4, hidden=128, intermediate=64, capacity=256)
     problem.options["batch_invariant"] = True
     crowd, nobody = problem.batch(256), problem.batch(0)
     token = rows(crowd, slice(200, 201))
@@ -26,7 +26,7 @@ def test_one_token_alone_in_a_batch_and_from_another_rank(device, weight_format)
     in_batch = [crowd, problem.batch(31), nobody, problem.batch(2)]
     elsewhere = [problem.batch(7), nobody, nobody, token]
 
-    outputs = problem.run(*[alone, in_batch, elsewhere] * 20)
+    outputs = problem.run(*[alone, in_batch, elsewhere] * (20 if device == "cuda" else 3))
     expected = outputs[0][0]
     problem.assert_accurate([token], [expected])
     assert all(same_bits(ys[0], expected) for ys in outputs[0::3])

@@ -1,6 +1,7 @@
 """A layer as an object: what it takes, keeps, reports and frees."""
 
 import gc
+import math
 import re
 import weakref
 from pathlib import Path
@@ -8,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from format_oracle import QUANTIZERS
 from layer_problem import Problem, same_bits
 from moe_ep import MoEEpConfigError, MoEEpTensors, MoEWeightPack, run_ranks
 
@@ -66,15 +68,33 @@ def test_outputs_are_new_and_inputs_untouched(device):
     problem.assert_accurate(batches, outputs)
 
 
-def test_describe(device, weight_format):
-    problem = Problem(device, weight_format)
-    facts = problem.layer().describe()
-    assert facts["kernel"].endswith(weight_format)
+def test_describe(device, mode):
+    problem = Problem(device, mode, options={"activation": "situ"})
+    facts, expected = problem.layer().describe(), problem.mode
+    assert facts["kernel"].split("_", 1)[1] == expected.encoding
     assert facts["device"].startswith(device)
-    assert facts["activation_format"] == {"bf16": "bf16", "fp8_block": "fp8"}[weight_format]
-    source_bytes = problem.pack.w13.nbytes + problem.pack.w2.nbytes
-    assert source_bytes <= facts["packed_weight_bytes"] <= 1.1 * source_bytes
+    assert facts["weight_format"] == expected.format
+    assert facts["activation_format"] == expected.activation_format
+    assert facts["activation"] == "situ"
+    assert (facts["conversion_error"], facts["warning"]) == (0, "")
     assert facts["peak_build_bytes"] <= facts["packed_weight_bytes"] + facts["workspace_bytes"]
+
+
+@pytest.mark.parametrize(("hidden", "intermediate"), [(2880, 2880), (2688, 1856), (2048, 768)])
+def test_weights_take_little_more_than_their_checkpoint(device, kernel_mode, hidden, intermediate):
+    problem = Problem(device, kernel_mode, 1, 1, 1, 32, 32)
+    problem.hidden, problem.intermediate = hidden, intermediate
+    tensors = {}
+    for name, height, width in [("w13", 2 * intermediate, hidden), ("w2", hidden, intermediate)]:
+        row = problem.uniform(1, 1, width)
+        codes, scale = QUANTIZERS[problem.mode.format](row, **problem.mode.choices)
+        tensors[name] = codes.expand(1, height, -1)
+        if scale is not None:
+            scale_rows = math.ceil(height / 128) if problem.mode.format == "fp8_block" else height
+            tensors[f"{name}_scale"] = scale.expand(1, scale_rows, -1)
+    packed_bytes = problem.layer(weights=MoEWeightPack(**tensors)).describe()["packed_weight_bytes"]
+    assert tensors["w13"].nbytes + tensors["w2"].nbytes <= packed_bytes
+    assert packed_bytes <= 1.1 * sum(tensor.nbytes for tensor in tensors.values())
 
 
 def test_workspace_grows_with_routes_not_experts(device):

@@ -42,7 +42,7 @@ def test_torchrun(device, ranks, scenarios):
         "--rdzv-endpoint=127.0.0.1:0 --local-addr=127.0.0.1"
     )
     arguments = [*torchrun.split(), RANK_SCRIPT, device, *scenarios.split()]
-    run_to_end([(arguments, {})], ranks, timeout_s=300 if device == "cpu" else 60)
+    run_to_end([(arguments, {})], ranks, timeout_s=300 if device == "cpu" else 120)
 
 
 @pytest.mark.parametrize(

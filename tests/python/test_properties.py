@@ -4,21 +4,31 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from layer_modes import MODES
+from layer_oracle import ACTIVATIONS
 from layer_problem import Problem
 
 HIDDEN_SIZES = st.sampled_from(range(64, 321, 32))
 # With 64 channels, e4m3 itself puts about one token in 10,000 past the bound for a single token,
 # in the reference too. test_accuracy.py covers narrow experts, with few tokens.
 INTERMEDIATE_SIZES = st.sampled_from(range(192, 417, 32))
+OPTIONS = st.fixed_dictionaries(
+    {
+        "activation": st.sampled_from(list(ACTIVATIONS)),
+        "clamp": st.sampled_from([None, 2.0]),
+        "w13_order": st.sampled_from(["gate_up", "up_gate", "interleaved"]),
+        "apply_weight_on_input": st.booleans(),
+    }
+)
 
 
-@settings(max_examples=20)
+@settings(max_examples=40)
 @given(data=st.data())
-def test_any_geometry_and_routing(device, weight_format, data):
+def test_any_geometry_and_routing(device, data):
     ranks = data.draw(st.sampled_from([1, 2, 3, 4, 8]), "ranks")
     problem = Problem(
         device,
-        weight_format,
+        data.draw(st.sampled_from(list(MODES)), "mode"),
         ranks,
         experts=ranks * data.draw(st.integers(1, 3), "local experts"),
         top_k=data.draw(st.integers(1, 7), "top_k"),
@@ -26,6 +36,8 @@ def test_any_geometry_and_routing(device, weight_format, data):
         intermediate=data.draw(INTERMEDIATE_SIZES, "intermediate"),
         capacity=data.draw(st.integers(8, 40 if device == "cpu" else 300), "capacity"),
         seed=data.draw(st.integers(0, 2**16), "seed"),
+        options=data.draw(OPTIONS, "options"),
+        biases=data.draw(st.booleans(), "biases"),
     )
 
     def draw_batch(fewest):

@@ -63,7 +63,10 @@ def test_the_first_real_error_is_raised(device, built):
         ({"hidden": 128}, "token_hidden_size"),
         ({"intermediate": 64}, "intermediate_size"),
         ({"top_k": 3}, "top_k"),
-        ({"weight_format": "fp8_block"}, "weight_format"),
+        ({"mode_name": "fp8_block"}, "weight_format"),
+        ({"mode_name": "mxfp4+fp8"}, "activation_format"),
+        ({"options": {"activation": "geglu"}}, "activation"),
+        ({"options": {"apply_weight_on_input": True}}, "route_weighting"),
         ({"options": {"clamp": 7.0}}, "clamp"),
     ],
 )

@@ -3,10 +3,12 @@
 import pytest
 import torch
 
+from layer_modes import MODES
 from layer_problem import Problem, same_bits
 from moe_ep import MoEEpConfigError, MoEEpTensors, run_ranks
 
 RANKS = [1, 2, 4, 8]
+WEIGHTED_AND_CLAMPED = {"activation": "swiglu_oai", "apply_weight_on_input": True}
 
 
 def copy_of(t):
@@ -90,9 +92,17 @@ def test_every_slot_of_every_rank_to_one_expert(device, weight_format, ranks):
     )
 
 
-@pytest.mark.parametrize("ranks", RANKS)
-def test_nan_and_inf_reach_no_other_token(device, weight_format, ranks):
-    problem = Problem(device, weight_format, ranks, hidden=160, intermediate=96)
+@pytest.mark.parametrize(
+    ("mode", "ranks", "options"),
+    [(mode, 2, {}) for mode in MODES]
+    + [(mode, ranks, {}) for mode in ("bf16", "fp8_block") for ranks in (1, 4, 8)]
+    + [(mode, 2, {"activation": "relu2"}) for mode in ("fp8_block", "nvfp4")]
+    + [(mode, 2, WEIGHTED_AND_CLAMPED) for mode in ("mxfp4", "mxfp4+fp8")],
+)
+def test_nan_and_inf_reach_no_other_token(device, mode, ranks, options):
+    problem = Problem(
+        device, mode, ranks, hidden=160, intermediate=224, options=options, biases=bool(options)
+    )
     finite = problem.batches()
     calls = []
     for poison, routed in [("nan", False), ("nan", True), ("inf", False), ("-inf", True)]:

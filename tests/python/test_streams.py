@@ -93,7 +93,7 @@ def test_finishes_while_other_streams_hold_sms(held):
     layer.warmup(t)  # Leaves memory for the next output in torch's cache.
     for stream in holders:
         with torch.cuda.stream(stream):
-            torch.cuda._sleep(250 * CYCLES_PER_MS)
+            torch.cuda._sleep(800 * CYCLES_PER_MS)
 
     t.topk_weights.clone().cpu()
     independent = not any(stream.query() for stream in holders)

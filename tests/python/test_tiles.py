@@ -3,12 +3,26 @@
 import pytest
 import torch
 
+from layer_modes import FOUR_BIT
 from layer_problem import Problem, rows, same_bits
 
 
-def test_every_count_of_tokens_for_an_expert(device, weight_format):
+@pytest.mark.parametrize(
+    ("device", "options"),
+    [
+        ("cpu", {}),
+        pytest.param("cuda", {}, marks=pytest.mark.gpu),
+        pytest.param("cuda", {"activation": "swiglu_oai"}, marks=pytest.mark.gpu),
+        pytest.param(
+            "cuda", {"activation": "relu2", "apply_weight_on_input": True}, marks=pytest.mark.gpu
+        ),
+    ],
+    ids=["cpu", "cuda", "cuda-swiglu_oai-biases", "cuda-relu2-on_input-biases"],
+)
+def test_every_count_of_tokens_for_an_expert(device, kernel_mode, options):
     counts = range(1, 401) if device == "cuda" else [1, 7, 8, 9, 63, 64, 65, 191, 192, 193, 400]
-    problem = Problem(device, weight_format, 1, 2, 1, hidden=288, intermediate=160, capacity=400)
+    sizes = {"hidden": 288, "intermediate": 224, "capacity": 400}
+    problem = Problem(device, kernel_mode, 1, 2, 1, **sizes, options=options, biases=bool(options))
     t = problem.batch(400, torch.ones(400, 1, dtype=torch.int32))
     layer = problem.layer()
     full = layer(t)
@@ -16,19 +30,19 @@ def test_every_count_of_tokens_for_an_expert(device, weight_format):
     problem.assert_accurate([t], [full])
 
     # Each call takes other tokens than the last, so that results left in the buffers cannot pass.
-    windows = {n: slice(0, n) if n % 2 else slice(400 - n, 400) for n in counts}
-    differing = [n for n, at in windows.items() if not same_bits(layer(rows(t, at)), full[at])]
+    windows = [slice(0, n) if n % 2 else slice(400 - n, 400) for n in counts]
+    differs = torch.stack([(layer(rows(t, at)) != full[at]).any() for at in windows])
     layer.check()
-    assert differing == []
+    assert [n for n, wrong in zip(counts, differs.tolist(), strict=True) if wrong] == []
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("ranks", [1, 4])
-def test_all_tile_widths_in_one_call(weight_format, ranks):
+def test_all_tile_widths_in_one_call(kernel_mode, ranks):
     counts = torch.arange(64) * 6 + torch.arange(64) % 5
     ids = torch.arange(64).repeat_interleave(counts)
     ids = ids[torch.randperm(len(ids), generator=torch.Generator().manual_seed(0)), None]
-    problem = Problem("cuda", weight_format, ranks, 64, 1, 1024, 384, capacity=len(ids))
+    problem = Problem("cuda", kernel_mode, ranks, 64, 1, 1024, 384, capacity=len(ids))
     problem.run_checked([problem.batch(len(part), part) for part in ids.chunk(ranks)])
 
 
@@ -40,6 +54,13 @@ def test_tens_of_thousands_of_routes(weight_format, counts):
     first, _, again = problem.run(batches, problem.batches(counts[::-1]), batches)
     problem.assert_accurate(batches, first)
     assert all(map(same_bits, first, again))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("mode", FOUR_BIT)
+def test_several_waves_of_four_bit_tiles(mode):
+    problem = Problem("cuda", mode, 4, 16, 4, 2048, 768, capacity=2048, biases=True)
+    problem.run_on_one_and_four_ranks(problem.batches([1200, 0, 777, 1]))
 
 
 @pytest.mark.gpu

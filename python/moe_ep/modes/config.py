@@ -11,11 +11,14 @@ class AutoMegaMoeConfig:
     """The best fused kernel for this device and these weights.
 
     Attributes:
-        intermediate_size: I, the width after SwiGLU.
+        intermediate_size: I, the width after the activation.
         top_k: K, the slots of each token.
-        weight_format: None (as given), "bf16" or "fp8_block"; unquantised weights are quantised.
+        weight_format: None (as given), or a format of `MoEWeightPack` to convert the weights to.
         activation_format: "bf16", "fp8", or "auto": FP8 for FP8 weights, else bf16.
-        clamp: Limits gate from above, and up on both sides, before SwiGLU.
+        activation: "swiglu", "swiglu_oai", "relu2" (which has no gate), "situ" or "geglu".
+        clamp: Limits gate from above, and up on both sides, before the activation. None is no
+            limit, or 7 for "swiglu_oai".
+        apply_weight_on_input: The routing weight multiplies an expert's input, not its output.
         w13_order: "gate_up", "up_gate" or "interleaved".
         batch_invariant: Asks that a token's bits depend on neither the other tokens nor the number
             of ranks. The fused kernel gives this always.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from contextlib import nullcontext
 from numbers import Real
 from typing import Any
@@ -10,12 +11,7 @@ from moe_ep import _core
 from moe_ep.config import BootstrapConfig, FleetParams
 from moe_ep.core.bootstrap_utils import find_meeting_place, no_meeting_place
 from moe_ep.core.torch_support import HAVE_TORCH, Module, current_stream, require_torch, torch
-from moe_ep.core.validation.common import (
-    require_type,
-    validate_inputs,
-    validate_mega_config,
-    validate_pack,
-)
+from moe_ep.core.validation.common import require_type, validate_inputs, validate_mega_config
 from moe_ep.errors import MoEEpConfigError
 from moe_ep.modes.config import MegaConfig
 from moe_ep.tensors import MoEEpTensors, Tensor
@@ -50,22 +46,25 @@ class MoEEpMegaLayer(Module):
         self._stream = int(bootstrap.stream)
         self._timeout_s = _meeting_timeout(backend)
         self._gpu: int | None = None
-        self._must_connect = True
         place = find_meeting_place(bootstrap, self._timeout_s)
+        self._must_connect = place is None
         try:
             validate_mega_config(fleet_params, backend, bootstrap.world_size)
-            validate_pack(weights)
+            require_type("weights", weights, MoEWeightPack)
             self._gpu = _choose_gpu(bootstrap, weights)
             rank = self._at(place or _core.Bootstrap())
-            self._layer = _core.MegaLayer(rank, fleet_params, weights, backend.megakernel)
         except Exception as error:
             if place is not None:
                 _core.MegaLayer.abandon(self._at(place), str(error))
             raise
+        # From here on, the core tells the other ranks of a failure.
+        self._layer = _core.MegaLayer(
+            rank, fleet_params, weights, backend.megakernel, connect=not self._must_connect
+        )
         self._hidden_size = int(fleet_params.token_hidden_size)
         self._top_k = int(backend.megakernel.top_k)
-        if place is not None:
-            self._connect(place)
+        if warning := self.describe()["warning"]:
+            warnings.warn(warning, UserWarning, stacklevel=2)
 
     def forward(self, t: MoEEpTensors, *, return_workspace_view: bool = False) -> Tensor:
         """The experts' weighted sum for each token, as a new bf16 [T, H] tensor. Collective.
@@ -80,7 +79,7 @@ class MoEEpMegaLayer(Module):
                 "leave it out to get a new tensor."
             )
         if self._must_connect:
-            self._connect(find_meeting_place(self._bootstrap, self._timeout_s, last_chance=True))
+            self._connect()
         stream = current_stream(self._gpu)
         if self._stream in (0, stream):
             return self._launch(t, stream)
@@ -111,7 +110,7 @@ class MoEEpMegaLayer(Module):
         self._layer.check(self._stream or current_stream(self._gpu))
 
     def describe(self) -> dict[str, Any]:
-        """The kernel that runs, its formats and workers, and the memory that the layer takes."""
+        """The kernel that runs, its formats, its memory, and any change to the weights' values."""
         return self._layer.describe()
 
     def destroy(self) -> None:
@@ -132,7 +131,8 @@ class MoEEpMegaLayer(Module):
         self._layer.forward(x, _dense(t.topk_ids), _dense(t.topk_weights), y, stream)
         return y
 
-    def _connect(self, place: _core.Bootstrap | None) -> None:
+    def _connect(self) -> None:
+        place = find_meeting_place(self._bootstrap, self._timeout_s, last_chance=True)
         if place is None:
             raise no_meeting_place(self._bootstrap)
         self._layer.connect(self._at(place))

@@ -9,7 +9,6 @@ from moe_ep.config import FleetParams
 from moe_ep.errors import MoEEpConfigError
 from moe_ep.modes.config import AutoMegaMoeConfig, MegaConfig
 from moe_ep.tensors import MoEEpTensors
-from moe_ep.weights import MoEWeightPack
 
 KERNEL_NAMES = ("auto",)
 
@@ -40,7 +39,7 @@ def _validate_backend(backend: MegaConfig) -> None:
     if (name := getattr(kernel, "kernel_name", "auto")) not in KERNEL_NAMES:
         raise KeyError(f"kernel_name is {name!r}; the choices are: {', '.join(KERNEL_NAMES)}.")
     require_type("megakernel", kernel, AutoMegaMoeConfig)
-    _require_values(kernel, activation="swiglu", apply_weight_on_input=False, spare_slots=0)
+    _require_values(kernel, spare_slots=0)
 
 
 def validate_mega_config(fleet_params: FleetParams, backend: MegaConfig, world_size: int) -> None:
@@ -48,14 +47,6 @@ def validate_mega_config(fleet_params: FleetParams, backend: MegaConfig, world_s
     require_type("fleet_params", fleet_params, FleetParams)
     _validate_backend(backend)
     _core.validate_config(fleet_params, backend.megakernel, world_size)
-
-
-def validate_pack(weights: MoEWeightPack) -> None:
-    """Refuses the parts of a pack that no format has."""
-    require_type("weights", weights, MoEWeightPack)
-    _require_values(
-        weights, w13_bias=None, w2_bias=None, w13_global_scale=None, w2_global_scale=None
-    )
 
 
 def validate_inputs(t: MoEEpTensors) -> None:
