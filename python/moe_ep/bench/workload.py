@@ -76,7 +76,7 @@ def parse_shape(text: str) -> Shape:
             f"shape {text!r} is unknown. Choose from {', '.join(SHAPES)}, or give four positive "
             "sizes as HIDDENxINTERMEDIATExEXPERTSxTOPK, such as 4096x1536x16x8."
         )
-    shape = Shape(text, *sizes)
+    shape = Shape(text, sizes[0], sizes[1], sizes[2], sizes[3])
     if shape.hidden % _SIZE_MULTIPLE or shape.intermediate % _SIZE_MULTIPLE:
         raise MoEEpConfigError(
             f"shape {text!r} has hidden size {shape.hidden} and intermediate size "

@@ -27,7 +27,7 @@ _ACTIVATIONS = {
     "gelu_new": "geglu",
 }
 # Settings that the kernels hold fixed.
-_CONSTANTS = {
+_CONSTANTS: dict[str, dict[str, float]] = {
     "swiglu_oai": {"swiglu_alpha": 1.702},
     "situ": {"activation_situ_beta": 4, "activation_situ_linear_beta": 25},
 }

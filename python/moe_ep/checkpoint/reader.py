@@ -56,7 +56,7 @@ class Reader:
 
     def pack(self, device: torch.device) -> MoEWeightPack:
         """Copies the experts, one matrix at a time."""
-        tensors = {}
+        tensors: dict[str, torch.Tensor] = {}
         for name, stems, rows, columns in (
             ("w13", self._w13, self._w13_rows, self.hidden),
             ("w2", self._w2, self.hidden, self.intermediate),
