@@ -125,7 +125,7 @@ struct Mxfp4ToBf16 {
 };
 
 /// Word `2 * half + depth / 2` of the scales holds, in byte `2 * octet + depth % 2`, five bits of
-/// exponent e and three of mantissa m. The product is then the value times (1 + m / 8) * 2^(e - 29).
+/// exponent e (at most 30) and three of mantissa m. The product is then the value times (1 + m / 8) * 2^(e - 29).
 /// That has room for e4m3's subnormals, normalised; a zero scale is stored as zero codes.
 struct Nvfp4ToBf16 {
   using Step = Bf16Step<4>;
@@ -171,8 +171,11 @@ inline constexpr uint32_t kSelectorBits = 0x77777777;
 struct Mxfp4ToFp8 {
   using Step = Fp8Step;
 
+  /// Set in all scale words of a row if they hold the same power, which then can be applied once.
+  static constexpr uint32_t kSteadyRow = 1U << 16;
+
   MOE_EP_HD static float row_scale(uint32_t scale) {
-    return formats::bits_float(scale & 0xffff0000U);
+    return formats::bits_float(scale & 0xff800000U);
   }
   MOE_EP_HD static Words<2> expand(uint32_t word, uint32_t scale, int depth) {
     constexpr uint32_t kSigns = 0x80808080;
@@ -188,6 +191,8 @@ struct Mxfp4ToFp8 {
 /// The selector is the value modulo 8. A scale word is the scale in fp32.
 struct Int4ToFp8 {
   using Step = Fp8Step;
+
+  static constexpr uint32_t kSteadyRow = 0;
 
   MOE_EP_HD static float row_scale(uint32_t scale) { return formats::bits_float(scale); }
   MOE_EP_HD static Words<2> expand(uint32_t word, uint32_t /*scale*/, int /*depth*/) {

@@ -85,7 +85,7 @@ struct EncodingError {
   };
 
   double relative = 0;               ///< The largest relative L2 error of any expert's w13 or w2.
-  std::optional<Row> first_changed;  ///< Empty if every value is held exactly.
+  std::optional<Row> first_changed;  ///< In that matrix. Empty if every value is held exactly.
 };
 
 /// Compares `source` with what kernels would read after `pack_weights`, whose conditions apply. It

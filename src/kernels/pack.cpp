@@ -99,11 +99,11 @@ EncodingError measure_encoding(const KernelSpec& spec, const WeightPack& source,
     for (int expert = 0; expert < std::ssize(changes); ++expert) {
       const Changes& found = changes[expert];
       if (found.first_changed == Changes::kNoRow) continue;
-      const double relative = std::sqrt(found.squared_error / found.squared_norm);
-      error.relative = std::isnan(relative) ? INFINITY : std::max(error.relative, relative);
-      if (!error.first_changed) {
-        error.first_changed = {phase == Phase::kFc1 ? "w13" : "w2", expert, found.first_changed};
-      }
+      double relative = std::sqrt(found.squared_error / found.squared_norm);
+      if (std::isnan(relative)) relative = INFINITY;
+      if (error.first_changed && relative <= error.relative) continue;
+      error.relative = relative;
+      error.first_changed = {phase == Phase::kFc1 ? "w13" : "w2", expert, found.first_changed};
     }
   }
   return error;

@@ -67,7 +67,8 @@ struct PackJob {
     const int stored = source_row(slab, row);
     if (stored < 0) return {};
     return {source.row(expert, stored), first, smaller(channels, source.columns() - first),
-            layout.has_factors ? factors[expert * factor_stride + SlabRow::of(row).octet] : 1};
+            layout.has_factors ? factors[expert * factor_stride + SlabRow::of(row).octet] : 1,
+            source.columns()};
   }
 };
 

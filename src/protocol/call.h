@@ -15,6 +15,7 @@
 #include "protocol/geometry.h"
 #include "protocol/layout.h"
 #include "protocol/report.h"
+#include "protocol/trace.h"
 
 namespace moe_ep::protocol {
 
@@ -59,6 +60,7 @@ struct Batch {
   void* y = nullptr;                    ///< bf16 [T, H]
   BadId* bad_id = nullptr;
   uint64_t timeout_ns = 0;
+  Trace trace;
 };
 
 struct Call {

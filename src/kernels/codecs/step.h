@@ -28,6 +28,7 @@ struct SourceRow {
   int first = 0;     ///< The step's first column.
   int channels = 0;  ///< Those before the padding.
   float factor = 1;  ///< What the kernel will multiply the row's sum by.
+  int columns = 0;   ///< Of the whole row.
 
   [[nodiscard]] MOE_EP_HD uint32_t code(int channel) const { return row.code(first + channel); }
   [[nodiscard]] MOE_EP_HD float scale(int channel) const { return row.scale(first + channel); }

@@ -65,15 +65,26 @@ struct ToFp8Codec : Format {
 struct Mxfp4Rows {
   using Expansion = Mxfp4ToFp8;
 
-  /// A group that lies too far below the row's largest becomes zeros.
+  /// A group that lies too far below the step's largest becomes zeros.
   MOE_EP_HD static void read(const SourceRow& source, SelectorRow& row) {
     constexpr int kLargestShift = 11;
-    int lowest = 0;  // The scale byte that has shift 0.
-    for (int first = 0; first < source.channels; first += kGroupChannels) {
-      if (!source.has_e2m1_values(first)) continue;
-      lowest = larger(lowest, formats::to_e8m0(source.scale(first)) - kLargestShift);
+    int least = 255;
+    int largest = 0;
+    for (int first = 0; first < source.columns; first += kGroupChannels) {
+      const int byte = formats::to_e8m0(source.row.scale(first));
+      least = smaller(least, byte);
+      largest = larger(largest, byte);
     }
-    row.scale = static_cast<uint32_t>(lowest + 5) << 23;
+    const bool steady = largest - least <= kLargestShift;
+    if (!steady) {
+      largest = 0;
+      for (int first = 0; first < source.channels; first += kGroupChannels) {
+        if (!source.has_e2m1_values(first)) continue;
+        largest = larger<int>(largest, formats::to_e8m0(source.scale(first)));
+      }
+    }
+    const int lowest = larger(largest - kLargestShift, 0);  // The scale byte that has shift 0.
+    row.scale = static_cast<uint32_t>(lowest + 5) << 23 | (steady ? Expansion::kSteadyRow : 0);
     for (int first = 0; first < source.channels; first += kGroupChannels) {
       const int shift = formats::to_e8m0(source.scale(first)) - lowest;
       if (shift < 0 || shift > kLargestShift) continue;

@@ -1,6 +1,7 @@
 #include "kernels/cpu/kernel.h"
 
 #include <string>
+#include <system_error>
 #include <thread>
 #include <vector>
 
@@ -88,7 +89,11 @@ class CpuKernel final : public Kernel {
     std::vector<std::jthread> others;
     others.reserve(job.call.workers);
     for (int worker = 1; worker < job.call.workers; ++worker) {
-      others.emplace_back([&job] { run_worker(job); });
+      try {
+        others.emplace_back([&job] { run_worker(job); });
+      } catch (const std::system_error&) {
+        run_worker(job);  // Out of threads. The call ends only once every worker has left it.
+      }
     }
     run_worker(job);
   }

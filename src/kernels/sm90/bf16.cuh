@@ -27,8 +27,6 @@ struct Bf16 {
                                              RingCursor<Bf16>& ring, int steps, bool gathered) {
     const int slab_offset = Seat::here().group * kSlabStepBytes;
     int previous = 0;
-    wgmma::clear<kColumns / 2>(sums[0]);
-    wgmma::clear<kColumns / 2>(sums[1]);
 #pragma unroll 1
     for (int step = 0; step < steps; ++step, ring.advance()) {
       const auto weights = wgmma::Operand::at(ring.weights() + slab_offset);

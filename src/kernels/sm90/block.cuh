@@ -9,7 +9,9 @@
 
 namespace moe_ep::kernels::sm90 {
 
+using protocol::Activity;
 using protocol::Call;
+using protocol::Role;
 using protocol::Route;
 using protocol::Tile;
 using ptx::kAllLanes;
@@ -36,21 +38,13 @@ MOE_EP_HD constexpr int weight_bytes(int slab_step_bytes) {
   return round_up(2 * slab_step_bytes, kOperandAlignment);
 }
 
-enum Barrier : uint8_t { kComputeBarrier = 1, kPlanBarrier, kTokenBarrier, kPlanReadyBarrier, kFirstTurnBarrier };
-
-struct TraceEvent {
-  uint64_t time_ns;
-  uint32_t clock;
-  uint32_t tag;
-};
-inline constexpr int kTraceEvents = 1024;
-inline constexpr int kTraceRoles = 5;
+enum Barrier : uint8_t { kComputeBarrier = 1, kPlanBarrier, kTokenBarrier, kPlanReadyBarrier };
 
 struct Params {
   int ring_offset = 0;  ///< In shared memory, past the control block and the plan's tables.
   int ring_bytes = 0;
   int experiment = 0;
-  TraceEvent* trace = nullptr;
+  int prefetch_steps = 0;
   Job job;
 };
 
@@ -98,20 +92,6 @@ struct WarpTeam {
   }
 };
 
-/// Makes the two warpgroups issue their products by turns, so that one scales while the other
-/// multiplies. Left alone, they interleave, finish together, and leave the tensor cores idle.
-struct Turns {
-  int group;
-  bool enabled;
-
-  MOE_EP_DEVICE void take() const {
-    if (enabled) asm volatile("bar.sync %0, 256;" ::"r"(kFirstTurnBarrier + group) : "memory");
-  }
-  MOE_EP_DEVICE void pass() const {
-    if (enabled) asm volatile("bar.arrive %0, 256;" ::"r"(kFirstTurnBarrier + 1 - group) : "memory");
-  }
-};
-
 /// A tile that the weight warp has taken. There are two, so loads run one tile ahead of the sums.
 template <class Format>
 struct TileSlot {
@@ -135,9 +115,7 @@ struct Control {
   int last_ticket;
   int compute_slot;
   int plan_slot;
-#ifdef MOE_EP_TRACE
-  int trace_counts[kTraceRoles];
-#endif
+  int traced_events[protocol::kRoles];
   // Not [[no_unique_address]]: with it, nvcc 13.0 steps a Control* by twice its size.
   typename Format::Scratch scratch;
 };
@@ -146,19 +124,6 @@ template <class Format>
 MOE_EP_DEVICE Control<Format>& control_block() {
   extern __shared__ __align__(kOperandAlignment) std::byte shared_memory[];
   return *reinterpret_cast<Control<Format>*>(shared_memory);
-}
-
-template <class Format>
-MOE_EP_DEVICE void trace(const Params& params, int role, int tag) {
-#ifdef MOE_EP_TRACE
-  if (params.trace == nullptr) return;
-  const int leader = role < 2 ? role * 128 : role == 2 ? 256 : role == 3 ? 288 : 320;
-  if (thread_id() != leader) return;
-  int& count = control_block<Format>().trace_counts[role];
-  if (count >= kTraceEvents) return;
-  params.trace[(blockIdx.x * kTraceRoles + role) * kTraceEvents + count++] = {
-      protocol::now_ns(), static_cast<uint32_t>(clock64()), static_cast<uint32_t>(tag)};
-#endif
 }
 
 /// One role's place in the ring.

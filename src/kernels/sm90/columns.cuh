@@ -7,6 +7,7 @@
 
 #include "kernels/sm90/block.cuh"
 #include "kernels/sm90/epilogue.cuh"
+#include "kernels/sm90/trace.cuh"
 #include "kernels/sm90/wgmma.cuh"
 
 namespace moe_ep::kernels::sm90 {
@@ -24,6 +25,8 @@ MOE_EP_DEVICE void multiply_at_width(int tokens, ColumnSums<Format>& sums, RingC
                                      int steps, bool gathered) {
   constexpr auto kWidthOf = [](int sixteens) { return sixteens == 0 ? 8 : 16 * sixteens; };
   if constexpr (kLeast == kMost) {
+    wgmma::clear<kWidthOf(kLeast) / 2>(sums[0]);
+    wgmma::clear<kWidthOf(kLeast) / 2>(sums[1]);
     Format::template multiply_columns<kWidthOf(kLeast)>(sums, ring, steps, gathered);
   } else {
     constexpr int kMiddle = (kLeast + kMost) / 2;
@@ -244,26 +247,23 @@ MOE_EP_DEVICE void run_column_tile(const Params& params, const TileSlot<Format>&
   const int steps = job.weight_layout.of(slot.tile.phase).steps;
   const bool has_slab = Seat::here().group < slot.tile.slabs;
   ColumnSums<Format> sums;
-#pragma unroll
-  for (auto& half : sums) {
-    // FP8 adds partial sums to these, and a warpgroup without a slab stores them.
-    if constexpr (kFp8) {
-      wgmma::clear<Format::kMostColumns / 2>(half);
-    } else {
-      wgmma::leave_undefined(half);
-    }
-  }
+  wgmma::leave_undefined(sums[0]);
+  wgmma::leave_undefined(sums[1]);
   if (has_slab) {
     multiply_at_width<Format>(slot.tile.tokens, sums, ring, steps,
-                              slot.tile.phase == Phase::kFc1 && (params.experiment & 1) == 0);
+                              slot.tile.phase == Phase::kFc1);
   } else {
 #pragma unroll 1
     for (int step = 0; step < steps; ++step, ring.advance()) {
       ring.wait_full();
       ring.release(ring.stage());
     }
+    if constexpr (kFp8) {
+      wgmma::clear<Format::kMostColumns / 2>(sums[0]);
+      wgmma::clear<Format::kMostColumns / 2>(sums[1]);
+    }
   }
-  trace<Format>(params, thread_id() / 128, 3);
+  trace_compute<Format>(params, Activity::kStore, &slot.tile);
   if (has_slab) finish_sums(job, slot, ColumnFragments<Format>{sums, slot.tile.tokens});
   if (slot.tile.phase == Phase::kFc2) {
     if (has_slab) return_columns(job.call, slot, sums);

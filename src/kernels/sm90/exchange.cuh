@@ -124,7 +124,7 @@ struct CombinePiece {
 /// Sums each token's returned rows in slot order, a warp a piece. The routing is loaded one piece
 /// ahead, the first of it before `wait()`, so that only the rows' own latency is exposed.
 template <class Wait>
-MOE_EP_DEVICE void combine(const Job& job, protocol::Range pieces, const Wait& wait, int experiment) {
+MOE_EP_DEVICE void combine(const Job& job, protocol::Range pieces, const Wait& wait) {
   constexpr int kLoads = protocol::kCombineChannels / kWarpChannels;
   constexpr int kSlotsAtOnce = 8;
   const Call& call = job.call;
@@ -133,7 +133,7 @@ MOE_EP_DEVICE void combine(const Job& job, protocol::Range pieces, const Wait& w
   CombinePiece next = CombinePiece::load(job, index, pieces.end);
   // A short call rehearses its piece on stale rows while it has to wait anyway. That fetches this
   // code, which otherwise takes longer than running it.
-  bool rehearsing = call.combines.per_ticket <= 2 * kComputeWarps && (experiment & 4) == 0;
+  bool rehearsing = call.combines.per_ticket <= 2 * kComputeWarps;
   bool waited = false;
   bool valid = false;
 #pragma unroll 1

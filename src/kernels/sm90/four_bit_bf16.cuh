@@ -61,8 +61,6 @@ struct FourBitBf16 {
       wgmma::commit();
     };
 
-    wgmma::clear<kColumns / 2>(sums[0]);
-    wgmma::clear<kColumns / 2>(sums[1]);
     ring.wait_operands(gathered);
     load();
     expand(0, codes[0], scales);

@@ -1,13 +1,10 @@
 // 4-bit weights with FP8 activations: codes expand in registers to e4m3, and each step's partial
-// sums are scaled into fp32 by their row's and their token's scale.
+// sums are scaled into fp32 by their row's and their token's scale. As in block FP8, every
+// instruction in the loop adds to its time, so a scale that never changes is applied after it.
 #pragma once
 
 #include "kernels/four_bit.h"
 #include "kernels/sm90/fused.cuh"
-
-#ifndef MOE_EP_NARROW
-#define MOE_EP_NARROW 64
-#endif
 
 namespace moe_ep::kernels::sm90 {
 
@@ -34,14 +31,13 @@ struct FourBitFp8 {
   /// A thread's part of one half of a step, ready to be multiplied.
   struct Expanded {
     uint32_t fragments[kStepDepths][4];
-    float row_scales[2];
+    Words<2> scales;  ///< By octet.
 
     MOE_EP_DEVICE void load(const Fp8Step& stored, int thread, int half) {
-      const auto scales = reinterpret_cast<const Words<2>*>(&stored.scales[thread / 4])[half];
+      scales = reinterpret_cast<const Words<2>*>(&stored.scales[thread / 4])[half];
 #pragma unroll
       for (int octet = 0; octet < 2; ++octet) {
         const Words<kStepDepths> codes = stored.codes[half][octet][thread];
-        row_scales[octet] = Codec::row_scale(scales.at[octet]);
 #pragma unroll
         for (int depth = 0; depth < kStepDepths; ++depth) {
           const Words<2> values = Codec::expand(codes.at[depth], scales.at[octet], depth);
@@ -51,101 +47,81 @@ struct FourBitFp8 {
       }
       wgmma::pin(fragments);
     }
+
+    template <int kColumns>
+    MOE_EP_DEVICE void multiply(float (&partial)[kColumns / 2], wgmma::Operand tokens) {
+      wgmma::begin();
+#pragma unroll
+      for (int depth = 0; depth < kStepDepths; ++depth) {
+        wgmma::multiply<wgmma::Types::kE4m3, kColumns>(
+            partial, fragments[depth], tokens + depth * wgmma::kDepthBytes, depth > 0);
+      }
+      wgmma::commit();
+    }
+
+    /// Multiplies in the scales of the steady rows, or of the others.
+    template <int kCount, int kSize>
+    MOE_EP_DEVICE void scale_rows(float (&values)[kSize], bool steady) const {
+      const auto factor = [&](int octet) {
+        const bool applies = ((scales.at[octet] & Codec::kSteadyRow) != 0) == steady;
+        return applies ? Codec::row_scale(scales.at[octet]) : 1.0F;
+      };
+      const float factors[2] = {factor(0), factor(1)};
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) values[i] *= factors[i / 2 % 2];
+    }
+
+    template <int kColumns>
+    MOE_EP_DEVICE void add(float (&sums)[kMostColumns / 2], float (&partial)[kColumns / 2],
+                           const float2* token_scales) const {
+      wgmma::pin<kColumns / 2>(partial);
+      const bool steady = (scales.at[0] & scales.at[1] & Codec::kSteadyRow) != 0;
+      if (kColumns <= 16 || Codec::kSteadyRow == 0 || !__all_sync(kAllLanes, steady)) {
+        scale_rows<kColumns / 2>(partial, false);
+        wgmma::pin<kColumns / 2>(partial);
+      }
+#pragma unroll
+      for (int i = 0; i < kColumns / 2; ++i) {
+        const float2 token = token_scales[i / 4 * 4];
+        sums[i] = fmaf(partial[i], i % 2 == 0 ? token.x : token.y, sums[i]);
+      }
+      wgmma::pin<kColumns / 2>(sums);
+    }
   };
 
-  template <int kColumns>
-  MOE_EP_DEVICE static void multiply(float (&partial)[kColumns / 2], Expanded& weights,
-                                     wgmma::Operand tokens, int depth) {
-    wgmma::multiply<wgmma::Types::kE4m3, kColumns>(partial, weights.fragments[depth],
-                                                   tokens + depth * wgmma::kDepthBytes, depth > 0);
-  }
-
-  template <int kColumns>
-  MOE_EP_DEVICE static void add_scaled(float (&sums)[kMostColumns / 2],
-                                       float (&partial)[kColumns / 2], const Expanded& weights,
-                                       int stage, int quad) {
-    const float* token_scales = control_block<FourBitFp8>().scratch.token_scales[stage];
-    wgmma::pin<kColumns / 2>(partial);
-#pragma unroll
-    for (int j = 0; j < kColumns / 8; ++j) {
-      const float2 token = reinterpret_cast<const float2*>(token_scales)[4 * j + quad];
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        sums[4 * j + i] = fmaf(partial[4 * j + i] * weights.row_scales[i / 2],
-                               i % 2 == 0 ? token.x : token.y, sums[4 * j + i]);
-      }
-    }
-    wgmma::pin<kColumns / 2>(sums);
-  }
-
-  /// Narrow products are over so soon that waiting for them is the cost: both halves go at once.
-  template <int kColumns>
-  MOE_EP_DEVICE static void multiply_narrow(float (&sums)[2][kMostColumns / 2],
-                                            RingCursor<FourBitFp8>& ring, int steps, bool gathered) {
-    const Seat seat = Seat::here();
-    const int thread = kWarpThreads * seat.warp + seat.lane();
-    float partial[2][kColumns / 2];
-    wgmma::leave_undefined(partial[0]);
-    wgmma::leave_undefined(partial[1]);
-#pragma unroll 1
-    for (int step = 0; step < steps; ++step, ring.advance()) {
-      const auto tokens = wgmma::Operand::at(ring.tokens());
-      Expanded weights[2];
-      ring.wait_operands(gathered);
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        weights[half].load(ring.template slab<Fp8Step>(seat.group), thread, half);
-        wgmma::begin();
-#pragma unroll
-        for (int depth = 0; depth < kStepDepths; ++depth) {
-          multiply<kColumns>(partial[half], weights[half], tokens, depth);
-        }
-        wgmma::commit();
-      }
-      wgmma::wait<1>();
-      add_scaled<kColumns>(sums[0], partial[0], weights[0], ring.stage(), seat.quad);
-      wgmma::wait<0>();
-      add_scaled<kColumns>(sums[1], partial[1], weights[1], ring.stage(), seat.quad);
-      ring.release(ring.stage());
-    }
-  }
-
-  /// The next half, of this step or the next, expands while one is multiplied.
   template <int kColumns>
   MOE_EP_DEVICE static void multiply_columns(float (&sums)[2][kMostColumns / 2],
                                              RingCursor<FourBitFp8>& ring, int steps,
                                              bool gathered) {
-    if constexpr (kColumns <= MOE_EP_NARROW) return multiply_narrow<kColumns>(sums, ring, steps, gathered);
+    constexpr int kPartials = kColumns <= 64 ? 2 : 1;  // As registers allow.
+    const Scratch& scratch = control_block<FourBitFp8>().scratch;
     const Seat seat = Seat::here();
     const int thread = kWarpThreads * seat.warp + seat.lane();
-    float partial[kColumns / 2];
-    wgmma::leave_undefined(partial);
-    Expanded weights[2];
-    ring.wait_operands(gathered);
-    weights[0].load(ring.template slab<Fp8Step>(seat.group), thread, 0);
+    float partial[kPartials][kColumns / 2];
+#pragma unroll
+    for (auto& half : partial) wgmma::leave_undefined(half);
+    Expanded weights[2] = {};
 #pragma unroll 1
-    for (int step = 0; step < steps; ++step) {
-      const int stage = ring.stage();
+    for (int step = 0; step < steps; ++step, ring.advance()) {
       const auto tokens = wgmma::Operand::at(ring.tokens());
-      const Fp8Step* stored[2] = {nullptr, &ring.template slab<Fp8Step>(seat.group)};
-      // Waiting here leaves the compiler one block in which to interleave the rest. Past the last
-      // step, whatever the stage holds is expanded, for nobody.
-      ring.advance();
-      if (step + 1 < steps) ring.wait_operands(gathered);
-      stored[0] = &ring.template slab<Fp8Step>(seat.group);
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        wgmma::begin();
-#pragma unroll
-        for (int depth = 0; depth < kStepDepths; ++depth) {
-          multiply<kColumns>(partial, weights[half], tokens, depth);
-        }
-        wgmma::commit();
-        weights[1 - half].load(*stored[1 - half], thread, 1 - half);
-        wgmma::wait<0>();
-        add_scaled<kColumns>(sums[half], partial, weights[half], stage, seat.quad);
-      }
-      ring.release(stage);
+      const Fp8Step& stored = ring.template slab<Fp8Step>(seat.group);
+      const auto* token_scales =
+          reinterpret_cast<const float2*>(scratch.token_scales[ring.stage()]) + seat.quad;
+      ring.wait_operands(gathered);
+      weights[0].load(stored, thread, 0);
+      weights[0].template multiply<kColumns>(partial[0], tokens);
+      weights[1].load(stored, thread, 1);
+      if constexpr (kPartials == 2) weights[1].template multiply<kColumns>(partial[1], tokens);
+      wgmma::wait<kPartials - 1>();
+      weights[0].template add<kColumns>(sums[0], partial[0], token_scales);
+      if constexpr (kPartials == 1) weights[1].template multiply<kColumns>(partial[0], tokens);
+      wgmma::wait<0>();
+      weights[1].template add<kColumns>(sums[1], partial[kPartials - 1], token_scales);
+      ring.release(ring.stage());
+    }
+    if constexpr (Codec::kSteadyRow != 0) {
+      weights[0].template scale_rows<kColumns / 2>(sums[0], true);
+      weights[1].template scale_rows<kColumns / 2>(sums[1], true);
     }
   }
 };

@@ -1,8 +1,9 @@
 // Block FP8: weights with a scale per 128x128, e4m3 tokens with one per 128 channels.
 //
 // FP8 products accumulate with too few bits, and the scales change with every step. So each step
-// goes into partial sums, which are then scaled into fp32. One warpgroup scales while the other
-// multiplies, as long as nothing makes them wait for each other.
+// goes into partial sums, which are then scaled into fp32. A wide step takes about 1,300 cycles:
+// 1,024 of products and one for each FFMA. Tokens in registers, 64-column products in a pipeline and
+// warpgroups taking turns all measured the same or worse.
 #pragma once
 
 #include "kernels/sm90/fused.cuh"
@@ -96,7 +97,7 @@ struct Fp8Block {
     }
   }
 
-  template <int kSlabs, bool kTurns>
+  template <int kSlabs>
   MOE_EP_DEVICE static void multiply_wide(WideSums& sums, RingCursor<Fp8Block>& ring, int steps,
                                           bool gathered) {
     const Scratch& scratch = control_block<Fp8Block>().scratch;
@@ -111,11 +112,9 @@ struct Fp8Block {
       ring.wait_operands(gathered);
 #pragma unroll
       for (int slab = 0; slab < kSlabs; ++slab) {
-        Turns{seat.group, kTurns}.take();
         wgmma::begin();
         multiply_step<kTokensByWeights, kSlabRows>(partial, tokens, weights + slab * kSlabStepBytes);
         wgmma::commit();
-        Turns{seat.group, kTurns}.pass();
         if (slab == 0) {
           token_scales[0] = scratch.token_scales[ring.stage()][wide_token(seat, 0)];
           token_scales[1] = scratch.token_scales[ring.stage()][wide_token(seat, 1)];
@@ -135,95 +134,18 @@ struct Fp8Block {
     }
   }
 
-  /// A thread's part of one step of a wide tile's tokens.
-  struct WideTokens {
-    uint32_t fragments[kStepDepths][4];
-    float scales[2];
-
-    MOE_EP_DEVICE void load(const RingCursor<Fp8Block>& ring, uint32_t place, int token) {
-      ring.wait_full();
-#pragma unroll
-      for (int depth = 0; depth < kStepDepths; ++depth) {
-        ptx::load_matrices(fragments[depth], ring.tokens() + (place ^ depth * wgmma::kDepthBytes));
-      }
-      const float* stage_scales = control_block<Fp8Block>().scratch.token_scales[ring.stage()];
-      scales[0] = stage_scales[token];
-      scales[1] = stage_scales[token + 8];
-    }
-  };
-
-  template <int kSlabs, int kWidth>
-  MOE_EP_DEVICE static void multiply_wide_rs(WideSums& sums, RingCursor<Fp8Block>& ring, int steps) {
-    constexpr int kBuffers = kSlabRows / kWidth;
-    constexpr int kParts = kSlabs * kBuffers;
-    const Scratch& scratch = control_block<Fp8Block>().scratch;
-    const Seat seat = Seat::here();
-    const int token = wide_token(seat, 0);
-    const int row = token - seat.row + seat.lane() % 16;
-    const uint32_t place = row * kLineBytes + swizzled(seat.lane(), seat.lane() / 16 * kChunkBytes);
-    float partial[kBuffers][kWidth / 2];
-#pragma unroll
-    for (auto& buffer : partial) wgmma::leave_undefined(buffer);
-    WideTokens tokens;
-    tokens.load(ring, place, token);
-#pragma unroll 1
-    for (int step = 0; step < steps; ++step) {
-      const auto weights = wgmma::Operand::at(ring.weights());
-      const auto issue = [&](int part) {
-        Turns{seat.group, true}.take();
-        wgmma::begin();
-#pragma unroll
-        for (int depth = 0; depth < kStepDepths; ++depth) {
-          wgmma::multiply<kTokensByWeights, kWidth>(
-              partial[part % kBuffers], tokens.fragments[depth],
-              weights + (part * kWidth * kLineBytes + depth * wgmma::kDepthBytes), depth > 0);
-        }
-        wgmma::commit();
-        Turns{seat.group, true}.pass();
-      };
-      if constexpr (kBuffers == 2) issue(0);
-#pragma unroll
-      for (int part = 0; part < kParts; ++part) {
-        if (part + kBuffers - 1 < kParts) issue(part + kBuffers - 1);
-        const int slab = part / kBuffers;
-        const float2 weight = scratch.weight_scales[ring.stage()][slab][seat.quad / 2];
-        const float scales[4] = {tokens.scales[0] * weight.x, tokens.scales[1] * weight.x,
-                                 tokens.scales[0] * weight.y, tokens.scales[1] * weight.y};
-        if (part < kParts - 1) {
-          wgmma::wait<kBuffers - 1>();
-        } else {
-          wgmma::wait<0>();
-          ring.release(ring.stage());
-          ring.advance();
-          if (step + 1 < steps) tokens.load(ring, place, token);
-        }
-        wgmma::pin<kWidth / 2>(partial[part % kBuffers]);
-#pragma unroll
-        for (int i = 0; i < kWidth / 2; ++i) {
-          float& sum = sums[slab][part % kBuffers * (kWidth / 2) + i];
-          sum = fmaf(partial[part % kBuffers][i], scales[i / 2 % 4], sum);
-        }
-        wgmma::pin<kSlabRows / 2>(sums[slab]);
-      }
-    }
-  }
-
   MOE_EP_DEVICE static void run_wide_tile(const Params& params, const TileSlot<Fp8Block>& slot,
                                           RingCursor<Fp8Block>& ring) {
     const Job& job = params.job;
     const int steps = job.weight_layout.of(slot.tile.phase).steps;
-    const bool gathered = slot.tile.phase == Phase::kFc1 && (params.experiment & 1) == 0;
+    const bool gathered = slot.tile.phase == Phase::kFc1;
     WideSums sums = {};
-    if (slot.tile.slabs == 1) {
-      multiply_wide<1, false>(sums, ring, steps, gathered);
-    } else if ((params.experiment & 8) != 0) {
-      multiply_wide<2, true>(sums, ring, steps, gathered);
-    } else if ((params.experiment & 16) != 0) {
-      multiply_wide_rs<2, 128>(sums, ring, steps);
+    if (slot.tile.slabs == 2) {
+      multiply_wide<2>(sums, ring, steps, gathered);
     } else {
-      multiply_wide<2, false>(sums, ring, steps, gathered);
+      multiply_wide<1>(sums, ring, steps, gathered);
     }
-    trace<Fp8Block>(params, thread_id() / 128, 3);
+    trace_compute<Fp8Block>(params, Activity::kStore, &slot.tile);
     finish_wide_tile(job, slot, sums);
   }
 };

@@ -15,6 +15,7 @@
 #include "kernels/sm90/columns.cuh"
 #include "kernels/sm90/exchange.cuh"
 #include "kernels/sm90/load.cuh"
+#include "kernels/sm90/trace.cuh"
 #include "kernels/sm90/variant.h"
 #include "protocol/progress.h"
 
@@ -31,9 +32,7 @@ MOE_EP_DEVICE void init_barriers() {
     control.slots[thread_id()].announced.init(1);
     control.slots[thread_id()].finished.init(kComputeWarps + 1);
   }
-#ifdef MOE_EP_TRACE
-  if (thread_id() < kTraceRoles) control.trace_counts[thread_id()] = 0;
-#endif
+  if (thread_id() < protocol::kRoles) control.traced_events[thread_id()] = 0;
   ptx::fence_async_shared();
   __syncthreads();
 }
@@ -42,16 +41,15 @@ MOE_EP_DEVICE void init_barriers() {
 template <class Format>
 MOE_EP_DEVICE void run_tiles(const Params& params) {
   RingCursor<Format> ring(params);
-  if (Seat::here().group == 1) Turns{1, true}.pass();
   for (TileCursor<Format> tiles;; tiles.advance()) {
+    trace_compute<Format>(params, Activity::kAwaitTile);
     tiles.wait_announced();
     TileSlot<Format>& slot = tiles.slot();
     if (slot.tile.phase == Phase::kEnd) return;
-#ifdef MOE_EP_TRACE
-    trace<Format>(params, thread_id() / 128, 1 | static_cast<int>(slot.tile.phase) << 8 | slot.tile.slabs << 12 | slot.tile.tokens << 16);
-    if (params.trace != nullptr) ring.wait_full();
-    trace<Format>(params, thread_id() / 128, 2);
-#endif
+    if (is_traced(params)) {
+      ring.wait_full();
+      trace_compute<Format>(params, Activity::kMultiply, &slot.tile);
+    }
     if (Format::kMostColumns == Format::kMostTokens || slot.tile.tokens <= Format::kMostColumns) {
       run_column_tile(params, slot, ring);
     } else if constexpr (Format::kMostColumns < Format::kMostTokens) {
@@ -59,7 +57,6 @@ MOE_EP_DEVICE void run_tiles(const Params& params) {
     }
     __syncwarp();
     if (lane_id() == 0) slot.finished.arrive();
-    trace<Format>(params, thread_id() / 128, 4);
   }
 }
 
@@ -77,13 +74,8 @@ MOE_EP_DEVICE void prefetch_first_touches(const Params& params) {
   };
   const auto tokens = static_cast<size_t>(call.batch.num_tokens);
   if (own < 4096) prefetch(call.batch.topk_ids, own, tokens * call.geometry.top_k * 4);
-  if ((params.experiment & 2) != 0) return;
   prefetch(call.batch.x, spread, tokens * call.geometry.hidden * 2);
   prefetch(call.local, spread, call.layout.middle);
-  // Each warp touches one line of the arguments.
-  const uint32_t touched = reinterpret_cast<const uint32_t*>(&params)[ptx::thread_index() / kWarpThreads * 16];
-  asm volatile("" ::"r"(touched));
-  if (touched == 0x9e3779b9) ptx::prefetch_to_l2(call.local);
 }
 
 template <class Format>
@@ -102,9 +94,8 @@ __global__ void __launch_bounds__(kThreads, 1) fused_moe(const __grid_constant__
 
   const int warp = warp_id();
   if (warp >= kComputeWarps) {
-    trace<Format>(params, 2, 8);
+    trace<Format>(params, Role::kWeights, Activity::kPlan);
     plan_call<Format>(params, epoch);
-    trace<Format>(params, 2, 9);
     ptx::lower_registers<kLoadRegisters>();
     if (warp == kWeightWarp) {
       if (lane_id() == 0) load_weights<Format>(params, ticket);
@@ -117,23 +108,22 @@ __global__ void __launch_bounds__(kThreads, 1) fused_moe(const __grid_constant__
     const ComputeTeam team{&control.compute_slot};
     // Threads may have read `failed` at different times, and must take the same branches.
     ticket = team.share(2 * ticket + (failed ? 1 : 0));
-    trace<Format>(params, 0, 40);
+    trace_compute<Format>(params, Activity::kSend);
     ticket = protocol::send_inputs(
         call, epoch, team, ticket / 2, ticket % 2 != 0,
         [&](protocol::Range pieces) { send_rows<Format::kActivation>(call, pieces); });
-    trace<Format>(params, 0, 41);
+    trace_compute<Format>(params, Activity::kList);
     ptx::barrier_sync<kPlanReadyBarrier, kThreads>();
     protocol::build_lists(call, epoch, team, control.plan, ticket);
-    trace<Format>(params, 0, 42);
     ptx::raise_registers<kComputeRegisters>();
     run_tiles<Format>(params);
-    trace<Format>(params, 0, 43);
+    trace_compute<Format>(params, Activity::kCombine);
     protocol::combine_results(
         call, epoch, team, control.plan,
-        [&](protocol::Range pieces, const auto& wait) { combine(params.job, pieces, wait, params.experiment); 
-    trace<Format>(params, 0, 44);});
+        [&](protocol::Range pieces, const auto& wait) { combine(params.job, pieces, wait); });
+    trace_compute<Format>(params, Activity::kLeave);
     protocol::leave_call(call, epoch, team, control.plan);
-    trace<Format>(params, 0, 45);
+    trace_compute<Format>(params, Activity::kDone);
   }
 }
 

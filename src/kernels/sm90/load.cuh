@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/sm90/block.cuh"
+#include "kernels/sm90/trace.cuh"
 #include "protocol/progress.h"
 
 namespace moe_ep::kernels::sm90 {
@@ -47,8 +48,8 @@ MOE_EP_DEVICE void load_weights(const Params& params, int ticket) {
     tiles.slot().tile = tile;
     tiles.slot().announced.arrive();
     tiles.advance();
-    trace<Format>(params, 2, 10 + static_cast<int>(tile.phase));
-    if (tile.phase == Phase::kEnd) return;
+    if (tile.phase == Phase::kEnd) return trace<Format>(params, Role::kWeights, Activity::kDone);
+    trace<Format>(params, Role::kWeights, Activity::kLoad, &tile);
 
     const MatrixLayout& matrix = job.weight_layout.of(tile.phase);
     const std::byte* expert = job.weights_of(tile);
@@ -60,6 +61,12 @@ MOE_EP_DEVICE void load_weights(const Params& params, int ticket) {
     for (int step = 0; step < matrix.steps; ++step, ring.advance()) {
       // Early enough to hide the round trip, and no earlier, which would unbalance the SMs.
       if (step == matrix.steps - 1) ticket = protocol::take_ticket(ticket_counter);
+      if (params.prefetch_steps > 0 && !tile.shares_weights && step + params.prefetch_steps < matrix.steps &&
+          ((params.experiment & 1) == 0 || control.plan.schedule.tickets - ticket < 2 * job.call.workers)) {
+        const std::byte* ahead = first_codes + (step + params.prefetch_steps) * Format::kSlabStepBytes;
+        ptx::prefetch_bulk_to_l2(ahead, Format::kSlabStepBytes, policy);
+        if (tile.slabs == 2) ptx::prefetch_bulk_to_l2(ahead + matrix.steps * Format::kSlabStepBytes, Format::kSlabStepBytes, policy);
+      }
       ring.wait_empty();
       ring.full().arrive_expecting_bytes(tile.slabs *
                                          (Format::kSlabStepBytes + Format::kSlabScaleBytes));
@@ -143,7 +150,7 @@ MOE_EP_DEVICE void gather_tokens(const Params& params, const Tile& tile, RingCur
 #pragma unroll
       for (int i = 0; i < kOwnTokens; ++i) {
         ptx::copy_4(ptx::shared_address(scales + own_token(i)),
-                    ptx::address_of<sizeof(float)>(scale_column, own_rows[i]), own_token(i) < tokens && (params.experiment & 32) == 0);
+                    ptx::address_of<sizeof(float)>(scale_column, own_rows[i]), own_token(i) < tokens);
       }
     }
     ring.full().arrive_after_copies();
@@ -189,7 +196,8 @@ MOE_EP_DEVICE void load_tokens(const Params& params, uint32_t epoch) {
   for (TileCursor<Format> tiles;; tiles.advance()) {
     tiles.wait_announced();
     const Tile& tile = tiles.slot().tile;
-    if (tile.phase == Phase::kEnd) return ptx::wait_copies();
+    if (tile.phase == Phase::kEnd) break;
+    trace<Format>(params, Role::kTokens, Activity::kAwaitInputs, &tile);
     if (tile.phase == Phase::kFc2) {
       if (TokenTeam::index() == 0) {
         protocol::await_fc2_inputs(call, plan, tile.block);
@@ -200,7 +208,7 @@ MOE_EP_DEVICE void load_tokens(const Params& params, uint32_t epoch) {
       protocol::await_fc1_inputs(call, epoch, TokenTeam{}, plan);
       has_fc1_inputs = true;
     }
-    trace<Format>(params, 4, 20 + static_cast<int>(tile.phase));
+    trace<Format>(params, Role::kTokens, Activity::kLoad, &tile);
 #pragma unroll 1
     for (int token = TokenTeam::index(); token < tile.tokens; token += kTokenThreads) {
       ptx::copy_4(ptx::shared_address(&tiles.slot().routes[token]),
@@ -211,7 +219,10 @@ MOE_EP_DEVICE void load_tokens(const Params& params, uint32_t epoch) {
     } else {
       copy_middle(params, tile, ring);
     }
+    trace<Format>(params, Role::kTokens, Activity::kAwaitTile);
   }
+  ptx::wait_copies();
+  trace<Format>(params, Role::kTokens, Activity::kDone);
 }
 
 /// One warp. Releases what the compute warps stored, which spares them the fence: each fc1 tile to
@@ -232,9 +243,10 @@ MOE_EP_DEVICE void publish_tiles(const Params& params, uint32_t epoch) {
     }
   }
   __syncwarp();
+  trace<Format>(params, Role::kPublish, Activity::kPublish);
   protocol::publish_tiles(call, epoch, WarpTeam{}, control.plan, control.tickets_taken,
                           control.last_ticket);
-  trace<Format>(params, 3, 30);
+  trace<Format>(params, Role::kPublish, Activity::kDone);
 }
 
 }  // namespace moe_ep::kernels::sm90

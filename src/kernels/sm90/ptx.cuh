@@ -22,6 +22,12 @@ MOE_EP_DEVICE uint32_t thread_index() {
   return index;
 }
 
+MOE_EP_DEVICE uint32_t cycles() {
+  uint32_t count = 0;
+  asm volatile("mov.u32 %0, %%clock;" : "=r"(count));
+  return count;
+}
+
 /// True in one lane. The whole warp must call it.
 MOE_EP_DEVICE bool elect_one() {
   uint32_t elected = 0;
@@ -160,12 +166,10 @@ MOE_EP_DEVICE void prefetch_to_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
-/// Four 8x16-byte matrices; lane l names row l % 8 of matrix l / 8.
-MOE_EP_DEVICE void load_matrices(uint32_t (&words)[4], uint32_t address) {
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
-               : "r"(address)
-               : "memory");
+/// Whole 16-byte units.
+MOE_EP_DEVICE void prefetch_bulk_to_l2(const void* from, int bytes, uint64_t policy) {
+  asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(from),
+               "r"(bytes), "l"(policy));
 }
 
 /// For data that is read once.

@@ -41,8 +41,7 @@ MOE_EP_DEVICE void pin(float (&sums)[kSize]) {
   for (int i = 0; i < kCount; ++i) asm volatile("" : "+f"(sums[i]));
 }
 
-/// Before the first product of a loop. The compiler serialises products that start from anything
-/// that it cannot place.
+/// The compiler serialises a loop of products whose sums start out undefined.
 template <int kCount, int kSize>
 MOE_EP_DEVICE void clear(float (&sums)[kSize]) {
 #pragma unroll
