@@ -25,9 +25,15 @@ MOE_EP_DEVICE void multiply_at_width(int tokens, ColumnSums<Format>& sums, RingC
                                      int steps, bool gathered) {
   constexpr auto kWidthOf = [](int sixteens) { return sixteens == 0 ? 8 : 16 * sixteens; };
   if constexpr (kLeast == kMost) {
-    wgmma::clear<kWidthOf(kLeast) / 2>(sums[0]);
-    wgmma::clear<kWidthOf(kLeast) / 2>(sums[1]);
-    Format::template multiply_columns<kWidthOf(kLeast)>(sums, ring, steps, gathered);
+    constexpr int kColumns = kWidthOf(kLeast);
+    wgmma::clear<kColumns / 2>(sums[0]);
+    wgmma::clear<kColumns / 2>(sums[1]);
+    Format::template multiply_columns<kColumns>(sums, ring, steps, gathered);
+    if constexpr (Format::kActivation == ActivationFormat::kFp8) {
+      // Sums that are never set hold registers through the loop, where partial sums need them.
+#pragma unroll
+      for (int i = kColumns / 2; i < Format::kMostColumns / 2; ++i) sums[0][i] = sums[1][i] = 0;
+    }
   } else {
     constexpr int kMiddle = (kLeast + kMost) / 2;
     if (tokens <= kWidthOf(kMiddle)) {
