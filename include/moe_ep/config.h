@@ -5,6 +5,8 @@
 #include <optional>
 #include <string_view>
 
+#include "moe_ep/emulation.h"
+
 namespace moe_ep {
 
 /// How a checkpoint stores weights. weights.h gives each one's tensors.
@@ -51,6 +53,7 @@ struct MegaConfig {
   RouteWeighting route_weighting = RouteWeighting::kInCombine;
   std::optional<int> max_sms;  ///< SMs (worker threads on the CPU) that the layer may take.
   double timeout_s = 60.0;     ///< Deadline of every wait on a peer.
+  Emulation emulation;
 };
 
 /// The enumerator in snake case: "fp8_block", "swiglu_oai", "gate_up", "on_input".

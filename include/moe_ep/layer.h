@@ -70,8 +70,11 @@ class MegaLayer {
   /// On the GPU it queues one kernel on `stream`, with no allocation and no wait for the device,
   /// and can be captured in a graph. On the CPU it returns when `output` is ready. A call in which
   /// a peer stays silent past the deadline fills `output` with NaN, and `check` reports it.
+  ///
+  /// Without `Emulation::quantize_input`, `hidden_states` holds codes and `extras` their scales.
   void forward(const TensorView& hidden_states, const TensorView& topk_ids,
-               const TensorView& topk_weights, const TensorView& output, Stream stream = nullptr);
+               const TensorView& topk_weights, const TensorView& output, Stream stream = nullptr,
+               const CallExtras& extras = {});
 
   /// Waits for this layer's queued calls and for `stream` (where graphs that hold the layer were
   /// replayed). Throws TransportError if a wait timed out, as every later `forward` then does, or

@@ -3,6 +3,7 @@
 
 // IWYU pragma: begin_exports
 #include "moe_ep/config.h"
+#include "moe_ep/emulation.h"
 #include "moe_ep/errors.h"
 #include "moe_ep/layer.h"
 #include "moe_ep/tensor.h"

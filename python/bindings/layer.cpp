@@ -22,7 +22,8 @@ class Layer {
   Layer(const Bootstrap& bootstrap, nb::handle fleet_params, nb::handle weights,
         nb::handle kernel_config, bool connect) {
     const FleetParams fleet = to_fleet_params(fleet_params);
-    const MegaConfig config = to_mega_config(kernel_config);
+    Lender lender;
+    const MegaConfig config = to_mega_config(kernel_config, lender);
     const BorrowedPack source = borrow_pack(weights);
     const nb::gil_scoped_release unlocked;
     layer_ = std::make_unique<MegaLayer>(
@@ -42,12 +43,19 @@ class Layer {
   }
 
   void forward(nb::handle hidden_states, nb::handle topk_ids, nb::handle topk_weights,
-               nb::handle output, uintptr_t stream) {
+               nb::handle output, uintptr_t stream, nb::handle other_tensors) {
     const BorrowedTensor x = borrow_tensor(hidden_states, "hidden_states");
     const BorrowedTensor ids = borrow_tensor(topk_ids, "topk_ids");
     const BorrowedTensor weights = borrow_tensor(topk_weights, "topk_weights");
     const BorrowedTensor y = borrow_tensor(output, "output");
-    use([&] { layer_->forward(x.view, ids.view, weights.view, y.view, to_stream(stream)); });
+    Lender lender;
+    CallExtras extras;
+    if (!other_tensors.is_none()) {
+      extras = {lender.borrow(other_tensors, "scales"), lender.borrow_constants(other_tensors)};
+    }
+    use([&] {
+      layer_->forward(x.view, ids.view, weights.view, y.view, to_stream(stream), extras);
+    });
   }
 
   void check(uintptr_t stream) {
@@ -102,7 +110,7 @@ void bind_layer(nb::module_& module) {
                   nb::call_guard<nb::gil_scoped_release>())
       .def("connect", &Layer::connect, nb::arg("bootstrap"))
       .def("forward", &Layer::forward, nb::arg().none(), nb::arg().none(), nb::arg().none(),
-           nb::arg(), nb::arg())
+           nb::arg(), nb::arg(), nb::arg().none())
       .def("check", &Layer::check, nb::arg("stream"))
       .def("describe", &Layer::describe)
       .def("destroy", &Layer::destroy);
@@ -110,7 +118,8 @@ void bind_layer(nb::module_& module) {
   module.def(
       "validate_config",
       [](nb::handle fleet_params, nb::handle kernel_config, nb::handle world_size) {
-        validate_config(to_fleet_params(fleet_params), to_mega_config(kernel_config),
+        Lender lender;
+        validate_config(to_fleet_params(fleet_params), to_mega_config(kernel_config, lender),
                         convert<int>(world_size, "world_size", "the number of ranks"));
       },
       nb::arg("fleet_params"), nb::arg("kernel_config"), nb::arg("world_size"));

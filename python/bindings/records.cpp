@@ -17,7 +17,40 @@ std::optional<WeightFormat> read_format(nb::handle record, const char* field) {
   return to_weight_format(name, field);
 }
 
+void read_arithmetic(nb::handle arithmetic, Lender& lender, MegaConfig& config) {
+  const auto name = [&](const char* field) {
+    return read_field<std::string>(arithmetic, field, "a name");
+  };
+  const auto flag = [&](const char* field) {
+    return read_field<bool>(arithmetic, field, "True or False");
+  };
+  const auto number = [&](const char* field) {
+    return read_field<float>(arithmetic, field, "a number");
+  };
+  config.route_weighting = parse_route_weighting(name("route_weighting"));
+  config.emulation = {.activations = parse_activation_rounding(name("activations")),
+                      .combine = parse_combine_rounding(name("combine")),
+                      .fc1_to_bf16 = flag("fc1_to_bf16"),
+                      .quantize_input = flag("quantize_input"),
+                      .input_norm_const = number("input_norm_const"),
+                      .fc1_activation_dequant_scale = number("fc1_activation_dequant_scale"),
+                      .fc2_activation_dequant_scale = number("fc2_activation_dequant_scale"),
+                      .constants = lender.borrow_constants(arithmetic)};
+}
+
 }  // namespace
+
+std::optional<TensorView> Lender::borrow(nb::handle record, const char* field) {
+  const nb::object tensor = nb::getattr(record, field);
+  if (tensor.is_none()) return std::nullopt;
+  return tensors_.emplace_back(borrow_tensor(tensor, field)).view;
+}
+
+ExpertConstants Lender::borrow_constants(nb::handle record) {
+  return {.fc1_alpha = borrow(record, "fc1_alpha"),
+          .fc2_alpha = borrow(record, "fc2_alpha"),
+          .fc1_norm_const = borrow(record, "fc1_norm_const")};
+}
 
 WeightFormat to_weight_format(nb::handle name, const char* field) {
   return parse_weight_format(convert<std::string>(name, field, "a name, such as \"bf16\""));
@@ -47,7 +80,7 @@ FleetParams to_fleet_params(nb::handle params) {
           .token_hidden_size = read_size(params, "token_hidden_size")};
 }
 
-MegaConfig to_mega_config(nb::handle kernel_config) {
+MegaConfig to_mega_config(nb::handle kernel_config, Lender& lender) {
   MegaConfig config;
   config.intermediate_size = read_size(kernel_config, "intermediate_size");
   config.top_k = read_size(kernel_config, "top_k");
@@ -63,6 +96,9 @@ MegaConfig to_mega_config(nb::handle kernel_config) {
   config.w13_order = to_w13_order(nb::getattr(kernel_config, "w13_order"));
   config.max_sms = read_field<std::optional<int>>(kernel_config, "max_sms", "a count or None");
   config.timeout_s = read_field<double>(kernel_config, "timeout_s", "a number of seconds");
+  if (nb::hasattr(kernel_config, "arithmetic")) {
+    read_arithmetic(nb::getattr(kernel_config, "arithmetic"), lender, config);
+  }
   return config;
 }
 

@@ -51,9 +51,21 @@ struct BorrowedPack {
   std::vector<BorrowedTensor> tensors;
 };
 
+/// Keeps the views that it gives valid, while their Python tensors live. Destroy it with the GIL
+/// held.
+class Lender {
+ public:
+  /// Empty for None.
+  [[nodiscard]] std::optional<TensorView> borrow(nb::handle record, const char* field);
+  [[nodiscard]] ExpertConstants borrow_constants(nb::handle record);
+
+ private:
+  std::vector<BorrowedTensor> tensors_;
+};
+
 [[nodiscard]] BorrowedPack borrow_pack(nb::handle weights);
 [[nodiscard]] FleetParams to_fleet_params(nb::handle params);
-[[nodiscard]] MegaConfig to_mega_config(nb::handle kernel_config);
+[[nodiscard]] MegaConfig to_mega_config(nb::handle kernel_config, Lender& lender);
 [[nodiscard]] WeightFormat to_weight_format(nb::handle name, const char* field);
 [[nodiscard]] W13Order to_w13_order(nb::handle name);
 

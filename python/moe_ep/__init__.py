@@ -2,6 +2,20 @@
 
 import os
 
+from moe_ep.backends.mega.configs import (
+    Bf16CutedslMegaMoeConfig,
+    DeepGemmMegaMoeConfig,
+    Mxfp8CutedslMegaMoeConfig,
+    Nvfp4CutedslMegaMoeConfig,
+    Sm90_Fp8_Fp8_Bf16_PullCutedsl_MegaMoeConfig,
+    Sm90_Fp8_Fp8_Bf16_PushCuda_MegaMoeConfig,
+    Sm90PullFp8MegaMoeConfig,
+    Sm90PushFp8MegaMoeConfig,
+    Sm100_Bf16_Bf16_Bf16_Cutedsl_MegaMoeConfig,
+    Sm100_Fp8_Fp4_Bf16_Deepgemm_MegaMoeConfig,
+    Sm100_Mxfp8_Mxfp8_Bf16_Cutedsl_MegaMoeConfig,
+    Sm100_Nvfp4_Nvfp4_Bf16_Cutedsl_MegaMoeConfig,
+)
 from moe_ep.checkpoint import MoEModelConfig, load_experts, load_model_config
 from moe_ep.config import BootstrapConfig, EpAlgorithm, EpLayout, FleetParams
 from moe_ep.errors import (
@@ -31,7 +45,9 @@ os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
 
 __all__ = [
     "AutoMegaMoeConfig",
+    "Bf16CutedslMegaMoeConfig",
     "BootstrapConfig",
+    "DeepGemmMegaMoeConfig",
     "EpAlgorithm",
     "EpLayout",
     "FleetParams",
@@ -47,7 +63,17 @@ __all__ = [
     "MoEEpTransportError",
     "MoEModelConfig",
     "MoEWeightPack",
+    "Mxfp8CutedslMegaMoeConfig",
+    "Nvfp4CutedslMegaMoeConfig",
     "PrequantizedMoEWeights",
+    "Sm90PullFp8MegaMoeConfig",
+    "Sm90PushFp8MegaMoeConfig",
+    "Sm90_Fp8_Fp8_Bf16_PullCutedsl_MegaMoeConfig",
+    "Sm90_Fp8_Fp8_Bf16_PushCuda_MegaMoeConfig",
+    "Sm100_Bf16_Bf16_Bf16_Cutedsl_MegaMoeConfig",
+    "Sm100_Fp8_Fp4_Bf16_Deepgemm_MegaMoeConfig",
+    "Sm100_Mxfp8_Mxfp8_Bf16_Cutedsl_MegaMoeConfig",
+    "Sm100_Nvfp4_Nvfp4_Bf16_Cutedsl_MegaMoeConfig",
     "UnquantizedMoEWeights",
     "dequantize",
     "dummy_moe_weights",

@@ -3,7 +3,7 @@ from typing import Any, Protocol
 
 from moe_ep.config import BootstrapConfig, FleetParams
 from moe_ep.modes.config import AutoMegaMoeConfig
-from moe_ep.tensors import Tensor
+from moe_ep.tensors import MoEEpTensors, Tensor
 from moe_ep.weights import MoEWeightPack
 
 PEER_FAILED: str
@@ -42,7 +42,14 @@ class MegaLayer:
     def abandon(bootstrap: Bootstrap, reason: str) -> None: ...
     def connect(self, bootstrap: Bootstrap) -> None: ...
     def forward(
-        self, x: Tensor, topk_ids: Tensor, topk_weights: Tensor, y: Tensor, stream: int, /
+        self,
+        x: Tensor,
+        topk_ids: Tensor,
+        topk_weights: Tensor,
+        y: Tensor,
+        stream: int,
+        extras: MoEEpTensors | None,
+        /,
     ) -> None: ...
     def check(self, stream: int) -> None: ...
     def describe(self) -> dict[str, Any]: ...

@@ -14,12 +14,15 @@ class MoEEpTensors:
     """One rank's tokens and their routing.
 
     Attributes:
-        hidden_states: bf16 [T, H].
+        hidden_states: bf16 [T, H], or codes for a layer without `quantize_input`.
         topk_ids: int32 or int64 [T, K], global expert ids; -1 skips the slot.
         topk_weights: float32 [T, K].
+        scales: The scales of pre-quantised tokens, a row for each.
+        fc1_alpha: For NVFP4 activations, float32 [L] in place of the config's, for this call.
+        fc2_alpha: Likewise.
+        fc1_norm_const: Likewise.
 
-    The other fields belong to pre-quantised input, NVFP4 and the split path. A layer that has no
-    use for one refuses it.
+    The other fields belong to the split path. A layer that has no use for a field refuses it.
     """
 
     hidden_states: Tensor

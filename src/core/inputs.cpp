@@ -1,8 +1,10 @@
 #include "core/inputs.h"
 
 #include <algorithm>
-#include <initializer_list>
+#include <array>
+#include <span>
 
+#include "core/host_device.h"
 #include "core/text.h"
 #include "core/views.h"
 
@@ -12,12 +14,16 @@ namespace {
 // Kernels move token rows in 16-byte pieces.
 constexpr size_t kRowAlignment = 16;
 
+constexpr std::array kRowDtypes{DType::kBFloat16};
+constexpr std::array kIdDtypes{DType::kInt32, DType::kInt64};
+constexpr std::array kWeightDtypes{DType::kFloat32};
+
 struct Width {
   const char* field;
   int64_t value;
 };
 
-void check_matrix(const char* name, const TensorView& view, std::initializer_list<DType> dtypes,
+void check_matrix(const char* name, const TensorView& view, std::span<const DType> dtypes,
                   Width width, Device device) {
   if (view.ndim != 2 || view.shape[0] < 0 || view.shape[1] != width.value) {
     refuse(name, " has shape ", shape_of(view), ", but ", width.field, " is ", width.value,
@@ -52,16 +58,45 @@ void check_apart(const char* name, const TensorView& input, const TensorView& y)
   }
 }
 
+void check_scales(const InputLimits& limits, const std::optional<TensorView>& scales,
+                  const TensorView& y) {
+  if (scales && !limits.codes) {
+    refuse(
+        "scales is given, but quantize_input is true. Leave it out, or build the layer with "
+        "quantize_input false.");
+  }
+  if (!limits.codes) return;
+  if (!scales) refuse("scales is missing, but quantize_input is false. Pass the tokens' scales.");
+  const TokenCodes& codes = *limits.codes;
+  if (codes.scale_dtypes.empty()) return;
+  const auto blocks = ceil_div<int64_t>(limits.fleet.token_hidden_size, codes.block_channels);
+  const auto least =
+      ceil_div(blocks * codes.scale_bytes, static_cast<int64_t>(element_bytes(scales->dtype)));
+  // Rows may be padded.
+  const Width width{"the least width for this token_hidden_size",
+                    std::max(least, scales->shape[1])};
+  check_matrix("scales", *scales, codes.scale_dtypes, width, limits.device);
+  check_rows("scales", *scales, y.shape[0], element_bytes(scales->dtype));
+  check_apart("scales", *scales, y);
+}
+
 }  // namespace
 
 int validate_inputs(const InputLimits& limits, const TensorView& x, const TensorView& topk_ids,
-                    const TensorView& topk_weights, const TensorView& y) {
+                    const TensorView& topk_weights, const TensorView& y,
+                    const std::optional<TensorView>& scales) {
   const Width hidden{"token_hidden_size", limits.fleet.token_hidden_size};
   const Width top_k{"top_k", limits.top_k};
-  check_matrix("hidden_states", x, {DType::kBFloat16}, hidden, limits.device);
-  check_matrix("topk_ids", topk_ids, {DType::kInt32, DType::kInt64}, top_k, limits.device);
-  check_matrix("topk_weights", topk_weights, {DType::kFloat32}, top_k, limits.device);
-  check_matrix("output", y, {DType::kBFloat16}, hidden, limits.device);
+  if (const auto& codes = limits.codes) {
+    const Width packed{"token_hidden_size / 2", hidden.value / 2};
+    check_matrix("hidden_states", x, codes->dtypes, codes->per_element == 2 ? packed : hidden,
+                 limits.device);
+  } else {
+    check_matrix("hidden_states", x, kRowDtypes, hidden, limits.device);
+  }
+  check_matrix("topk_ids", topk_ids, kIdDtypes, top_k, limits.device);
+  check_matrix("topk_weights", topk_weights, kWeightDtypes, top_k, limits.device);
+  check_matrix("output", y, kRowDtypes, hidden, limits.device);
 
   const int64_t num_tokens = x.shape[0];
   if (num_tokens > limits.fleet.max_tokens_per_rank) {
@@ -77,6 +112,7 @@ int validate_inputs(const InputLimits& limits, const TensorView& x, const Tensor
   check_apart("hidden_states", x, y);
   check_apart("topk_ids", topk_ids, y);
   check_apart("topk_weights", topk_weights, y);
+  check_scales(limits, scales, y);
   return static_cast<int>(num_tokens);
 }
 

@@ -16,6 +16,9 @@ constexpr std::array kActivationFormats{"bf16"sv, "fp8"sv};
 constexpr std::array kActivations{"swiglu"sv, "swiglu_oai"sv, "relu2"sv, "situ"sv, "geglu"sv};
 constexpr std::array kW13Orders{"gate_up"sv, "up_gate"sv, "interleaved"sv};
 constexpr std::array kRouteWeightings{"in_combine"sv, "before_fc2"sv, "on_input"sv};
+constexpr std::array kActivationRoundings{"none"sv,       "fp8_e4m3"sv,   "fp8_e5m2"sv,
+                                          "mxfp8_e4m3"sv, "mxfp8_e5m2"sv, "nvfp4"sv};
+constexpr std::array kCombineRoundings{"none"sv, "mxfp8"sv, "nvfp4"sv, "fp8"sv, "fp8_grouped"sv};
 
 template <class Enum, size_t N>
 Enum parse(const char* field, std::string_view name, const std::array<std::string_view, N>& names,
@@ -44,6 +47,22 @@ std::string_view name_of(W13Order order) { return kW13Orders.at(static_cast<size
 
 std::string_view name_of(RouteWeighting weighting) {
   return kRouteWeightings.at(static_cast<size_t>(weighting));
+}
+
+std::string_view name_of(ActivationRounding rounding) {
+  return kActivationRoundings.at(static_cast<size_t>(rounding));
+}
+
+std::string_view name_of(CombineRounding rounding) {
+  return kCombineRoundings.at(static_cast<size_t>(rounding));
+}
+
+ActivationRounding parse_activation_rounding(std::string_view name) {
+  return parse<ActivationRounding>("emulation.activations", name, kActivationRoundings);
+}
+
+CombineRounding parse_combine_rounding(std::string_view name) {
+  return parse<CombineRounding>("emulation.combine", name, kCombineRoundings);
 }
 
 WeightFormat parse_weight_format(std::string_view name) {

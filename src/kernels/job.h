@@ -17,6 +17,7 @@ struct Job {
   WeightLayout weight_layout;
   const std::byte* weights = nullptr;
   protocol::Call call;
+  emulation::Rules emulation;
 
   [[nodiscard]] MOE_EP_HD const std::byte* weights_of(const protocol::Tile& tile) const {
     return weights + tile.expert * weight_layout.expert_bytes;

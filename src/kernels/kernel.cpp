@@ -41,6 +41,7 @@ Job make_job(const KernelSpec& spec) {
                     .weighting = spec.route_weighting,
                     .clamps = spec.clamp.has_value(),
                     .clamp = spec.clamp.value_or(0)};
+  job.emulation = spec.emulation;
   job.call.geometry = spec.geometry;
   job.call.rank = spec.rank;
   job.call.workers = spec.workers;

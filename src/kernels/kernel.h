@@ -9,6 +9,7 @@
 #include <string>
 #include <string_view>
 
+#include "kernels/emulation/rules.h"
 #include "kernels/encoding.h"
 #include "moe_ep/config.h"
 #include "moe_ep/tensor.h"
@@ -32,6 +33,7 @@ struct KernelSpec {
   RouteWeighting route_weighting = RouteWeighting::kInCombine;
   std::optional<float> clamp;
   int workers = 1;  ///< SMs on the GPU, threads on the CPU.
+  emulation::Rules emulation;
 };
 
 /// Bytes of one rank's workspace. Both parts are aligned to 256 bytes. Before any rank's first

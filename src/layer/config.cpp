@@ -12,6 +12,7 @@
 #include "core/host_device.h"
 #include "core/text.h"
 #include "formats/pack.h"
+#include "layer/emulation.h"
 #include "protocol/geometry.h"
 
 namespace moe_ep {
@@ -63,7 +64,8 @@ void validate_config(const FleetParams& fleet, const MegaConfig& config, int wor
     refuse("timeout_s is ", config.timeout_s, ". Set it above 0 and to at most ",
            kMaxTimeoutSeconds, ".");
   }
-  if (config.weight_format) layer::activations_for(*config.weight_format, config.activation_format);
+  layer::validate_emulation(config);
+  if (config.weight_format) layer::activations_for(*config.weight_format, config);
 }
 
 namespace layer {
@@ -111,6 +113,7 @@ Plan resolve(const Bootstrap& bootstrap, const FleetParams& fleet, const WeightP
       .w13_order = config.w13_order,
       .route_weighting = config.route_weighting,
       .clamp = clamp,
+      .emulation = rules_of(config.emulation),
   };
   return make_plan(spec, weights, given, config);
 }
@@ -133,6 +136,12 @@ std::vector<std::pair<const char*, std::string>> shared_fields(const Plan& plan)
       {"activation", concat(spec.activation)},
       {"route_weighting", concat(spec.route_weighting)},
       {"clamp", spec.clamp ? concat(exactly, *spec.clamp) : "unset"},
+      {"the activations' rounding", concat(spec.emulation.activations)},
+      {"the combine's rounding", concat(spec.emulation.combine)},
+      {"fc1_to_bf16", concat(std::boolalpha, spec.emulation.fc1_to_bf16)},
+      {"quantize_input", concat(std::boolalpha, !spec.emulation.prequantized)},
+      {"fc1_activation_dequant_scale", concat(exactly, spec.emulation.fc1_input_scale)},
+      {"fc2_activation_dequant_scale", concat(exactly, spec.emulation.fc2_input_scale)},
       {"the weights' device", spec.device.type == DeviceType::kCpu ? "cpu" : "cuda"},
   };
 }

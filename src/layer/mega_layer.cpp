@@ -9,6 +9,7 @@
 #include "core/inputs.h"
 #include "core/text.h"
 #include "layer/config.h"
+#include "layer/emulation.h"
 #include "layer/packed_experts.h"
 #include "layer/workspace.h"
 #include "moe_ep/layer.h"
@@ -54,10 +55,11 @@ struct MegaLayer::State {
         const MegaConfig& options)
       : config(options),
         plan(layer::resolve(bootstrap, fleet, weights, options)),
-        limits{fleet, options.top_k, spec.device} {
+        limits{fleet, options.top_k, spec.device, layer::token_codes(spec.emulation)} {
     const gpu::DeviceGuard guard(spec.device);
     refuse_capture("Building a layer", spec.device, bootstrap.stream);
     load_kernel(gpu::processor_count(spec.device));  // First, to refuse a GPU that has none.
+    constants = {spec, std::exchange(config.emulation.constants, {}), bootstrap.stream};
     pack(weights, bootstrap.stream);
     bad_id = world::allocate_mapped_host(spec.device, sizeof(protocol::BadId));
   }
@@ -147,6 +149,7 @@ struct MegaLayer::State {
   InputLimits limits;
   std::unique_ptr<kernels::Kernel> kernel;
   layer::PackedExperts experts;
+  layer::Constants constants;
   world::Buffer bad_id;
   size_t peak_bytes = 0;
   std::shared_ptr<layer::Workspace> workspace;  ///< Null until connected.
@@ -196,15 +199,16 @@ MegaLayer::State& MegaLayer::state(const char* function) const {
 }
 
 void MegaLayer::forward(const TensorView& hidden_states, const TensorView& topk_ids,
-                        const TensorView& topk_weights, const TensorView& output, Stream stream) {
+                        const TensorView& topk_weights, const TensorView& output, Stream stream,
+                        const CallExtras& extras) {
   const State& self = state("forward");
   if (!self.workspace) refuse("forward was called on a layer that is only prepared. Call connect.");
   self.throw_if_failed("forward");
   const int num_tokens =
-      validate_inputs(self.limits, hidden_states, topk_ids, topk_weights, output);
+      validate_inputs(self.limits, hidden_states, topk_ids, topk_weights, output, extras.scales);
 
   const gpu::DeviceGuard guard(self.spec.device);
-  const kernels::Batch batch{
+  kernels::Batch batch{
       .num_tokens = num_tokens,
       .x = hidden_states.data,
       .topk_ids = topk_ids.data,
@@ -213,6 +217,11 @@ void MegaLayer::forward(const TensorView& hidden_states, const TensorView& topk_
       .y = output.data,
       .bad_id = self.bad_id_record(),
   };
+  if (const auto& scales = extras.scales) {
+    batch.x_scales = scales->data;
+    batch.x_scale_bytes = scales->shape[1] * static_cast<int64_t>(element_bytes(scales->dtype));
+  }
+  self.constants.bind(self.spec, extras.constants, batch);
   self.workspace->launch(*self.kernel, self.experts.memory.get(), batch, self.config.timeout_s,
                          stream);
 }
@@ -246,6 +255,7 @@ LayerInfo MegaLayer::describe() const {
                  .workspace_bytes = workspace.shared + workspace.local,
                  .peak_build_bytes = self.peak_bytes};
   layer::describe_changes(self.plan, self.experts, info);
+  layer::describe_emulation(self.spec.emulation, info.notes);
   return info;
 }
 

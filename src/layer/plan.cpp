@@ -5,6 +5,7 @@
 
 #include "core/text.h"
 #include "formats/matrix.h"
+#include "layer/emulation.h"
 
 namespace moe_ep::layer {
 namespace {
@@ -59,8 +60,14 @@ Encoding refine(Encoding encoding, const std::array<formats::Matrix, 2>& matrice
 
 }  // namespace
 
-ActivationFormat activations_for(WeightFormat weights, std::optional<ActivationFormat> requested) {
-  const ActivationFormat chosen = requested.value_or(kPaths.at(static_cast<size_t>(weights)).usual);
+ActivationFormat activations_for(WeightFormat weights, const MegaConfig& config) {
+  const Paths& paths = kPaths.at(static_cast<size_t>(weights));
+  if (const auto rounding = config.emulation.activations; rounding != ActivationRounding::kNone) {
+    if (paths.with_bf16) return ActivationFormat::kBf16;
+    refuse("emulation.activations is ", rounding, ", which runs on the bf16 kernels, but ", weights,
+           " weights do not. Change weight_format.");
+  }
+  const ActivationFormat chosen = config.activation_format.value_or(paths.usual);
   encoding_for(weights, chosen);
   return chosen;
 }
@@ -68,15 +75,22 @@ ActivationFormat activations_for(WeightFormat weights, std::optional<ActivationF
 Plan make_plan(const kernels::KernelSpec& spec, const WeightPack& weights,
                WeightFormat source_format, const MegaConfig& config) {
   const WeightFormat format = config.weight_format.value_or(source_format);
-  const ActivationFormat activations = activations_for(format, config.activation_format);
+  const ActivationFormat activations = activations_for(format, config);
   Plan plan{.spec = spec,
             .source_format = source_format,
-            .may_expand = format == WeightFormat::kMxfp8 && !config.activation_format};
+            .may_expand = format == WeightFormat::kMxfp8 && !config.activation_format &&
+                          activations == ActivationFormat::kFp8};
   WeightPack layout = weights;
   if (format != source_format) {
     Quantization& target = plan.conversion.emplace(format);
     if (format == WeightFormat::kInt4 && activations == ActivationFormat::kFp8) {
       target.group_size = kWideGroup;
+    }
+    // The kernels that are emulated hold weights as they hold activations.
+    if (format == WeightFormat::kNvfp4 && spec.emulation.is_nvfp4()) target.global_scale = false;
+    if ((format == WeightFormat::kMxfp8 || format == WeightFormat::kFp8Tensor) &&
+        spec.emulation.is_e5m2()) {
+      target.dtype = DType::kFloat8E5M2;
     }
     layout = quantized_layout(weights, target, spec.w13_order);
   }
@@ -84,6 +98,8 @@ Plan make_plan(const kernels::KernelSpec& spec, const WeightPack& weights,
   plan.spec.geometry.activation_format = activations;
   plan.spec.encoding = refine(encoding_for(format, activations),
                               formats::matrices_of(layout, format, spec.w13_order));
+  plan.spec.geometry.rewrites_rows = spec.emulation.rounds_activations();
+  require_emulable(plan.spec);
   return plan;
 }
 

@@ -25,7 +25,7 @@ struct Plan {
 };
 
 /// The request, or the format's default. Throws ConfigError if the two do not run together.
-ActivationFormat activations_for(WeightFormat weights, std::optional<ActivationFormat> requested);
+ActivationFormat activations_for(WeightFormat weights, const MegaConfig& config);
 
 /// Completes the formats and the encoding in `spec`. Reads no data.
 [[nodiscard]] Plan make_plan(const kernels::KernelSpec& spec, const WeightPack& weights,

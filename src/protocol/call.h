@@ -61,6 +61,13 @@ struct Batch {
   BadId* bad_id = nullptr;
   uint64_t timeout_ns = 0;
   Trace trace;
+
+  // Only an emulation reads these.
+  const void* x_scales = nullptr;  ///< If `x` holds codes: a row of `x_scale_bytes` for each token.
+  int64_t x_scale_bytes = 0;
+  const float* fc1_alpha = nullptr;  ///< [L], or null; the next two likewise.
+  const float* fc2_alpha = nullptr;
+  const float* fc1_norm_const = nullptr;
 };
 
 struct Call {

@@ -22,6 +22,7 @@ struct Geometry {
   int hidden = 0;
   int intermediate = 0;
   ActivationFormat activation_format = ActivationFormat::kBf16;
+  bool rewrites_rows = false;  ///< Tokens change as they are sent, so even one rank sends them.
 
   bool operator==(const Geometry&) const = default;
 };

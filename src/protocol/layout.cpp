@@ -30,7 +30,7 @@ Layout make_layout(const Geometry& geometry) {
 
   Layout layout;
   layout.id_groups = ceil_div(static_cast<int>(own_routes), kGroupRoutes);
-  layout.rows_in_place = ranks == 1 && !scaled;
+  layout.rows_in_place = ranks == 1 && !scaled && !geometry.rewrites_rows;
   layout.row_bytes = geometry.hidden * value_bytes;
   layout.row_lines = ceil_div(layout.row_bytes, kLineBytes);
   layout.row_stride = layout.rows_in_place ? layout.row_bytes : layout.row_lines * kLineBytes;

@@ -29,6 +29,21 @@ TEST(Names, RoundTripAndListTheChoices) {
   EXPECT_TRUE(refuses([] { return parse_activation_format(""); }, {"auto, bf16, fp8"}));
 }
 
+TEST(Config, RefusesEmulationsThatDoNotExist) {
+  const auto refused = [](const std::function<void(MegaConfig&)>& change, const char* words) {
+    MegaConfig config = kConfig;
+    config.emulation.activations = ActivationRounding::kMxfp8E4m3;
+    validate_config(kFleet, config, 1);
+    change(config);
+    EXPECT_TRUE(refuses([&] { validate_config(kFleet, config, 1); }, {words}));
+  };
+  refused([](MegaConfig& c) { c.activation = ActivationKind::kRelu2; }, "only with a gate");
+  refused([](MegaConfig& c) { c.activation_format = ActivationFormat::kFp8; }, "carried in bf16");
+  refused([](MegaConfig& c) { c.weight_format = WeightFormat::kFp8Block; }, "fp8_block weights");
+  refused([](MegaConfig& c) { c.emulation.input_norm_const = 2; }, "input_norm_const is 2");
+  refused([](MegaConfig& c) { c.emulation = {.fc1_to_bf16 = true}; }, "fc1_to_bf16 is set");
+}
+
 TEST(Views, KnowTheirLayout) {
   TensorView view = dense_view(nullptr, DType::kBFloat16, kHost, {3, 1, 5});
   EXPECT_EQ(extent_of(view).bytes, 30U);

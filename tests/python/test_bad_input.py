@@ -42,9 +42,10 @@ BAD_TENSORS = [
     ("topk_weights", lambda w: w.to("meta"), "meta"),
     ("topk_weights", lambda w: 0.5, "float"),
     *(
-        (name, lambda _: torch.ones(4), "not available")
-        for name in ("scales", "fc1_alpha", "fc2_alpha", "fc1_norm_const", "recv_count")
+        (name, lambda _: torch.ones(4), "is given, but")
+        for name in ("scales", "fc1_alpha", "fc2_alpha", "fc1_norm_const")
     ),
+    ("recv_count", lambda _: torch.ones(4), "not available"),
     ("num_tokens_per_expert", lambda _: torch.ones(4), "not available"),
 ]
 

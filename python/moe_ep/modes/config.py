@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
+from moe_ep.backends.mega.configs import NamedMegaMoeConfig
+
 
 @dataclass
 class AutoMegaMoeConfig:
@@ -43,9 +45,12 @@ class AutoMegaMoeConfig:
 
 @dataclass
 class MegaConfig:
-    """Selects the mega path: the whole layer in one launch of `megakernel`."""
+    """Selects the mega path: the whole layer in one launch of `megakernel`.
 
-    megakernel: AutoMegaMoeConfig
+    Without `quantize_input`, calls pass codes and their scales. See docs/emulation.md.
+    """
+
+    megakernel: AutoMegaMoeConfig | NamedMegaMoeConfig
     quantize_input: bool = True
     preprocess_weights: bool = True
     transformed_weights: Any = None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from contextlib import nullcontext
+from dataclasses import replace
 from numbers import Real
 from typing import Any
 
@@ -13,7 +14,7 @@ from moe_ep.core.bootstrap_utils import find_meeting_place, no_meeting_place
 from moe_ep.core.torch_support import HAVE_TORCH, Module, current_stream, require_torch, torch
 from moe_ep.core.validation.common import require_type, validate_inputs, validate_mega_config
 from moe_ep.errors import MoEEpConfigError
-from moe_ep.modes.config import MegaConfig
+from moe_ep.modes.config import AutoMegaMoeConfig, MegaConfig
 from moe_ep.tensors import MoEEpTensors, Tensor
 from moe_ep.weights import MoEWeightPack
 
@@ -21,6 +22,7 @@ from moe_ep.weights import MoEWeightPack
 _MIN_MEETING_TIMEOUT_S = 10.0
 _MAX_MEETING_TIMEOUT_S = 86400.0
 _TOKEN_ALIGNMENT = 16
+_EXTRAS = ("scales", "fc1_alpha", "fc2_alpha", "fc1_norm_const")
 
 
 class MoEEpMegaLayer(Module):
@@ -49,7 +51,7 @@ class MoEEpMegaLayer(Module):
         place = find_meeting_place(bootstrap, self._timeout_s)
         self._must_connect = place is None
         try:
-            validate_mega_config(fleet_params, backend, bootstrap.world_size)
+            kernel = validate_mega_config(fleet_params, backend, bootstrap.world_size)
             require_type("weights", weights, MoEWeightPack)
             self._gpu = _choose_gpu(bootstrap, weights)
             rank = self._at(place or _core.Bootstrap())
@@ -59,10 +61,11 @@ class MoEEpMegaLayer(Module):
             raise
         # From here on, the core tells the other ranks of a failure.
         self._layer = _core.MegaLayer(
-            rank, fleet_params, weights, backend.megakernel, connect=not self._must_connect
+            rank, fleet_params, weights, kernel, connect=not self._must_connect
         )
         self._hidden_size = int(fleet_params.token_hidden_size)
-        self._top_k = int(backend.megakernel.top_k)
+        self._top_k = int(kernel.top_k)
+        self._takes_codes = not backend.quantize_input
         if warning := self.describe()["warning"]:
             warnings.warn(warning, UserWarning, stacklevel=2)
 
@@ -90,6 +93,10 @@ class MoEEpMegaLayer(Module):
         """Connects, runs one call (on no tokens without `t`) and checks it. Collective."""
         self._refuse_capture("warmup")
         if t is None:
+            if self._takes_codes:
+                raise MoEEpConfigError(
+                    "t is None, but quantize_input is False; pass warmup a pre-quantised batch."
+                )
             require_torch("warmup")
             device = "cpu" if self._gpu is None else f"cuda:{self._gpu}"
             t = MoEEpTensors(
@@ -127,8 +134,14 @@ class MoEEpMegaLayer(Module):
                 "torch.from_dlpack makes one from another library's tensor without a copy."
             )
         x = _dense(x, _TOKEN_ALIGNMENT)
-        y = torch.empty_like(x)
-        self._layer.forward(x, _dense(t.topk_ids), _dense(t.topk_weights), y, stream)
+        if self._takes_codes:
+            y = x.new_empty((*x.shape[:1], self._hidden_size), dtype=torch.bfloat16)
+        else:
+            y = torch.empty_like(x)
+        extras = None
+        if not (t.scales is t.fc1_alpha is t.fc2_alpha is t.fc1_norm_const is None):
+            extras = replace(t, **{name: _dense(getattr(t, name)) for name in _EXTRAS})
+        self._layer.forward(x, _dense(t.topk_ids), _dense(t.topk_weights), y, stream, extras)
         return y
 
     def _connect(self) -> None:
@@ -179,7 +192,10 @@ def _dense(tensor: Tensor, alignment: int = 1) -> Tensor:
 
 def _meeting_timeout(backend: object) -> float:
     """Takes any `backend`: a rank with a bad one must still reach its peers to tell them."""
-    timeout_s = getattr(getattr(backend, "megakernel", None), "timeout_s", None)
+    kernel = getattr(backend, "megakernel", None)
+    timeout_s = getattr(
+        kernel, "init_timeout_s", getattr(kernel, "timeout_s", AutoMegaMoeConfig.timeout_s)
+    )
     if isinstance(timeout_s, Real) and float(timeout_s) > _MIN_MEETING_TIMEOUT_S:
         return min(float(timeout_s), _MAX_MEETING_TIMEOUT_S)
     return _MIN_MEETING_TIMEOUT_S

@@ -12,12 +12,17 @@ namespace moe_ep::kernels::cpu {
 
 using protocol::Call;
 
-void send_rows(const Call& call, protocol::Range pieces) {
+void send_rows(const Job& job, protocol::Range pieces) {
+  const Call& call = job.call;
   const bool fp8 = is_fp8(call);
   const int hidden = call.geometry.hidden;
   const int top_k = call.geometry.top_k;
   const int channels = Line::channels(fp8);
   for (int index = pieces.begin; index < pieces.end; ++index) {
+    if (job.emulation.rewrites_rows()) {
+      (fp8 ? emulation::send_fp8_blocks<OneLane> : emulation::send_rounded<OneLane>)(job, index);
+      continue;
+    }
     const auto [token, first_channel] = protocol::piece_at<protocol::kSendChannels>(call, index);
     std::bitset<protocol::kMaxRanks> owners;
     for (int slot = 0; slot < top_k; ++slot) {
@@ -46,6 +51,10 @@ void combine(const Job& job, protocol::Range pieces, bool results_are_valid) {
   const int hidden = call.geometry.hidden;
   const int top_k = call.geometry.top_k;
   for (int index = pieces.begin; index < pieces.end; ++index) {
+    if (job.emulation.rounds_returns()) {
+      emulation::combine_rounded<OneLane>(job, index, results_are_valid);
+      continue;
+    }
     const auto [token, first] = protocol::piece_at<protocol::kCombineChannels>(call, index);
     const int channels = std::min(protocol::kCombineChannels, hidden - first);
     std::array<float, protocol::kCombineChannels> sums{};

@@ -48,7 +48,7 @@ void run_worker(const Job& job) {
   const uint32_t epoch = protocol::read_epoch(call);
   const int list_ticket = protocol::send_inputs(
       call, epoch, team, protocol::take_ticket(call.counters().input_ticket),
-      protocol::has_failed(call), [&](protocol::Range pieces) { send_rows(call, pieces); });
+      protocol::has_failed(call), [&](protocol::Range pieces) { send_rows(job, pieces); });
 
   std::vector<int> storage(
       protocol::PlanTables::size(call.geometry.world_size, call.local_experts));

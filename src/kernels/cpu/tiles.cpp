@@ -36,6 +36,7 @@ std::vector<SlabValues> slab_results(const Job& job, const Tile& tile, int slab)
     for (int row = 0; row < kSlabRows; ++row) {
       float& result = results[token][row];
       result = result * factors[SlabRow::of(row).octet] * weight + biases[row];
+      if (job.emulation.rounds_activations()) emulation::GemmResult::of(job, tile).finish(result);
     }
   }
   return results;
@@ -62,10 +63,19 @@ void activate(const Job& job, Route route, const SlabValues& results, int slab, 
   for (int octet = 0; octet < (activation.is_gated() ? 1 : 2); ++octet) {
     const ptrdiff_t set = fc1_channel_set(activation.is_gated(), slab, octet) - first_set;
     std::ranges::transform(by_octet[octet], to.begin() + set * kFc1SlabChannels, [&](float value) {
-      return activation.rounds_twice() ? formats::from_bf16(formats::to_bf16(value))
-                                       : value * job.call.weight_of(route);
+      if (!activation.rounds_twice()) return value * job.call.weight_of(route);
+      return job.emulation.rounds_activations() ? value
+                                                : formats::from_bf16(formats::to_bf16(value));
     });
   }
+}
+
+/// With a gate, which an emulation requires, a tile's channels are one run.
+void round_middle(const Job& job, const Tile& tile, TileChannels& channels) {
+  emulation::Run<OneLane> run{};
+  std::copy_n(channels.begin(), OneLane::kChannels, std::begin(run.at));
+  emulation::round_middle(job, tile, run);
+  std::ranges::copy(run.at, channels.begin());
 }
 
 void run_fc1(const Job& job, const Tile& tile) {
@@ -81,6 +91,9 @@ void run_fc1(const Job& job, const Tile& tile) {
       activate(job, call.list()[tile.first_row + token], results[token], slab, first_set,
                outputs[token]);
     }
+  }
+  if (job.emulation.rounds_activations()) {
+    for (TileChannels& channels : outputs) round_middle(job, tile, channels);
   }
 
   // A line of FP8 is two sets: the first slab's, then the second's, or zeros if there is none.

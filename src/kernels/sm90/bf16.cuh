@@ -22,9 +22,9 @@ struct Bf16 {
   }
 
   /// One step's products stay in flight while the next are issued.
-  template <int kColumns>
-  MOE_EP_DEVICE static void multiply_columns(float (&sums)[2][kMostColumns / 2],
-                                             RingCursor<Bf16>& ring, int steps, bool gathered) {
+  template <int kColumns, class Format>
+  MOE_EP_DEVICE static void multiply_columns(ColumnSums<Format>& sums, RingCursor<Format>& ring,
+                                             int steps, bool gathered) {
     const int slab_offset = Seat::here().group * kSlabStepBytes;
     int previous = 0;
 #pragma unroll 1

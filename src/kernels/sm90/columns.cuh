@@ -245,7 +245,7 @@ MOE_EP_DEVICE void return_columns(const Call& call, const TileSlot<Format>& slot
 }
 
 /// All eight warps: multiplies one tile as its steps arrive, and stores the result.
-template <class Format>
+template <class Emulator, class Format>
 MOE_EP_DEVICE void run_column_tile(const Params& params, const TileSlot<Format>& slot,
                                    RingCursor<Format>& ring) {
   constexpr bool kFp8 = Format::kActivation == ActivationFormat::kFp8;
@@ -270,7 +270,10 @@ MOE_EP_DEVICE void run_column_tile(const Params& params, const TileSlot<Format>&
     }
   }
   trace_compute<Format>(params, Activity::kStore, &slot.tile);
-  if (has_slab) finish_sums(job, slot, ColumnFragments<Format>{sums, slot.tile.tokens});
+  if (has_slab) finish_sums<Emulator>(job, slot, ColumnFragments<Format>{sums, slot.tile.tokens});
+  if constexpr (Emulator::kRoundsTiles) {
+    if (Emulator::store_middle(job, slot.tile, sums)) return;
+  }
   if (slot.tile.phase == Phase::kFc2) {
     if (has_slab) return_columns(job.call, slot, sums);
   } else if constexpr (kFp8) {

@@ -6,6 +6,8 @@
 //   scale_and_bias(factors, biases)  by octet; by row from the tile's first slab on, or null
 #pragma once
 
+#include <type_traits>
+
 #include "kernels/sm90/block.cuh"
 
 namespace moe_ep::kernels::sm90 {
@@ -26,9 +28,17 @@ struct Seat {
   }
 };
 
+/// The `Emulator` of the tuned kernels, which have none. See fused.cuh.
+struct NoEmulator {
+  static constexpr bool kRoundsTiles = false;
+};
+
+template <class Emulator>
+inline constexpr bool kEmulates = !std::is_same_v<Emulator, NoEmulator>;
+
 /// Leaves fc2's result, or fc1's after the activation. Each option is a pass of its own, so a layer
 /// without it jumps over all of its code.
-template <class Format, class Fragments>
+template <class Emulator = NoEmulator, class Format, class Fragments>
 MOE_EP_DEVICE void finish_sums(const Job& job, const TileSlot<Format>& slot, Fragments fragments) {
   const Activation& activation = job.activation;
   const WeightLayout& layout = job.weight_layout;
@@ -42,6 +52,7 @@ MOE_EP_DEVICE void finish_sums(const Job& job, const TileSlot<Format>& slot, Fra
     fragments.scale_and_bias(layout.has_factors ? __ldg(factors) : float2{1, 1},
                              layout.has_biases ? biases + slot.tile.first_slab * kSlabRows : nullptr);
   }
+  if constexpr (Emulator::kRoundsTiles) Emulator::finish_gemm(job, slot.tile, fragments);
   if (!fc1) return;
   if (activation.clamps) {
     fragments.for_each_pair([&](float& gate, float& up) { apply_clamp(activation.clamp, gate, up); });

@@ -27,10 +27,9 @@ struct FourBitBf16 {
 
   /// The next half, of this step or the next, expands while one is multiplied. No product stays in
   /// flight from step to step, or the compiler would serialise them all.
-  template <int kColumns>
-  MOE_EP_DEVICE static void multiply_columns(float (&sums)[2][kMostColumns / 2],
-                                             RingCursor<FourBitBf16>& ring, int steps,
-                                             bool gathered) {
+  template <int kColumns, class Format>
+  MOE_EP_DEVICE static void multiply_columns(ColumnSums<Format>& sums, RingCursor<Format>& ring,
+                                             int steps, bool gathered) {
     const Seat seat = Seat::here();
     const int thread = kWarpThreads * seat.warp + seat.lane();
     uint32_t weights[2][kStepDepths][4];

@@ -9,6 +9,8 @@
 //   Scratch                            shared memory of its own
 //   multiply_columns<N>                the main loop
 //   run_wide_tile                      for blocks past kMostColumns, if there are any
+//
+// An `Emulator` (emulator.cuh) takes over steps of a call, in kernels of its own.
 #pragma once
 
 #include "kernels/sm90/block.cuh"
@@ -38,7 +40,7 @@ MOE_EP_DEVICE void init_barriers() {
 }
 
 /// Waits for each announced tile's steps. Its stores are released by the publish warp.
-template <class Format>
+template <class Format, class Emulator>
 MOE_EP_DEVICE void run_tiles(const Params& params) {
   RingCursor<Format> ring(params);
   for (TileCursor<Format> tiles;; tiles.advance()) {
@@ -51,7 +53,7 @@ MOE_EP_DEVICE void run_tiles(const Params& params) {
       trace_compute<Format>(params, Activity::kMultiply, &slot.tile);
     }
     if (Format::kMostColumns == Format::kMostTokens || slot.tile.tokens <= Format::kMostColumns) {
-      run_column_tile(params, slot, ring);
+      run_column_tile<Emulator>(params, slot, ring);
     } else if constexpr (Format::kMostColumns < Format::kMostTokens) {
       Format::run_wide_tile(params, slot, ring);
     }
@@ -78,12 +80,12 @@ MOE_EP_DEVICE void prefetch_first_touches(const Params& params) {
   prefetch(call.local, spread, call.layout.middle);
 }
 
-template <class Format>
+template <class Format, class Emulator>
 __global__ void __launch_bounds__(kThreads, 1) fused_moe(const __grid_constant__ Params params) {
   const Call& call = params.job.call;
   Control<Format>& control = control_block<Format>();
 
-  prefetch_first_touches(params);
+  if constexpr (!kEmulates<Emulator>) prefetch_first_touches(params);
   // These round trips overlap with each other and with the set-up.
   const uint32_t epoch = protocol::read_epoch(call);
   const bool failed = protocol::has_failed(call);
@@ -111,25 +113,35 @@ __global__ void __launch_bounds__(kThreads, 1) fused_moe(const __grid_constant__
     trace_compute<Format>(params, Activity::kSend);
     ticket = protocol::send_inputs(
         call, epoch, team, ticket / 2, ticket % 2 != 0,
-        [&](protocol::Range pieces) { send_rows<Format::kActivation>(call, pieces); });
+        [&](protocol::Range pieces) {
+          if constexpr (kEmulates<Emulator>) {
+            if (Emulator::send_rows(params.job, pieces)) return;
+          }
+          send_rows<Format::kActivation>(call, pieces);
+        });
     trace_compute<Format>(params, Activity::kList);
     ptx::barrier_sync<kPlanReadyBarrier, kThreads>();
     protocol::build_lists(call, epoch, team, control.plan, ticket);
     ptx::raise_registers<kComputeRegisters>();
-    run_tiles<Format>(params);
+    run_tiles<Format, Emulator>(params);
     trace_compute<Format>(params, Activity::kCombine);
     protocol::combine_results(
         call, epoch, team, control.plan,
-        [&](protocol::Range pieces, const auto& wait) { combine(params.job, pieces, wait); });
+        [&](protocol::Range pieces, const auto& wait) {
+          if constexpr (kEmulates<Emulator>) {
+            if (Emulator::combine(params.job, pieces, wait)) return;
+          }
+          combine(params.job, pieces, wait);
+        });
     trace_compute<Format>(params, Activity::kLeave);
     protocol::leave_call(call, epoch, team, control.plan);
     trace_compute<Format>(params, Activity::kDone);
   }
 }
 
-template <class Format>
+template <class Format, class Emulator = NoEmulator>
 Variant variant_of() {
-  return {.entry = reinterpret_cast<const void*>(&fused_moe<Format>),
+  return {.entry = reinterpret_cast<const void*>(&fused_moe<Format, Emulator>),
           .control_bytes = sizeof(Control<Format>),
           .most_tokens = Format::kMostTokens,
           .least_capacity = Format::kLeastCapacity,

@@ -44,6 +44,15 @@ Variant variant_for(Encoding encoding) {
   return kVariants.at(static_cast<size_t>(encoding))();
 }
 
+/// The layer has refused every other encoding.
+Variant emulating_variant_for(Encoding encoding) {
+  using enum Encoding;
+  if (encoding == kBf16) return sm90::emulating_variant_for<kBf16>();
+  if (encoding == kMxfp4ToBf16) return sm90::emulating_variant_for<kMxfp4ToBf16>();
+  if (encoding == kNvfp4ToBf16) return sm90::emulating_variant_for<kNvfp4ToBf16>();
+  return sm90::emulating_variant_for<kE4m3Blocks>();
+}
+
 Params make_params(const KernelSpec& spec, const Variant& variant) {
   const protocol::Geometry& geometry = spec.geometry;
   const int table_ints =
@@ -72,7 +81,8 @@ Params make_params(const KernelSpec& spec, const Variant& variant) {
 class HopperKernel final : public Kernel {
  public:
   explicit HopperKernel(const KernelSpec& spec)
-      : variant_(variant_for(spec.encoding)),
+      : variant_(spec.emulation.any() ? emulating_variant_for(spec.encoding)
+                                      : variant_for(spec.encoding)),
         params_(make_params(spec, variant_)),
         encoding_(spec.encoding) {
     const gpu::DeviceGuard guard(spec.device);

@@ -19,4 +19,8 @@ struct Variant {
 template <Encoding kEncoding>
 Variant variant_for();
 
+/// Likewise, for the encodings that have an emulation.
+template <Encoding kEncoding>
+Variant emulating_variant_for();
+
 }  // namespace moe_ep::kernels::sm90

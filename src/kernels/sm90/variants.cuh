@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/sm90/bf16.cuh"
+#include "kernels/sm90/emulator.cuh"
 #include "kernels/sm90/four_bit_bf16.cuh"
 #include "kernels/sm90/four_bit_fp8.cuh"
 #include "kernels/sm90/fp8_blocks.cuh"
@@ -21,6 +22,17 @@ Variant variant_for() {
   if constexpr (kEncoding == kInt4By128ToBf16) return variant_of<FourBitBf16<Int4ToBf16<1>>>();
   if constexpr (kEncoding == kMxfp4ToFp8)      return variant_of<FourBitFp8<Mxfp4ToFp8>>();
   if constexpr (kEncoding == kInt4By128ToFp8)  return variant_of<FourBitFp8<Int4ToFp8>>();
+  // clang-format on
+}
+
+template <Encoding kEncoding>
+Variant emulating_variant_for() {
+  using enum Encoding;
+  // clang-format off
+  if constexpr (kEncoding == kBf16)        return Emulating<SmallBlocks<Bf16>>::variant();
+  if constexpr (kEncoding == kE4m3Blocks)  return Emulating<Fp8Block<false>>::variant();
+  if constexpr (kEncoding == kMxfp4ToBf16) return Emulating<SmallBlocks<FourBitBf16<Mxfp4ToBf16>>>::variant();
+  if constexpr (kEncoding == kNvfp4ToBf16) return Emulating<SmallBlocks<FourBitBf16<Nvfp4ToBf16>>>::variant();
   // clang-format on
 }
 

@@ -5,12 +5,11 @@ from __future__ import annotations
 from typing import Any
 
 from moe_ep import _core
+from moe_ep.backends.mega.table import resolve_kernel
 from moe_ep.config import FleetParams
 from moe_ep.errors import MoEEpConfigError
 from moe_ep.modes.config import AutoMegaMoeConfig, MegaConfig
 from moe_ep.tensors import MoEEpTensors
-
-KERNEL_NAMES = ("auto",)
 
 
 def require_type(name: str, value: object, wanted: type) -> None:
@@ -31,32 +30,22 @@ def _require_values(record: object, **available: Any) -> None:
         )
 
 
-def _validate_backend(backend: MegaConfig) -> None:
-    """Refuses the options of the mega path that no kernel has."""
-    require_type("backend", backend, MegaConfig)
-    _require_values(backend, quantize_input=True, preprocess_weights=True, transformed_weights=None)
-    kernel = backend.megakernel
-    if (name := getattr(kernel, "kernel_name", "auto")) not in KERNEL_NAMES:
-        raise KeyError(f"kernel_name is {name!r}; the choices are: {', '.join(KERNEL_NAMES)}.")
-    require_type("megakernel", kernel, AutoMegaMoeConfig)
-    _require_values(kernel, spare_slots=0)
-
-
-def validate_mega_config(fleet_params: FleetParams, backend: MegaConfig, world_size: int) -> None:
-    """Refuses sizes and options as a layer would, for callers that have not loaded weights yet."""
+def validate_mega_config(
+    fleet_params: FleetParams, backend: MegaConfig, world_size: int
+) -> AutoMegaMoeConfig:
+    """Refuses sizes and options as a layer would, without weights. Returns the core's options."""
     require_type("fleet_params", fleet_params, FleetParams)
-    _validate_backend(backend)
-    _core.validate_config(fleet_params, backend.megakernel, world_size)
+    require_type("backend", backend, MegaConfig)
+    _require_values(backend, preprocess_weights=True, transformed_weights=None)
+    kernel = resolve_kernel(backend)
+    _require_values(kernel, spare_slots=0)
+    _core.validate_config(fleet_params, kernel, world_size)
+    return kernel
 
 
 def validate_inputs(t: MoEEpTensors) -> None:
     """Refuses the inputs that the fused kernel would not read."""
-    if (
-        isinstance(t, MoEEpTensors)
-        and t.scales is t.fc1_alpha is t.fc2_alpha is t.fc1_norm_const is None
-        and t.recv_count is t.num_tokens_per_expert is None
-    ):
+    if isinstance(t, MoEEpTensors) and t.recv_count is t.num_tokens_per_expert is None:
         return
     require_type("t", t, MoEEpTensors)
-    _require_values(t, scales=None, fc1_alpha=None, fc2_alpha=None, fc1_norm_const=None)
     _require_values(t, recv_count=None, num_tokens_per_expert=None)

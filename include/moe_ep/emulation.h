@@ -1,0 +1,63 @@
+// The rounding of kernels that compute in narrow formats, so that results can be compared with
+// theirs. It is for checking numbers, not for speed. docs/emulation.md gives each rule.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string_view>
+
+#include "moe_ep/tensor.h"
+
+namespace moe_ep {
+
+/// What the inputs of fc1 and fc2 are rounded to. They are then carried, exactly, in bf16.
+enum class ActivationRounding : uint8_t {
+  kNone,     ///< As `activation_format` says.
+  kFp8E4m3,  ///< Under one fixed scale.
+  kFp8E5m2,
+  kMxfp8E4m3,
+  kMxfp8E5m2,
+  kNvfp4,
+};
+
+/// What returned rows are rounded to before they are summed. They still travel in bf16.
+enum class CombineRounding : uint8_t {
+  kNone,
+  kMxfp8,
+  kNvfp4,       ///< e2m1, under the largest magnitude of 16 channels.
+  kFp8,         ///< e4m3 in blocks of 128, after the routing weight.
+  kFp8Grouped,  ///< Likewise, after summing the rows that one rank returns for the token.
+};
+
+/// NVFP4's constants: float32 [L], one for each local expert. An absent one is 1.
+struct ExpertConstants {
+  std::optional<TensorView> fc1_alpha;       ///< Multiplies fc1's result.
+  std::optional<TensorView> fc2_alpha;       ///< Multiplies fc2's result.
+  std::optional<TensorView> fc1_norm_const;  ///< Multiplies fc2's input as that is rounded.
+};
+
+struct Emulation {
+  ActivationRounding activations = ActivationRounding::kNone;
+  CombineRounding combine = CombineRounding::kNone;
+  bool fc1_to_bf16 = false;    ///< With `activations`: fc1's result is rounded to bf16 first.
+  bool quantize_input = true;  ///< False: calls pass codes and `CallExtras::scales`.
+  float input_norm_const = 1;  ///< kNvfp4: multiplies fc1's input as that is rounded.
+  float fc1_activation_dequant_scale = 1;  ///< kFp8E4m3 and kFp8E5m2: the scale of fc1's input,
+  float fc2_activation_dequant_scale = 1;  ///< and of fc2's.
+  ExpertConstants constants;               ///< On any device. The layer copies them.
+};
+
+/// The tensors of a call that only an emulation reads. They are dense and on the layer's device.
+struct CallExtras {
+  std::optional<TensorView> scales;  ///< Of pre-quantised tokens: a row for each.
+  ExpertConstants constants;         ///< Each takes the place of the layer's, for this call.
+};
+
+/// The enumerator in snake case: "mxfp8_e4m3", "fp8_grouped".
+[[nodiscard]] std::string_view name_of(ActivationRounding rounding);
+[[nodiscard]] std::string_view name_of(CombineRounding rounding);
+
+[[nodiscard]] ActivationRounding parse_activation_rounding(std::string_view name);
+[[nodiscard]] CombineRounding parse_combine_rounding(std::string_view name);
+
+}  // namespace moe_ep

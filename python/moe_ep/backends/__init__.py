@@ -1,0 +1,1 @@
+"""The kernels that a config can name."""

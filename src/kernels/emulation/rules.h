@@ -1,0 +1,149 @@
+// How an emulation rounds, for every back end.
+//
+// Rules work on a run of neighbouring channels. `Lanes` says how threads share a row:
+//   kCount, index()            this thread, of how many that work in step
+//   kChannels                  in each thread's run; the runs of neighbouring lanes adjoin
+//   largest(bits, channels)    the largest among the lanes that share a block of `channels`
+#pragma once
+
+#include <cstdint>
+
+#include "core/host_device.h"
+#include "formats/numbers.h"
+#include "kernels/activation.h"
+#include "moe_ep/emulation.h"
+
+namespace moe_ep::kernels::emulation {
+
+inline constexpr int kMxChannels = 32;
+inline constexpr int kNvfp4Channels = 16;
+
+/// An emulation's options as kernels read them.
+struct Rules {
+  ActivationRounding activations = ActivationRounding::kNone;
+  CombineRounding combine = CombineRounding::kNone;
+  bool fc1_to_bf16 = false;
+  bool prequantized = false;
+  float input_norm_const = 1;
+  float fc1_input_scale = 1;  ///< Both are 1 unless activations have a fixed scale.
+  float fc2_input_scale = 1;
+
+  [[nodiscard]] MOE_EP_HD bool rounds_activations() const {
+    return activations != ActivationRounding::kNone;
+  }
+  [[nodiscard]] MOE_EP_HD bool rewrites_rows() const {
+    return rounds_activations() || prequantized;
+  }
+  [[nodiscard]] MOE_EP_HD bool rounds_returns() const { return combine != CombineRounding::kNone; }
+  [[nodiscard]] MOE_EP_HD bool any() const { return rewrites_rows() || rounds_returns(); }
+
+  [[nodiscard]] MOE_EP_HD bool is_nvfp4() const {
+    return activations == ActivationRounding::kNvfp4;
+  }
+  [[nodiscard]] MOE_EP_HD bool has_fixed_scale() const {
+    return activations == ActivationRounding::kFp8E4m3 ||
+           activations == ActivationRounding::kFp8E5m2;
+  }
+  [[nodiscard]] MOE_EP_HD bool is_e5m2() const {
+    return activations == ActivationRounding::kFp8E5m2 ||
+           activations == ActivationRounding::kMxfp8E5m2;
+  }
+};
+
+template <class Lanes>
+struct Run {
+  float at[Lanes::kChannels];
+
+  /// Replaces each value by `change(value, index)`.
+  template <class Change>
+  MOE_EP_HD void map(Change change) {
+    MOE_EP_UNROLL
+    for (int i = 0; i < Lanes::kChannels; ++i) at[i] = change(at[i], i);
+  }
+
+  /// For each block of channels, `rule(amax)` gives the function that rounds its values.
+  template <int kBlock, class Rule>
+  MOE_EP_HD void round_blocks(Rule rule) {
+    constexpr int kOwn = smaller(kBlock, Lanes::kChannels);
+    MOE_EP_UNROLL
+    for (int first = 0; first < Lanes::kChannels; first += kOwn) {
+      // Magnitudes order as their bits do, and NaN then wins, where fmaxf would drop it.
+      uint32_t amax = 0;
+      MOE_EP_UNROLL
+      for (int i = 0; i < kOwn; ++i) {
+        amax = larger(amax, formats::float_bits(at[first + i]) & 0x7fffffffU);
+      }
+      const auto round = rule(formats::bits_float(Lanes::largest(amax, kBlock)));
+      MOE_EP_UNROLL
+      for (int i = 0; i < kOwn; ++i) at[first + i] = round(at[first + i]);
+    }
+  }
+};
+
+MOE_EP_HD float from_fp8(bool e5m2, uint8_t code) {
+  return e5m2 ? formats::from_e5m2(code) : formats::from_e4m3(code);
+}
+
+MOE_EP_HD float nearest_fp8(bool e5m2, float value) {
+  return from_fp8(e5m2, e5m2 ? formats::to_e5m2(value) : formats::to_e4m3(value));
+}
+
+MOE_EP_HD float nearest_e2m1(float value) { return formats::from_e2m1(formats::to_e2m1(value)); }
+
+MOE_EP_HD float quotient(float value, float divisor) { return Divisor::of(divisor).divide(value); }
+
+/// Leaves each code times its scale.
+template <class Lanes>
+MOE_EP_HD void round_to_mxfp8(bool e5m2, Run<Lanes>& run) {
+  run.template round_blocks<kMxChannels>([=](float amax) {
+    const uint8_t byte =
+        formats::to_e8m0(quotient(amax, e5m2 ? formats::kE5m2Max : formats::kE4m3Max));
+    const float scale = formats::from_e8m0(byte);
+    const float inverse = formats::from_e8m0(static_cast<uint8_t>(254 - byte));
+    return [=](float value) { return nearest_fp8(e5m2, value * inverse) * scale; };
+  });
+}
+
+/// Leaves what a GEMM multiplies, which bf16 holds exactly: the code alone under `fixed_scale`,
+/// else the code times its block's scale. Nothing here undoes NVFP4's `norm_const`.
+template <class Lanes>
+MOE_EP_HD void round_activations(const Rules& rules, float fixed_scale, float norm_const,
+                                 Run<Lanes>& run) {
+  if (rules.has_fixed_scale()) {
+    run.map([&](float value, int /*index*/) {
+      return nearest_fp8(rules.is_e5m2(), quotient(value, fixed_scale));
+    });
+  } else if (rules.is_nvfp4()) {
+    run.template round_blocks<kNvfp4Channels>([=](float amax) {
+      const float scale = nearest_fp8(false, quotient(norm_const * amax, formats::kE2m1Max));
+      return [=](float value) {
+        return scale == 0 ? 0.0F : nearest_e2m1(quotient(value * norm_const, scale)) * scale;
+      };
+    });
+  } else {
+    round_to_mxfp8(rules.is_e5m2(), run);
+  }
+}
+
+/// Leaves the values that a combine in that format would have delivered.
+template <class Lanes>
+MOE_EP_HD void round_returned(CombineRounding rounding, Run<Lanes>& run) {
+  if (rounding == CombineRounding::kMxfp8) {
+    round_to_mxfp8(false, run);
+  } else if (rounding == CombineRounding::kNvfp4) {
+    run.template round_blocks<kNvfp4Channels>([](float amax) {
+      const float top = larger(amax, 1e-30F);  // Keeps the quotient finite for a block of zeros.
+      const float step = quotient(top, formats::kE2m1Max);
+      return [=](float value) {
+        return nearest_e2m1(quotient(value * formats::kE2m1Max, top)) * step;
+      };
+    });
+  } else {
+    run.template round_blocks<formats::kScaleBlock>([](float amax) {
+      const float scale = fp8_scale(amax);
+      return [=](float value) { return nearest_fp8(false, quotient(value, scale)) * scale; };
+    });
+  }
+}
+
+}  // namespace moe_ep::kernels::emulation

@@ -1,0 +1,204 @@
+// The steps of a call that an emulation changes, for every back end. See rules.h for `Lanes`.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "kernels/emulation/rules.h"
+#include "kernels/job.h"
+
+namespace moe_ep::kernels::emulation {
+
+/// Eight channels in bf16. Rows are whole chunks.
+struct alignas(kChunkBytes) Chunk {
+  static constexpr int kChannels = kChunkBytes / 2;
+
+  uint16_t at[kChannels];
+
+  MOE_EP_HD static Chunk of(const float* values) {
+    Chunk chunk{};
+    MOE_EP_UNROLL
+    for (int i = 0; i < kChannels; ++i) chunk.at[i] = formats::to_bf16(values[i]);
+    return chunk;
+  }
+};
+
+/// The run from channel `first` of a bf16 row, with zeros past its `width`.
+template <class Lanes>
+MOE_EP_HD Run<Lanes> load_run(const uint16_t* row, int first, int width) {
+  Run<Lanes> run{};
+  MOE_EP_UNROLL
+  for (int offset = 0; offset < Lanes::kChannels; offset += Chunk::kChannels) {
+    if (first + offset >= width) break;
+    const Chunk chunk = *reinterpret_cast<const Chunk*>(row + first + offset);
+    MOE_EP_UNROLL
+    for (int i = 0; i < Chunk::kChannels; ++i) run.at[offset + i] = formats::from_bf16(chunk.at[i]);
+  }
+  return run;
+}
+
+template <class Lanes>
+MOE_EP_HD void store_run(const Run<Lanes>& run, void* row, int first, int width) {
+  MOE_EP_UNROLL
+  for (int offset = 0; offset < Lanes::kChannels; offset += Chunk::kChannels) {
+    if (first + offset >= width) break;
+    static_cast<Chunk*>(row)[(first + offset) / Chunk::kChannels] = Chunk::of(&run.at[offset]);
+  }
+}
+
+/// Calls `body(token, first_channel)` for this lane's runs of a piece. Every lane makes each call,
+/// even past the row's end.
+template <class Lanes, int kPieceChannels, class Body>
+MOE_EP_HD void for_each_run(const protocol::Call& call, int index, Body body) {
+  const protocol::Piece piece = protocol::piece_at<kPieceChannels>(call, index);
+  const int end = smaller(call.geometry.hidden, piece.first_channel + kPieceChannels);
+  MOE_EP_NO_UNROLL
+  for (int first = piece.first_channel; first < end; first += Lanes::kCount * Lanes::kChannels) {
+    body(piece.token, first + Lanes::index() * Lanes::kChannels);
+  }
+}
+
+/// The rank that computes one of this rank's routes, or -1.
+MOE_EP_HD int owner_of(const protocol::Call& call, int token, int slot) {
+  const int64_t id = call.given_id(token * call.geometry.top_k + slot);
+  return call.is_expert(id) ? static_cast<int>(id) / call.local_experts : -1;
+}
+
+/// Calls `body(owner)` for each rank that holds one of the token's experts, in slot order.
+template <class Body>
+MOE_EP_HD void for_each_owner(const protocol::Call& call, int token, Body body) {
+  uint64_t seen = 0;
+  MOE_EP_NO_UNROLL
+  for (int slot = 0; slot < call.geometry.top_k; ++slot) {
+    const int owner = owner_of(call, token, slot);
+    if (owner < 0 || (seen >> owner & 1U) != 0) continue;
+    seen |= uint64_t{1} << owner;
+    body(owner);
+  }
+}
+
+/// What `round_activations` would have left, from the caller's codes and scales.
+MOE_EP_HD float decode_input(const Job& job, int token, int channel) {
+  const Rules& rules = job.emulation;
+  const protocol::Batch& batch = job.call.batch;
+  const auto* codes = static_cast<const uint8_t*>(batch.x);
+  const int64_t index = int64_t{token} * job.call.geometry.hidden + channel;
+  if (rules.has_fixed_scale()) return from_fp8(rules.is_e5m2(), codes[index]);
+  const uint8_t* scales = static_cast<const uint8_t*>(batch.x_scales) + token * batch.x_scale_bytes;
+  if (rules.is_nvfp4()) {
+    return formats::from_e2m1(codes[index / 2] >> (channel % 2 * 4) & 15U) *
+           formats::from_e4m3(scales[channel / kNvfp4Channels]);
+  }
+  return from_fp8(rules.is_e5m2(), codes[index]) *
+         formats::from_e8m0(scales[channel / kMxChannels]);
+}
+
+/// Sends a piece of a token in bf16, rounded or decoded.
+template <class Lanes>
+MOE_EP_HD void send_rounded(const Job& job, int piece) {
+  const protocol::Call& call = job.call;
+  const Rules& rules = job.emulation;
+  const int hidden = call.geometry.hidden;
+  for_each_run<Lanes, protocol::kSendChannels>(call, piece, [&](int token, int first) {
+    Run<Lanes> run{};
+    if (rules.prequantized) {
+      run.map([&](float zero, int i) {
+        return first + i < hidden ? decode_input(job, token, first + i) : zero;
+      });
+    } else {
+      const auto* row = static_cast<const uint16_t*>(call.batch.x) + int64_t{token} * hidden;
+      run = load_run<Lanes>(row, first, hidden);
+      round_activations(rules, rules.fc1_input_scale, rules.input_norm_const, run);
+    }
+    for_each_owner(call, token,
+                   [&](int owner) { store_run(run, call.sent_row(owner, token), first, hidden); });
+  });
+}
+
+/// Sends a piece of a token that the caller has quantised as the block FP8 kernel would.
+template <class Lanes>
+MOE_EP_HD void send_fp8_blocks(const Job& job, int piece) {
+  const protocol::Call& call = job.call;
+  const int hidden = call.geometry.hidden;
+  for_each_run<Lanes, protocol::kSendChannels>(call, piece, [&](int token, int first) {
+    if (first >= hidden) return;
+    const auto* codes = static_cast<const std::byte*>(call.batch.x) + int64_t{token} * hidden;
+    const auto* scales = reinterpret_cast<const float*>(
+        static_cast<const std::byte*>(call.batch.x_scales) + token * call.batch.x_scale_bytes);
+    const int end = smaller(hidden, first + Lanes::kChannels);
+    const int block = first / formats::kScaleBlock;
+    for_each_owner(call, token, [&](int owner) {
+      for (int i = first; i < end; ++i) call.sent_row(owner, token)[i] = codes[i];
+      if (first % formats::kScaleBlock == 0) {
+        call.sent_row_scales(owner, token)[block] = scales[block];
+      }
+    });
+  });
+}
+
+/// What follows a GEMM's factors, with rounded activations.
+struct GemmResult {
+  float multiplier;
+  bool to_bf16;
+
+  MOE_EP_HD static GemmResult of(const Job& job, const protocol::Tile& tile) {
+    const Rules& rules = job.emulation;
+    const bool fc1 = tile.phase == Phase::kFc1;
+    const float* alphas = fc1 ? job.call.batch.fc1_alpha : job.call.batch.fc2_alpha;
+    const float scale = fc1 ? rules.fc1_input_scale : rules.fc2_input_scale;
+    return {alphas == nullptr ? scale : alphas[tile.expert], fc1 && rules.fc1_to_bf16};
+  }
+
+  MOE_EP_HD void finish(float& sum) const {
+    sum *= multiplier;
+    if (to_bf16) sum = formats::from_bf16(formats::to_bf16(sum));
+  }
+};
+
+/// Rounds a run of an fc1 tile's activations.
+template <class Lanes>
+MOE_EP_HD void round_middle(const Job& job, const protocol::Tile& tile, Run<Lanes>& run) {
+  const float* norm_consts = job.call.batch.fc1_norm_const;
+  round_activations(job.emulation, job.emulation.fc2_input_scale,
+                    norm_consts == nullptr ? 1 : norm_consts[tile.expert], run);
+}
+
+/// Sums a piece of the output from rounded rows, or fills it with NaN.
+template <class Lanes>
+MOE_EP_HD void combine_rounded(const Job& job, int piece, bool results_are_valid) {
+  const protocol::Call& call = job.call;
+  const CombineRounding rounding = job.emulation.combine;
+  const bool grouped = rounding == CombineRounding::kFp8Grouped;
+  const bool weights_first = grouped || rounding == CombineRounding::kFp8;
+  const int hidden = call.geometry.hidden;
+  const int top_k = call.geometry.top_k;
+  for_each_run<Lanes, protocol::kCombineChannels>(call, piece, [&](int token, int first) {
+    const auto weight_of = [&](int slot) {
+      return call.sends_route_weights ? 1.0F : call.batch.topk_weights[token * top_k + slot];
+    };
+    Run<Lanes> sum{};
+    uint32_t taken = 0;
+    MOE_EP_NO_UNROLL
+    for (int slot = 0; results_are_valid && slot < top_k; ++slot) {
+      const int owner = owner_of(call, token, slot);
+      if (owner < 0 || (taken >> slot & 1U) != 0) continue;
+      Run<Lanes> message{};
+      MOE_EP_NO_UNROLL
+      for (int member = slot; member < (grouped ? top_k : slot + 1); ++member) {
+        if (owner_of(call, token, member) != owner) continue;
+        taken |= 1U << member;
+        const auto row =
+            load_run<Lanes>(call.returned_row(call.rank, token * top_k + member), first, hidden);
+        const float weight = weights_first ? weight_of(member) : 1;
+        message.map([&](float value, int i) { return fmaf(weight, row.at[i], value); });
+      }
+      round_returned(rounding, message);
+      const float weight = weights_first ? 1 : weight_of(slot);
+      sum.map([&](float value, int i) { return fmaf(weight, message.at[i], value); });
+    }
+    if (!results_are_valid) sum.map([](float /*zero*/, int /*index*/) { return NAN; });
+    store_run(sum, static_cast<uint16_t*>(call.batch.y) + int64_t{token} * hidden, first, hidden);
+  });
+}
+
+}  // namespace moe_ep::kernels::emulation
