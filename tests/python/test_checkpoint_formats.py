@@ -76,15 +76,10 @@ def test_compressed_tensors(tmp_path, preset, changes, weight_format):
     assert_holds(tmp_path, 0, weight_format, *compress(preset, tmp_path, **changes))
 
 
-def test_fp8_with_a_scale_for_each_row_is_multiplied_out(tmp_path):
-    values = compress("FP8_DYNAMIC", tmp_path)
-    with pytest.warns(UserWarning, match="a scale for each row"):
-        assert_holds(tmp_path, 0, "bf16", *values)
-
-
 @pytest.mark.parametrize(
     ("preset", "changes", "message"),
     [
+        ("FP8_DYNAMIC", {}, r"down_proj.weight_scale.*a scale for each row.*Use a checkpoint"),
         ("W4A16_ASYM", {}, "asymmetric"),
         ("W4A16", {"group_size": 64}, r"should be \[256, 1\] or \[256, 4\]"),
         ("W8A16", {}, "do not fit each other with 8 values"),

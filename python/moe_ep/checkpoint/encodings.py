@@ -32,8 +32,8 @@ class Encoding:
         return [math.ceil(rows / self.group[0]), math.ceil(columns / self.group[1])]
 
 
-# No pack holds a scale for each row, so these codes are multiplied out.
-FP8_BY_ROW = Encoding("bf16", _FP8, 1, FACTORS, (1, WHOLE))
+# No kernel reads it. It is told apart only to be refused by name.
+FP8_BY_ROW = Encoding("fp8_row", _FP8, 1, FACTORS, (1, WHOLE))
 
 # A layer has the first encoding that fits its dtypes and shapes.
 ENCODINGS = (
@@ -49,6 +49,6 @@ ENCODINGS = (
 )
 
 SUPPORTED = (
-    "Use a checkpoint in bf16, fp16, fp32, FP8 (scaled by 128x128 block, tensor or row), MXFP8, "
+    "Use a checkpoint in bf16, fp16, fp32, FP8 (scaled by 128x128 block or by tensor), MXFP8, "
     "MXFP4, NVFP4, or symmetric INT4 in groups of 32 or 128."
 )

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import os
-import warnings
 from typing import TYPE_CHECKING
 
-from moe_ep.checkpoint.encodings import FP8_BY_ROW
 from moe_ep.checkpoint.files import Checkpoint
 from moe_ep.checkpoint.layouts import find_block
 from moe_ep.config import BootstrapConfig, require_integer
@@ -37,7 +35,7 @@ def load_experts(
 
     Returns:
         A pack with its scales and biases, and with gate rows before up rows however they were
-        stored. fp16 is widened to float32. So is FP8 with a scale for each row, with a warning.
+        stored. fp16 is widened to float32.
 
     Raises:
         MoEEpConfigError: A file or tensor is missing or damaged, the layer is dense, the format
@@ -56,14 +54,7 @@ def load_experts(
             f"Choose a number of ranks that divides {block.count}."
         )
     share = block.count // world_size
-    reader = Reader(checkpoint, block, range(rank * share, (rank + 1) * share))
-    if reader.encoding is FP8_BY_ROW:
-        warnings.warn(
-            f"model {checkpoint.name}: its FP8 weights have a scale for each row, which no kernel "
-            "reads. They are multiplied out to float32, which a layer rounds to bf16.",
-            stacklevel=2,
-        )
-    return reader.pack(target)
+    return Reader(checkpoint, block, range(rank * share, (rank + 1) * share)).pack(target)
 
 
 def _usable_device(device: torch.device | str | int) -> torch.device:

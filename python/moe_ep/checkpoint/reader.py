@@ -91,10 +91,16 @@ class Reader:
             options = [(e, self._scale_shape(e, stems, rows, columns)) for e in encodings]
             encodings = [e for e, shape in options if self._fits(found, shape, e.group[0] == WHOLE)]
             if not encodings:
-                shapes = " or ".join(str(self._stored_shape(shape)) for _, shape in options)
+                usable = [shape for e, shape in options if e is not FP8_BY_ROW or len(options) == 1]
+                shapes = " or ".join(str(self._stored_shape(shape)) for shape in usable)
                 raise self._checkpoint.error(
                     f"{self._describe(stems, SCALE)} should be {shapes}. {SUPPORTED}"
                 )
+        if encodings[0] is FP8_BY_ROW:
+            raise self._checkpoint.error(
+                f"{self._describe(self._w2, SCALE)} gives FP8 weights a scale for each row (per "
+                f"channel), which no kernel holds exactly. {SUPPORTED}"
+            )
         if encodings[0].format == "fp8_block":
             self._refuse_unclear_blocks()
         return encodings[0]
@@ -139,8 +145,6 @@ class Reader:
         elif encoding.scales:
             shape = self._scale_shape(encoding, stems, rows, columns)
             tensors["_scale"] = read(SCALE, shape, encoding.scales)
-        if encoding is FP8_BY_ROW:
-            tensors[""] = tensors[""].float().mul_(tensors.pop("_scale"))
         if GLOBAL_SCALE in suffixes:
             tensors["_global_scale"] = factors(GLOBAL_SCALE)
         if BIAS in suffixes:
