@@ -93,7 +93,7 @@ std::optional<Objection> object_to(const kernels::KernelSpec& spec,
   if (mxfp8) {
     return Objection{concat("Folding the mxfp8 scales for FP8 activations would move a matrix by ",
                             figure(error.relative), ", and the limit is ", kMaxFoldError,
-                            " (first change: ", place, ")."),
+                            " (its first change: ", place, ")."),
                      kRemedy};
   }
   return Objection{concat("FP8 activations would change the ", spec.weight_format,

@@ -188,11 +188,24 @@ TEST_P(Packing, ReportsAnMxfp4RowThatSpansThirteenExponents) {
   expect_holds(stored, Encoding::kMxfp4ToBf16);
 }
 
+TEST_P(Packing, NamesARowOfTheMatrixThatChangesMost) {
+  // Groups far below their row's others vanish: one in the first matrix, more in the last.
+  StoredWeights stored = mxfp4();
+  stored.scale = [](Cell cell) {
+    const bool slight = cell.matrix == 0 && cell.expert == 0 && cell.row == 3;
+    const bool worst = cell.matrix == 1 && cell.expert == 1 && cell.row >= 40;
+    return (slight || worst) && cell.column == 2 ? 108 : 120;
+  };
+  expect_first_change(pack(stored, Encoding::kMxfp4ToFp8).error, "w2", 1, 40);
+}
+
 TEST_P(Packing, ReportsAnMxfp4MatrixBeyondBf16sRange) {
   StoredWeights stored = mxfp4();
   stored.scale = [](Cell cell) { return cell.row == 201 ? 200 - 133 : 200; };
   expect_holds(stored, Encoding::kMxfp4ToBf16);
-  stored.scale = [](Cell cell) { return cell.row == 201 ? 200 - 134 : 200; };
+  stored.scale = [](Cell cell) {
+    return cell.matrix + cell.expert == 0 && cell.row == 201 ? 200 - 134 : 200;
+  };
   expect_first_change(pack(stored, Encoding::kMxfp4ToBf16).error, "w13", 0, 201);
 }
 
@@ -251,7 +264,9 @@ TEST_P(Packing, FoldsMxfp8AndReportsWhatFallsBelowItsRange) {
   stored.code = [](Cell cell) { return cell.row == 0 ? 0 : 0x38 + (cell.row + cell.column) % 8; };
   expect_holds(stored, Encoding::kE4m3Blocks);
 
-  const auto is_low = [](Cell cell) { return cell.expert == 1 && cell.row == 170; };
+  const auto is_low = [](Cell cell) {
+    return cell.matrix == 0 && cell.expert == 1 && cell.row == 170;
+  };
   stored.scale = [&](Cell cell) { return is_low(cell) ? 100 : 120; };
   const auto error = expect_holds(stored, Encoding::kE4m3Blocks,
                                   [&](Cell cell) { return is_low(cell) ? 0 : stored.value(cell); });
