@@ -9,6 +9,9 @@ export PYTHON
 ifneq ($(shell command -v ccache),)
 export CMAKE_CXX_COMPILER_LAUNCHER ?= ccache
 export CMAKE_CUDA_COMPILER_LAUNCHER ?= ccache
+# So that they match across build folders. ccache hashes the folder on seeing nvcc's -gencode.
+export CCACHE_BASEDIR ?= $(CURDIR)
+export CCACHE_NOHASHDIR ?= 1
 endif
 
 # Folders are listed too, so that deleting a file also rebuilds.
