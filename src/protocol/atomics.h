@@ -59,6 +59,16 @@ MOE_EP_HD uint32_t fetch_add_relaxed(uint32_t& counter, uint32_t amount) {
   return old;
 }
 
+/// Not an add: the compiler pools those across the warp, and so waits for the result at once.
+MOE_EP_HD uint32_t fetch_increment_relaxed(uint32_t& counter) {
+  uint32_t old = 0;
+  asm volatile("atom.relaxed.gpu.global.inc.u32 %0, [%1], 0x7fffffff;"
+               : "=r"(old)
+               : "l"(&counter)
+               : "memory");
+  return old;
+}
+
 MOE_EP_HD void add_release(uint32_t& counter, uint32_t amount) {
   asm volatile("red.release.gpu.global.add.u32 [%0], %1;" ::"l"(&counter), "r"(amount) : "memory");
 }
@@ -115,6 +125,8 @@ void store_after_fence(Word& word, Word value) {
 inline uint32_t fetch_add_relaxed(uint32_t& counter, uint32_t amount) {
   return std::atomic_ref(counter).fetch_add(amount, std::memory_order_relaxed);
 }
+
+inline uint32_t fetch_increment_relaxed(uint32_t& counter) { return fetch_add_relaxed(counter, 1); }
 
 inline void add_release(uint32_t& counter, uint32_t amount) {
   std::atomic_ref(counter).fetch_add(amount, std::memory_order_release);

@@ -2,7 +2,7 @@
 //
 // A wait that fails returns like one that succeeds, and so does every later wait of the rank. The
 // call therefore drains through its ordinary steps, on stale but in-bounds data. `has_failed` then
-// withholds the results from peers and turns the output into NaN.
+// keeps every result from being returned, and turns the output into NaN.
 #pragma once
 
 #include <cstdint>
@@ -20,7 +20,7 @@ MOE_EP_HD uint32_t read_epoch(const Call& call) {
 MOE_EP_HD bool has_failed(const Call& call) { return load_relaxed(call.counters().failed) != 0; }
 
 MOE_EP_HD int take_ticket(uint32_t& counter) {
-  return static_cast<int>(fetch_add_relaxed(counter, 1));
+  return static_cast<int>(fetch_increment_relaxed(counter));
 }
 
 template <class Team>

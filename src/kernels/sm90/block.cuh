@@ -38,13 +38,12 @@ MOE_EP_HD constexpr int weight_bytes(int slab_step_bytes) {
   return round_up(2 * slab_step_bytes, kOperandAlignment);
 }
 
-enum Barrier : uint8_t { kComputeBarrier = 1, kPlanBarrier, kTokenBarrier, kPlanReadyBarrier };
+enum Barrier : uint8_t { kComputeBarrier = 1, kPlanBarrier, kTokenBarrier, kPlanReadyBarrier, kListedBarrier };
 
 struct Params {
   int ring_offset = 0;  ///< In shared memory, past the control block and the plan's tables.
   int ring_bytes = 0;
   int experiment = 0;
-  int prefetch_steps = 0;
   Job job;
 };
 
@@ -98,7 +97,11 @@ struct TileSlot {
   ptx::Mbarrier announced;  ///< By the weight warp.
   ptx::Mbarrier finished;   ///< By the compute warps, and the publish warp once it has read `tile`.
   Tile tile;
-  Route routes[Format::kMostTokens];  ///< They land with the tile's first step.
+  // These land with the tile's first step.
+  Route routes[Format::kMostTokens];
+  /// Not zero if the rank had failed when the tile's inputs were awaited. The routes may then be an
+  /// earlier call's, whose rows a peer could still be combining, so nothing may be returned.
+  uint32_t failed;
 };
 
 /// The start of shared memory. The plan's tables follow it, and then the ring of stages. A stage

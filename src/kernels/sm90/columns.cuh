@@ -122,7 +122,7 @@ MOE_EP_DEVICE void store_bf16_columns(const Job& job, const TileSlot<Format>& sl
   const int line =
       fc1_channel_set(job.activation.is_gated(), slot.tile.first_slab + seat.group, kOctet);
   if (line >= job.call.layout.middle_lines) return;
-  auto* own = reinterpret_cast<uint2*>(middle_at(job.call, slot.tile, line) + seat.row * kLineBytes +
+  auto own = reinterpret_cast<uint64_t>(middle_at(job.call, slot.tile, line) + seat.row * kLineBytes +
                                        swizzled(seat.row, 32 * seat.warp + 8 * seat.quad));
   asm volatile("" : "+l"(own));  // Or it is worked out again for every store.
   const int own_tokens = tokens - seat.row;
@@ -134,7 +134,7 @@ MOE_EP_DEVICE void store_bf16_columns(const Job& job, const TileSlot<Format>& sl
         return ptx::transpose_8x8(ptx::to_bf16x2(two[0], two[1]));
       };
       const uint2 channels{pair(0), pair(1)};
-      if (8 * j < own_tokens) __stcg(own + j * kLineBytes, channels);
+      if (8 * j < own_tokens) ptx::store_8(own + 8 * j * kLineBytes, channels);
     }
   });
 }
@@ -222,7 +222,7 @@ MOE_EP_DEVICE void return_columns(const Call& call, const TileSlot<Format>& slot
   const Seat seat = Seat::here();
   const int tokens = slot.tile.tokens;
   const int warp_channel = (slot.tile.first_slab + seat.group) * kSlabRows + 32 * seat.warp;
-  if (warp_channel >= call.geometry.hidden) return;
+  if (warp_channel >= call.geometry.hidden || slot.failed != 0) return;
 #pragma unroll
   for (int batch = 0; batch < Format::kMostColumns / kBatchTokens; ++batch) {
     if (batch * kBatchTokens >= tokens) break;

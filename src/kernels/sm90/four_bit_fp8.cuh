@@ -13,7 +13,8 @@ struct FourBitFp8 {
   static constexpr ActivationFormat kActivation = ActivationFormat::kFp8;
   static constexpr int kSlabStepBytes = sizeof(Fp8Step);
   static constexpr int kSlabScaleBytes = 0;
-  static constexpr int kMostTokens = 96;
+  // Scaling rows in the loop takes the registers of 32 tokens.
+  static constexpr int kMostTokens = Codec::kSteadyRow != 0 ? 128 : 96;
   static constexpr int kMostColumns = kMostTokens;
   static constexpr int kLeastCapacity = kMostTokens;
   static constexpr int kBlockStep = 16;
@@ -48,8 +49,8 @@ struct FourBitFp8 {
       wgmma::pin(fragments);
     }
 
-    template <int kColumns>
-    MOE_EP_DEVICE void multiply(float (&partial)[kColumns / 2], wgmma::Operand tokens) {
+    template <int kColumns, int kSize>
+    MOE_EP_DEVICE void multiply(float (&partial)[kSize], wgmma::Operand tokens) {
       wgmma::begin();
 #pragma unroll
       for (int depth = 0; depth < kStepDepths; ++depth) {
@@ -71,8 +72,9 @@ struct FourBitFp8 {
       for (int i = 0; i < kCount; ++i) values[i] *= factors[i / 2 % 2];
     }
 
-    template <int kColumns>
-    MOE_EP_DEVICE void add(float (&sums)[kMostColumns / 2], float (&partial)[kColumns / 2],
+    /// Adds the partial sums of `kColumns` tokens, from token `kFirst` on.
+    template <int kColumns, int kFirst = 0, int kSize>
+    MOE_EP_DEVICE void add(float (&sums)[kMostColumns / 2], float (&partial)[kSize],
                            const float2* token_scales) const {
       wgmma::pin<kColumns / 2>(partial);
       const bool steady = (scales.at[0] & scales.at[1] & Codec::kSteadyRow) != 0;
@@ -82,10 +84,11 @@ struct FourBitFp8 {
       }
 #pragma unroll
       for (int i = 0; i < kColumns / 2; ++i) {
-        const float2 token = token_scales[i / 4 * 4];
-        sums[i] = fmaf(partial[i], i % 2 == 0 ? token.x : token.y, sums[i]);
+        const float2 token = token_scales[kFirst / 2 + i / 4 * 4];
+        float& sum = sums[kFirst / 2 + i];
+        sum = fmaf(partial[i], i % 2 == 0 ? token.x : token.y, sum);
       }
-      wgmma::pin<kColumns / 2>(sums);
+      wgmma::pin<(kFirst + kColumns) / 2>(sums);
     }
   };
 
@@ -93,11 +96,14 @@ struct FourBitFp8 {
   MOE_EP_DEVICE static void multiply_columns(float (&sums)[2][kMostColumns / 2],
                                              RingCursor<FourBitFp8>& ring, int steps,
                                              bool gathered) {
-    constexpr int kPartials = kColumns <= 64 ? 2 : 1;  // As registers allow.
+    // As registers allow: both halves in flight, or one, or one in two parts.
+    constexpr int kPartials = kColumns <= 64 ? 2 : 1;
+    constexpr int kPart = kColumns <= 96 ? kColumns : 64;
+    constexpr int kRest = kColumns - kPart;
     const Scratch& scratch = control_block<FourBitFp8>().scratch;
     const Seat seat = Seat::here();
     const int thread = kWarpThreads * seat.warp + seat.lane();
-    float partial[kPartials][kColumns / 2];
+    float partial[kPartials][kPart / 2];
 #pragma unroll
     for (auto& half : partial) wgmma::leave_undefined(half);
     Expanded weights[2] = {};
@@ -107,16 +113,26 @@ struct FourBitFp8 {
       const Fp8Step& stored = ring.template slab<Fp8Step>(seat.group);
       const auto* token_scales =
           reinterpret_cast<const float2*>(scratch.token_scales[ring.stage()]) + seat.quad;
+      const auto finish = [&](int half) {
+        auto& own = partial[half % kPartials];
+        weights[half].template add<kPart>(sums[half], own, token_scales);
+        if constexpr (kRest > 0) {
+          weights[half].template multiply<kRest>(own, tokens + kPart * kLineBytes);
+          if (half == 0) weights[1].load(stored, thread, 1);
+          wgmma::wait<0>();
+          weights[half].template add<kRest, kPart>(sums[half], own, token_scales);
+        }
+      };
       ring.wait_operands(gathered);
       weights[0].load(stored, thread, 0);
-      weights[0].template multiply<kColumns>(partial[0], tokens);
-      weights[1].load(stored, thread, 1);
-      if constexpr (kPartials == 2) weights[1].template multiply<kColumns>(partial[1], tokens);
+      weights[0].template multiply<kPart>(partial[0], tokens);
+      if constexpr (kRest == 0) weights[1].load(stored, thread, 1);
+      if constexpr (kPartials == 2) weights[1].template multiply<kPart>(partial[1], tokens);
       wgmma::wait<kPartials - 1>();
-      weights[0].template add<kColumns>(sums[0], partial[0], token_scales);
-      if constexpr (kPartials == 1) weights[1].template multiply<kColumns>(partial[0], tokens);
+      finish(0);
+      if constexpr (kPartials == 1) weights[1].template multiply<kPart>(partial[0], tokens);
       wgmma::wait<0>();
-      weights[1].template add<kColumns>(sums[1], partial[kPartials - 1], token_scales);
+      finish(1);
       ring.release(ring.stage());
     }
     if constexpr (Codec::kSteadyRow != 0) {

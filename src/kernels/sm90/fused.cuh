@@ -100,7 +100,7 @@ __global__ void __launch_bounds__(kThreads, 1) fused_moe(const __grid_constant__
     plan_call<Format>(params, epoch);
     ptx::lower_registers<kLoadRegisters>();
     if (warp == kWeightWarp) {
-      if (lane_id() == 0) load_weights<Format>(params, ticket);
+      load_weights<Format>(params, ticket);
     } else if (warp == kPublishWarp) {
       publish_tiles<Format>(params, epoch);
     } else {
@@ -122,6 +122,7 @@ __global__ void __launch_bounds__(kThreads, 1) fused_moe(const __grid_constant__
     trace_compute<Format>(params, Activity::kList);
     ptx::barrier_sync<kPlanReadyBarrier, kThreads>();
     protocol::build_lists(call, epoch, team, control.plan, ticket);
+    ptx::barrier_arrive<kListedBarrier, kComputeThreads + kWarpThreads>();
     ptx::raise_registers<kComputeRegisters>();
     run_tiles<Format, Emulator>(params);
     trace_compute<Format>(params, Activity::kCombine);

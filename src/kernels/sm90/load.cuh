@@ -26,64 +26,84 @@ MOE_EP_DEVICE void plan_call(const Params& params, uint32_t epoch) {
   ptx::barrier_arrive<kPlanReadyBarrier, kThreads>();
 }
 
-/// One thread. Takes tiles, announces them to the other roles and loads their weights. It waits
-/// only for room, never for a tile's inputs, so weights stream while fc2 still waits for fc1.
+/// Loads a tile's weights, and returns the next ticket. The whole warp runs the loop, which lets the
+/// compiler keep it in uniform registers: at 4 bits it has only 600 cycles a step.
+template <class Format>
+MOE_EP_DEVICE int load_tile_weights(const Job& job, const Tile& tile, RingCursor<Format>& ring) {
+  const auto agreed = [](auto value) { return __shfl_sync(kAllLanes, value, 0); };
+  const MatrixLayout& matrix = job.weight_layout.of(tile.phase);
+  const auto expert = reinterpret_cast<uint64_t>(job.weights_of(tile));
+  uint64_t codes = agreed(expert + matrix.codes_at(tile.first_slab, 0));
+  uint64_t scales = agreed(expert + matrix.scales_at(tile.first_slab, 0));
+  const int steps = agreed(matrix.steps);
+  const int slabs = agreed(tile.slabs);
+  const int scale_stride = agreed(matrix.slabs) * Format::kSlabScaleBytes;
+  const uint64_t policy =
+      agreed(tile.shares_weights ? ptx::evict_normal_policy() : ptx::evict_first_policy());
+  int ticket = 0;
+#pragma unroll 1
+  for (int step = 0; step < steps; ++step, ring.advance()) {
+    // Early enough to hide the round trip, and no earlier, which would unbalance the SMs.
+    if (step == steps - 1 && lane_id() == 0) {
+      ticket = protocol::take_ticket(job.call.counters().tile_ticket);
+    }
+    __syncwarp();
+    ring.wait_empty();
+    if (ptx::elect_one()) {
+      ring.full().arrive_expecting_bytes(slabs * (Format::kSlabStepBytes + Format::kSlabScaleBytes));
+      ptx::copy_bulk(ring.weights(), codes, Format::kSlabStepBytes, ring.full(), policy);
+      if (slabs == 2) {
+        ptx::copy_bulk(ring.weights() + Format::kSlabStepBytes,
+                       codes + steps * Format::kSlabStepBytes, Format::kSlabStepBytes, ring.full(),
+                       policy);
+      }
+      if constexpr (Format::kSlabScaleBytes > 0) {
+        const auto* to = control_block<Format>().scratch.weight_scales[ring.stage()];
+        ptx::copy_bulk(ptx::shared_address(to), scales, slabs * Format::kSlabScaleBytes,
+                       ring.full(), ptx::evict_normal_policy());
+      }
+    }
+    codes += Format::kSlabStepBytes;
+    scales += scale_stride;
+  }
+  return ticket;
+}
+
+/// One warp. Takes tiles, announces them to the other roles and loads their weights. It waits for
+/// room, never for a tile's inputs, so weights stream while fc2 still waits for fc1.
+/// Lane 0 holds the first `ticket`.
 template <class Format>
 MOE_EP_DEVICE void load_weights(const Params& params, int ticket) {
   const Job& job = params.job;
   Control<Format>& control = control_block<Format>();
-  uint32_t& ticket_counter = job.call.counters().tile_ticket;
   RingCursor<Format> ring(params);
   TileCursor<Format> tiles;
+  // An SM serves its requests in order, and every SM waits for the lists that this one may build.
+  if ((params.experiment & 1) == 0) ptx::barrier_sync<kListedBarrier, kComputeThreads + kWarpThreads>();
   for (int taken = 0;; ++taken) {
+    ticket = __shfl_sync(kAllLanes, ticket, 0);
     const Tile tile = protocol::tile_at(control.plan.schedule, job.tiling, ticket);
-    if (tile.phase == Phase::kEnd) {
-      control.tickets_taken = taken;
-      control.last_ticket = ticket;
-    } else if (tile.slabs == 0) {
-      ticket = protocol::take_ticket(ticket_counter);
+    const bool ends = __any_sync(kAllLanes, tile.phase == Phase::kEnd);
+    if (!ends && __any_sync(kAllLanes, tile.slabs == 0)) {
+      if (lane_id() == 0) ticket = protocol::take_ticket(job.call.counters().tile_ticket);
       continue;
     }
     tiles.wait_vacant();
-    tiles.slot().tile = tile;
-    tiles.slot().announced.arrive();
-    tiles.advance();
-    if (tile.phase == Phase::kEnd) return trace<Format>(params, Role::kWeights, Activity::kDone);
-    trace<Format>(params, Role::kWeights, Activity::kLoad, &tile);
-
-    const MatrixLayout& matrix = job.weight_layout.of(tile.phase);
-    const std::byte* expert = job.weights_of(tile);
-    const std::byte* first_codes = expert + matrix.codes_at(tile.first_slab, 0);
-    const uint64_t policy = tile.shares_weights
-                                ? ptx::evict_normal_policy()
-                                : ptx::evict_first_policy();
-#pragma unroll 1
-    for (int step = 0; step < matrix.steps; ++step, ring.advance()) {
-      // Early enough to hide the round trip, and no earlier, which would unbalance the SMs.
-      if (step == matrix.steps - 1) ticket = protocol::take_ticket(ticket_counter);
-      if (params.prefetch_steps > 0 && !tile.shares_weights && step + params.prefetch_steps < matrix.steps &&
-          ((params.experiment & 1) == 0 || control.plan.schedule.tickets - ticket < 2 * job.call.workers)) {
-        const std::byte* ahead = first_codes + (step + params.prefetch_steps) * Format::kSlabStepBytes;
-        ptx::prefetch_bulk_to_l2(ahead, Format::kSlabStepBytes, policy);
-        if (tile.slabs == 2) ptx::prefetch_bulk_to_l2(ahead + matrix.steps * Format::kSlabStepBytes, Format::kSlabStepBytes, policy);
+    __syncwarp();  // Once the tile is announced, the barrier may move on past a late lane.
+    if (lane_id() == 0) {
+      tiles.slot().tile = tile;
+      if (ends) {
+        control.tickets_taken = taken;
+        control.last_ticket = ticket;
       }
-      ring.wait_empty();
-      ring.full().arrive_expecting_bytes(tile.slabs *
-                                         (Format::kSlabStepBytes + Format::kSlabScaleBytes));
-      const std::byte* codes = first_codes + step * Format::kSlabStepBytes;
-      ptx::copy_bulk(ring.weights(), codes, Format::kSlabStepBytes, ring.full(), policy);
-      if (tile.slabs == 2) {
-        ptx::copy_bulk(ring.weights() + Format::kSlabStepBytes, codes + matrix.steps * Format::kSlabStepBytes,
-                       Format::kSlabStepBytes, ring.full(), policy);
-      }
-      if constexpr (Format::kSlabScaleBytes > 0) {
-        ptx::copy_bulk(ptx::shared_address(control.scratch.weight_scales[ring.stage()]),
-                       expert + matrix.scales_at(tile.first_slab, step),
-                       tile.slabs * Format::kSlabScaleBytes, ring.full(),
-                       ptx::evict_normal_policy());
-      }
+      tiles.slot().announced.arrive();
     }
+    tiles.advance();
+    if (ends) break;
+    trace<Format>(params, Role::kWeights, Activity::kLoad, &tile);
+    ticket = load_tile_weights(job, tile, ring);
   }
+  trace<Format>(params, Role::kWeights, Activity::kDone);
 }
 
 /// Gathers an fc1 tile's tokens from where their senders left them. Bulk copies cannot gather, so
@@ -165,13 +185,14 @@ template <class Format>
 MOE_EP_DEVICE void copy_middle(const Params& params, const Tile& tile, RingCursor<Format>& ring) {
   const Call& call = params.job.call;
   const int tokens = tile.tokens;
+  const bool first_warp = warp_id() == kFirstTokenThread / kWarpThreads;
   size_t line = protocol::middle_line(tile, call.layout.middle_lines, 0);
 #pragma unroll 1
   for (int step = 0; step < call.layout.middle_lines; ++step, ring.advance(), line += tokens) {
     ring.wait_empty();
-    if (TokenTeam::index() == 0) {
+    if (first_warp && ptx::elect_one()) {
       ring.full().expect_bytes(tokens * kLineBytes);
-      ptx::copy_bulk(ring.tokens(), call.local + call.layout.middle + line * kLineBytes,
+      ptx::copy_bulk(ring.tokens(), reinterpret_cast<uint64_t>(call.local + call.layout.middle + line * kLineBytes),
                      tokens * kLineBytes, ring.full(), ptx::evict_normal_policy());
     }
     if constexpr (Format::kActivation == ActivationFormat::kFp8) {
@@ -199,21 +220,22 @@ MOE_EP_DEVICE void load_tokens(const Params& params, uint32_t epoch) {
     if (tile.phase == Phase::kEnd) break;
     trace<Format>(params, Role::kTokens, Activity::kAwaitInputs, &tile);
     if (tile.phase == Phase::kFc2) {
-      if (TokenTeam::index() == 0) {
-        protocol::await_fc2_inputs(call, plan, tile.block);
-        ptx::fence_async_global();  // fc1 wrote with ordinary stores.
-      }
+      if (TokenTeam::index() == 0) protocol::await_fc2_inputs(call, plan, tile.block);
       TokenTeam::sync();
+      ptx::fence_async_global();  // fc1 wrote with ordinary stores.
     } else if (!has_fc1_inputs) {
       protocol::await_fc1_inputs(call, epoch, TokenTeam{}, plan);
       has_fc1_inputs = true;
     }
     trace<Format>(params, Role::kTokens, Activity::kLoad, &tile);
+    __syncwarp();
 #pragma unroll 1
     for (int token = TokenTeam::index(); token < tile.tokens; token += kTokenThreads) {
       ptx::copy_4(ptx::shared_address(&tiles.slot().routes[token]),
                   call.list() + tile.first_row + token);
     }
+    ptx::copy_4(ptx::shared_address(&tiles.slot().failed), &call.counters().failed,
+                TokenTeam::index() == 0 && tile.phase == Phase::kFc2);
     if (tile.phase == Phase::kFc1) {
       gather_tokens(params, tile, ring);
     } else {

@@ -119,7 +119,7 @@ MOE_EP_DEVICE uint64_t evict_normal_policy() {
   return policy;
 }
 
-MOE_EP_DEVICE void copy_bulk(uint32_t to, const void* from, int bytes, Mbarrier& barrier,
+MOE_EP_DEVICE void copy_bulk(uint32_t to, uint64_t from, int bytes, Mbarrier& barrier,
                              uint64_t policy) {
   asm volatile(
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
@@ -166,12 +166,6 @@ MOE_EP_DEVICE void prefetch_to_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
-/// Whole 16-byte units.
-MOE_EP_DEVICE void prefetch_bulk_to_l2(const void* from, int bytes, uint64_t policy) {
-  asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(from),
-               "r"(bytes), "l"(policy));
-}
-
 /// For data that is read once.
 MOE_EP_DEVICE uint4 load_streaming(const void* from) {
   uint4 value;
@@ -180,6 +174,10 @@ MOE_EP_DEVICE uint4 load_streaming(const void* from) {
                : "l"(from)
                : "memory");
   return value;
+}
+
+MOE_EP_DEVICE void store_8(uint64_t global_address, uint2 value) {
+  asm volatile("st.global.v2.u32 [%0], {%1, %2};" ::"l"(global_address), "r"(value.x), "r"(value.y));
 }
 
 MOE_EP_DEVICE void store_16(uint64_t global_address, uint4 value) {

@@ -112,6 +112,7 @@ MOE_EP_DEVICE void store_wide(const Job& job, const Slot& slot, WideFragments fr
 /// fc2: straight from registers to each token's own rank.
 template <class Slot>
 MOE_EP_DEVICE void return_wide(const Call& call, const Slot& slot, WideFragments fragments) {
+  if (slot.failed != 0) return;
   const Seat seat = Seat::here();
   const int first_channel = slot.tile.first_slab * kSlabRows;
   const int channels = smaller(slot.tile.slabs * kSlabRows, call.geometry.hidden - first_channel);
