@@ -9,6 +9,7 @@
 
 #include "moe_ep/config.h"
 #include "moe_ep/tensor.h"
+#include "moe_ep/timeline.h"
 #include "moe_ep/weights.h"
 #include "moe_ep/world.h"
 
@@ -80,6 +81,13 @@ class MegaLayer {
   /// replayed). Throws TransportError if a wait timed out, as every later `forward` then does, or
   /// else ConfigError, once, if an expert id was out of range.
   void check(Stream stream = nullptr);
+
+  /// For profiling: `forward` and `check`, with a record of this rank's work and waits. The other
+  /// ranks may call either `trace` or `forward`. It allocates and waits, so it cannot be captured.
+  /// It takes no `CallExtras`.
+  [[nodiscard]] Timeline trace(const TensorView& hidden_states, const TensorView& topk_ids,
+                               const TensorView& topk_weights, const TensorView& output,
+                               Stream stream = nullptr, const TraceOptions& options = {});
 
   [[nodiscard]] LayerInfo describe() const;
 

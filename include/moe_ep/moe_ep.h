@@ -7,6 +7,7 @@
 #include "moe_ep/errors.h"
 #include "moe_ep/layer.h"
 #include "moe_ep/tensor.h"
+#include "moe_ep/timeline.h"
 #include "moe_ep/weights.h"
 #include "moe_ep/world.h"
 // IWYU pragma: end_exports

@@ -2,10 +2,12 @@
 // another Python thread.
 #include "moe_ep/layer.h"
 
+#include <nanobind/stl/function.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <mutex>
 #include <string_view>
@@ -56,6 +58,31 @@ class Layer {
     use([&] {
       layer_->forward(x.view, ids.view, weights.view, y.view, to_stream(stream), extras);
     });
+  }
+
+  /// The tracks as tuples, which bench/timeline.py describes.
+  nb::list trace(nb::handle hidden_states, nb::handle topk_ids, nb::handle topk_weights,
+                 nb::handle output, uintptr_t stream, int events_per_track,
+                 std::function<void()> before_launch) {
+    const BorrowedTensor x = borrow_tensor(hidden_states, "hidden_states");
+    const BorrowedTensor ids = borrow_tensor(topk_ids, "topk_ids");
+    const BorrowedTensor weights = borrow_tensor(topk_weights, "topk_weights");
+    const BorrowedTensor y = borrow_tensor(output, "output");
+    const TraceOptions options{events_per_track, std::move(before_launch)};
+    Timeline timeline;
+    use([&] {
+      timeline = layer_->trace(x.view, ids.view, weights.view, y.view, to_stream(stream), options);
+    });
+    nb::list tracks;
+    for (const Timeline::Track& track : timeline.tracks) {
+      nb::list spans;
+      for (const Timeline::Span& span : track.spans) {
+        spans.append(nb::make_tuple(span.activity, span.start_ns, span.duration_ns, span.cycles,
+                                    span.phase, span.expert, span.tokens, span.slabs));
+      }
+      tracks.append(nb::make_tuple(track.worker, track.role, track.cut_short, spans));
+    }
+    return tracks;
   }
 
   void check(uintptr_t stream) {
@@ -111,6 +138,7 @@ void bind_layer(nb::module_& module) {
       .def("connect", &Layer::connect, nb::arg("bootstrap"))
       .def("forward", &Layer::forward, nb::arg().none(), nb::arg().none(), nb::arg().none(),
            nb::arg(), nb::arg(), nb::arg().none())
+      .def("trace", &Layer::trace)
       .def("check", &Layer::check, nb::arg("stream"))
       .def("describe", &Layer::describe)
       .def("destroy", &Layer::destroy);

@@ -51,6 +51,17 @@ class MegaLayer:
         extras: MoEEpTensors | None,
         /,
     ) -> None: ...
+    def trace(
+        self,
+        x: Tensor,
+        topk_ids: Tensor,
+        topk_weights: Tensor,
+        y: Tensor,
+        stream: int,
+        events_per_track: int,
+        before_launch: Callable[[], None],
+        /,
+    ) -> list[tuple[int, str, bool, list[tuple[str, int, int, int, str, int, int, int]]]]: ...
     def check(self, stream: int) -> None: ...
     def describe(self) -> dict[str, Any]: ...
     def destroy(self) -> None: ...

@@ -11,6 +11,7 @@
 #include "layer/config.h"
 #include "layer/emulation.h"
 #include "layer/packed_experts.h"
+#include "layer/timeline.h"
 #include "layer/workspace.h"
 #include "moe_ep/layer.h"
 
@@ -20,6 +21,7 @@ namespace {
 constexpr const char* kConstruction = "MegaLayer";
 
 constexpr int kMaxCpuWorkers = 256;
+constexpr int kMaxEventsPerTrack = 1 << 20;
 
 // On a GPU, ranks that took more than their share could not all run at once.
 int choose_workers(Device device, std::optional<int> max_sms, int share) {
@@ -151,6 +153,7 @@ struct MegaLayer::State {
   layer::PackedExperts experts;
   layer::Constants constants;
   world::Buffer bad_id;
+  protocol::Trace trace;  ///< Empty outside `MegaLayer::trace`.
   size_t peak_bytes = 0;
   std::shared_ptr<layer::Workspace> workspace;  ///< Null until connected.
 };
@@ -216,6 +219,7 @@ void MegaLayer::forward(const TensorView& hidden_states, const TensorView& topk_
       .topk_weights = static_cast<const float*>(topk_weights.data),
       .y = output.data,
       .bad_id = self.bad_id_record(),
+      .trace = self.trace,
   };
   if (const auto& scales = extras.scales) {
     batch.x_scales = scales->data;
@@ -240,6 +244,36 @@ void MegaLayer::check(Stream stream) {
            ", so that slot was skipped. Use ids from 0 to ", num_experts - 1,
            ", and -1 for an unused slot.");
   }
+}
+
+Timeline MegaLayer::trace(const TensorView& hidden_states, const TensorView& topk_ids,
+                          const TensorView& topk_weights, const TensorView& output, Stream stream,
+                          const TraceOptions& options) {
+  State& self = state("trace");
+  const int capacity = options.events_per_track;
+  if (capacity < 2 || capacity > kMaxEventsPerTrack) {
+    refuse("events_per_track is ", capacity, ". Pass 2 to ", kMaxEventsPerTrack, ".");
+  }
+  const Device device = self.spec.device;
+  const gpu::DeviceGuard guard(device);
+  refuse_capture("trace", device, stream);
+  const size_t count = static_cast<size_t>(self.spec.workers) * protocol::kRoles * capacity;
+  const size_t bytes = count * sizeof(protocol::TraceEvent);
+  const world::Buffer records =
+      world::allocate({device, bytes, bytes, stream, "the trace", "Lower events_per_track."});
+  if (options.before_launch) options.before_launch();
+  self.trace = {reinterpret_cast<protocol::TraceEvent*>(records.get()), capacity};
+  try {
+    forward(hidden_states, topk_ids, topk_weights, output, stream);
+  } catch (...) {
+    self.trace = {};
+    throw;
+  }
+  self.trace = {};
+  check(stream);
+  std::vector<protocol::TraceEvent> events(count);
+  gpu::copy(device, events.data(), records.get(), bytes, stream);
+  return layer::decode_timeline(events, capacity);
 }
 
 LayerInfo MegaLayer::describe() const {

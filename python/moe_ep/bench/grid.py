@@ -15,6 +15,7 @@ from moe_ep.bench.checked import DEADLINES_S, expect, one_line
 from moe_ep.bench.formats import Format, random_weights
 from moe_ep.bench.peers import Forward, Peer
 from moe_ep.bench.results import LayerMemory, Measurement, Results, Row
+from moe_ep.bench.timeline import TraceFile, trace_call
 from moe_ep.bench.timing import Timer, Timing
 from moe_ep.bench.workload import (
     Routing,
@@ -39,7 +40,11 @@ class LayerPlan:
 
 
 def run_layer(
-    plan: LayerPlan, peers: Sequence[Peer], timer: Timer, results: Results
+    plan: LayerPlan,
+    peers: Sequence[Peer],
+    timer: Timer,
+    results: Results,
+    trace: TraceFile | None = None,
 ) -> Iterator[Row]:
     """Yields a row for every cell, failed or not, and records the layer's memory."""
     with ExitStack() as stack:
@@ -67,6 +72,12 @@ def run_layer(
         for (name, routing), batch, expected in zip(plan.cells, batches, references, strict=True):
             ours = partial(timer.measure, [partial(layer.forward, batch)], check=layer.check)
             row = _row(plan, name, routing, expected.judge(ours), results)
+            if trace and row.us is not None:
+                cell = f"{row.shape} {row.format} {row.routing}, {row.tokens} tokens"
+                try:
+                    trace.add(cell, trace_call(layer, batch, timer.flush)[1])
+                except Exception as error:
+                    results.notes.append(f"{cell} was not traced: {one_line(error)}")
             for peer in peers:
                 if row.format in peer.formats:
                     row.peers[peer.name] = expected.judge(partial(time_peer, peer))

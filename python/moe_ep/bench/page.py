@@ -11,7 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from moe_ep import MoEEpConfigError
-from moe_ep.bench import ceilings, tables, timing
+from moe_ep.bench import ceilings, eager, tables, timing
 from moe_ep.bench.checked import CHECKED_TOKENS
 from moe_ep.bench.grid import MAX_TOKENS
 from moe_ep.bench.overhead import SHARED_SMS
@@ -64,6 +64,10 @@ of the tokens, against one rank that does all that work. Every rank gets the sam
 of experts hit. Both sides include starting from and joining one stream. The extra time shows the
 cost of counting, signalling and waiting, and says nothing about NVLink.
 
+**Host time.** The median time that Python spends in `forward` without a graph, on one token and a
+bf16 layer of shape {eager.SHAPE.name}. The GPU is waited for only between bursts of
+{eager.BURST} calls, outside the timed part. On the CPU a call includes the layer's work.
+
 **Memory.** Ratio is packed over source, the weights as a checkpoint stores them.
 Build peak is the source weights plus the most that the layer held while it was built,
 by its own count; Sum is source + packed + workspace. By driver is the source plus the fall in the
@@ -93,6 +97,7 @@ def _merged(runs: list[Results]) -> Results:
         rows=list(rows.values()),
         layers=list(layers.values()),
         overheads=list(overheads.values()),
+        eager_forward=next((run.eager_forward for run in runs[::-1] if run.eager_forward), None),
         notes=tables.distinct(note for run in runs for note in run.notes),
     )
 

@@ -91,12 +91,13 @@ class Results:
     layers: list[LayerMemory] = field(default_factory=list)
     rows: list[Row] = field(default_factory=list)
     overheads: list[Overhead] = field(default_factory=list)
+    eager_forward: Measurement | None = None
 
     @property
     def passed(self) -> bool:
         """Whether every cell of our own layer ran and met its accuracy bound."""
         sides = [side for cell in self.overheads for side in (cell.one, cell.many)]
-        return not any(measurement.failure for measurement in (*self.rows, *sides))
+        return not any(each and each.failure for each in (*self.rows, *sides, self.eager_forward))
 
     def save(self, path: Path) -> None:
         """Replaces the file in one step, so that it is whole whenever the run ends."""
@@ -120,6 +121,8 @@ class Results:
             for cell in data["overheads"]:
                 cell.update(one=Measurement(**cell["one"]), many=Measurement(**cell["many"]))
             data["overheads"] = [Overhead(**cell) for cell in data["overheads"]]
+            if data.get("eager_forward"):
+                data["eager_forward"] = Measurement(**data["eager_forward"])
             return cls(**data)
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise MoEEpConfigError(

@@ -121,6 +121,13 @@ def overhead_table(results: Results) -> Table:
     return Table("Protocol overhead, ranks sharing one device", header, lines, labels=2)
 
 
+def eager_table(results: Results) -> Table:
+    """What a call without a graph costs the host."""
+    eager = results.eager_forward
+    lines = [["Eager forward", _time(eager), str(eager.replays)]] if eager else []
+    return Table("Host time", ["Call", "Median µs", "Calls"], lines, labels=1)
+
+
 def memory_table(results: Results) -> Table:
     """What each layer holds, and what building it took."""
     lines = []
@@ -151,6 +158,8 @@ def failures(results: Results) -> list[str]:
     for cell in results.overheads:
         label = f"{cell.shape} {cell.format}, {cell.tokens} tokens"
         named += [(f"1 rank, {label}", cell.one), (f"{cell.ranks} ranks, {label}", cell.many)]
+    if results.eager_forward:
+        named.append(("eager forward", results.eager_forward))
     return [f"{label}: {m.failure}" for label, m in named if m.failure]
 
 
@@ -160,6 +169,7 @@ def tables(results: Results) -> list[Table]:
         summary_table(results, "grid", "Efficiency"),
         summary_table(results, "routing", "Efficiency on recorded routing"),
         overhead_table(results),
+        eager_table(results),
         memory_table(results),
         cell_table(results, "grid", "Cells"),
         cell_table(results, "routing", "Cells on recorded routing"),

@@ -62,6 +62,11 @@ class Timer:
         check()
         return Timing(us, replays, outputs)
 
+    def flush(self) -> None:
+        """Queues a flush of L2 on the current stream. Does nothing on the CPU."""
+        if self.device.type == "cuda":
+            self._flush_buffer.sum()
+
     def _graphs(self, calls: Sequence[Call], forked: bool) -> tuple[_Run, list[torch.Tensor]]:
         while len(self._streams) < len(calls):
             self._streams.append(torch.cuda.Stream(self.device))
@@ -103,7 +108,7 @@ class Timer:
                 # Reading leaves clean lines in L2; writing would leave write-backs for the timed
                 # kernel. It also lets the host run ahead, so no launch delay is timed.
                 for _ in range(len(calls) + forked):
-                    self._flush_buffer.sum()
+                    self.flush()
                 start.record(main)
                 replay(start)
                 end.record(main)

@@ -146,4 +146,5 @@ def _add_bench(command: argparse.ArgumentParser) -> None:
     )
     add("--json", type=_path, metavar="FILE", help="write the results, after every cell")
     add("--plot", type=_path, metavar="FILE", help="draw efficiency against tokens (.png, .svg)")
+    add("--trace", type=_path, metavar="FILE", help="write each cell's timeline, for Perfetto")
     add("--commit", help="the commit to record (default: the current folder's git HEAD)")

@@ -16,11 +16,13 @@ import torch
 from moe_ep import MoEEpConfigError
 from moe_ep.bench import ceilings, tables
 from moe_ep.bench.checked import CHECKED_TOKENS, one_line
+from moe_ep.bench.eager import measure_eager_forward
 from moe_ep.bench.formats import FORMATS, Format
 from moe_ep.bench.grid import LayerPlan, run_layer
 from moe_ep.bench.overhead import OverheadPlan, run_overhead
 from moe_ep.bench.peers import PEERS
 from moe_ep.bench.results import UNIFORM, Measurement, Results
+from moe_ep.bench.timeline import TraceFile
 from moe_ep.bench.timing import Timer
 from moe_ep.bench.traces import read_traces, shape_for_trace
 from moe_ep.bench.workload import (
@@ -64,6 +66,7 @@ def bench(args: argparse.Namespace, argv: list[str]) -> int:
         if lacking := [label for label in labels if label not in peer.formats]:
             results.notes.append(f"{peer.name} was not run in {', '.join(lacking)}: it lacks them.")
     timer = Timer(device, args.seconds)
+    trace = TraceFile(args.trace, results) if args.trace else None
     with make_progress() as progress:
         total = sum(len(plan.cells) for plan in layers) + sum(len(p.tokens) for p in overheads)
         task = progress.add_task("ceilings", total=total)
@@ -75,12 +78,13 @@ def bench(args: argparse.Namespace, argv: list[str]) -> int:
             if args.json:
                 results.save(args.json)
 
+        results.eager_forward = measure_eager_forward(device)
         if layers:
             _measure_ceilings(timer, formats, results)
             progress.console.print(f"{results.card}: {tables.ceilings_text(results)}")
         for plan in layers:
             with _noting(f"{plan.shape.name} in {plan.format.name} did not end cleanly", results):
-                for row in run_layer(plan, peers, timer, results):
+                for row in run_layer(plan, peers, timer, results, trace):
                     results.rows.append(row)
                     label = f"{row.shape} {row.format} {row.routing} {row.tokens}"
                     finished(f"{label}: {_outcome(row)}")
@@ -103,13 +107,18 @@ def _check_arguments(args: argparse.Namespace) -> None:
             f"{launcher.name} started {launcher.world_size} processes, but the benchmark is one "
             "process. Start it alone, with --ranks for ranks that share the device."
         )
-    for option, path in (("--json", args.json), ("--plot", args.plot)):
+    for option, path in (("--json", args.json), ("--plot", args.plot), ("--trace", args.trace)):
         if path and (path.is_dir() or not path.parent.is_dir()):
             raise MoEEpConfigError(f"{option} is {path}. Name a file in a folder that exists.")
     if args.plot and args.plot.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise MoEEpConfigError(f"--plot is {args.plot}. End its name in .png, .svg or .pdf.")
     if args.plot and args.ranks and not args.routing:
         raise MoEEpConfigError("--plot draws efficiency, which --ranks does not measure. Drop one.")
+    if args.trace and args.ranks and not args.routing:
+        raise MoEEpConfigError("--trace records the grid, which --ranks replaces. Drop one.")
+    for option, path in (("--json", args.json), ("--plot", args.plot), ("--routing", args.routing)):
+        if args.trace and path and path.resolve() == args.trace.resolve():
+            raise MoEEpConfigError(f"--trace and {option} are both {path}. Name two files.")
 
 
 def _git_commit() -> str:

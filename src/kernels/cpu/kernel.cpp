@@ -6,10 +6,13 @@
 #include <vector>
 
 #include "kernels/cpu/steps.h"
+#include "kernels/cpu/trace.h"
 #include "protocol/progress.h"
 
 namespace moe_ep::kernels::cpu {
 namespace {
+
+using protocol::Activity;
 
 /// A team of one thread.
 struct Solo {
@@ -22,47 +25,58 @@ struct Solo {
   static int maximum(int value) { return value; }
 };
 
-void run_tiles(const Job& job, uint32_t epoch, const protocol::Plan& plan) {
+void run_tiles(const Job& job, uint32_t epoch, const protocol::Plan& plan, Tracer& tracer) {
   const protocol::Call& call = job.call;
   for (int finished = 0;; ++finished) {
+    tracer.begin(Activity::kAwaitTile);
     const int ticket = protocol::take_ticket(call.counters().tile_ticket);
     const protocol::Tile tile = protocol::tile_at(plan.schedule, job.tiling, ticket);
     if (tile.phase == Phase::kEnd) {
+      tracer.begin(Activity::kPublish);
       protocol::publish_tiles(call, epoch, Solo{}, plan, finished, ticket);
       return;
     }
+    tracer.begin(Activity::kAwaitInputs, tile);
     if (tile.phase == Phase::kFc1) {
       protocol::await_fc1_inputs(call, epoch, Solo{}, plan);
     } else {
       protocol::await_fc2_inputs(call, plan, tile.block);
     }
+    if (tile.slabs > 0) tracer.begin(Activity::kMultiply, tile);
     // After a failure the inputs may still be changing.
     if (tile.slabs > 0 && !protocol::has_failed(call)) run_tile(job, tile);
     if (tile.phase == Phase::kFc1) protocol::publish_fc1(call, tile.block);
   }
 }
 
-void run_worker(const Job& job) {
+void run_worker(const Job& job, int worker) {
   const protocol::Call& call = job.call;
   const Solo team;
+  Tracer tracer(call.batch.trace, worker);
+  tracer.begin(Activity::kSend);
   const uint32_t epoch = protocol::read_epoch(call);
   const int list_ticket = protocol::send_inputs(
       call, epoch, team, protocol::take_ticket(call.counters().input_ticket),
       protocol::has_failed(call), [&](protocol::Range pieces) { send_rows(job, pieces); });
 
+  tracer.begin(Activity::kPlan);
   std::vector<int> storage(
       protocol::PlanTables::size(call.geometry.world_size, call.local_experts));
   const auto tables = protocol::PlanTables::at(storage.data(), call);
   protocol::Plan plan;
   protocol::count_routes(call, epoch, team, tables);
   protocol::make_plan(call, job.tiling, team, tables, plan);
+  tracer.begin(Activity::kList);
   protocol::build_lists(call, epoch, team, plan, list_ticket);
 
-  run_tiles(job, epoch, plan);
+  run_tiles(job, epoch, plan, tracer);
+  tracer.begin(Activity::kCombine);
   protocol::combine_results(call, epoch, team, plan, [&](protocol::Range pieces, const auto& wait) {
     combine(job, pieces, wait());
   });
+  tracer.begin(Activity::kLeave);
   protocol::leave_call(call, epoch, team, plan);
+  tracer.begin(Activity::kDone);
 }
 
 class CpuKernel final : public Kernel {
@@ -90,12 +104,13 @@ class CpuKernel final : public Kernel {
     others.reserve(job.call.workers);
     for (int worker = 1; worker < job.call.workers; ++worker) {
       try {
-        others.emplace_back([&job] { run_worker(job); });
+        others.emplace_back([&job, worker] { run_worker(job, worker); });
       } catch (const std::system_error&) {
-        run_worker(job);  // Out of threads. The call ends only once every worker has left it.
+        // Out of threads. The call ends only once every worker has left it.
+        run_worker(job, worker);
       }
     }
-    run_worker(job);
+    run_worker(job, 0);
   }
 
  private:
