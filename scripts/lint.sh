@@ -29,8 +29,8 @@ compiled() {
 }
 
 compiled cpp | tidy -p build/lint --extra-arg=-Wno-unknown-warning-option
-# clang does not take nvcc's flags, and lacks __stcg. A build without CUDA has no such files.
-cuda=(-x cuda --cuda-device-only --cuda-gpu-arch=sm_90a -Wno-unknown-cuda-version -D__stcg=__stwt
+# clang does not take nvcc's flags. A build without CUDA has no such files.
+cuda=(-x cuda --cuda-device-only --cuda-gpu-arch=sm_90a -Wno-unknown-cuda-version
   --cuda-path="$(cache CUDAToolkit_BIN_DIR)/.." -std=c++20 -DMOE_EP_WITH_CUDA -Iinclude -Isrc)
 compiled cu | sed '\|/sm90/|d' | tidy -- "${cuda[@]}"
 # The build generates a file for each variant of the fused kernel. One parse covers them all.

@@ -66,8 +66,8 @@ MOE_EP_HD void apply_clamp(float clamp, float& gate, float& up) {
   up = larger(smaller(up, clamp), -clamp);
 }
 
-/// Calls `body(apply)`, where `apply(gate, up)` leaves the activation in `gate`. Without a gate, the
-/// two are separate channels, and each takes its own result.
+/// Calls `body(apply)`, where `apply(gate, up)` leaves the activation in `gate`. Without a gate,
+/// the two are separate channels, and each takes its own result.
 template <class Body>
 MOE_EP_HD void with_activation(ActivationKind kind, Body body) {
   if (kind == ActivationKind::kSwiglu) {

@@ -2,10 +2,10 @@
 //
 // The GPU runs these functions in its main loop; the CPU back end reads weights through them too.
 //
-// In one step, thread `32 * warp + 4 * row + quad` of a warpgroup holds, for each `half` and `octet`,
-// slab row `64 * half + 16 * warp + 8 * octet + row`. The step is four products deep. Register
-// `2 * upper + octet` of product `depth` holds n neighbouring channels, lowest bits first, from
-// channel `n * (8 * depth + 4 * upper + quad)`; n is 2 in bf16 and 4 in FP8.
+// In one step, thread `32 * warp + 4 * row + quad` of a warpgroup holds, for each `half` and
+// `octet`, slab row `64 * half + 16 * warp + 8 * octet + row`. The step is four products deep.
+// Register `2 * upper + octet` of product `depth` holds n neighbouring channels, lowest bits first,
+// from channel `n * (8 * depth + 4 * upper + quad)`; n is 2 in bf16 and 4 in FP8.
 #pragma once
 
 #include <cstdint>
@@ -62,10 +62,14 @@ MOE_EP_HD uint32_t scale_pair(uint32_t pair, uint32_t scales, int which) {
   // Written as a move of halves, the choice of scale folds into the product.
   if (which == 0) {
     asm("{.reg .b16 s, t; .reg .b32 both; mov.b32 {s, t}, %1; mov.b32 both, {s, s};"
-        " mul.rn.bf16x2 %0, %0, both;}" : "+r"(pair) : "r"(scales));
+        " mul.rn.bf16x2 %0, %0, both;}"
+        : "+r"(pair)
+        : "r"(scales));
   } else {
     asm("{.reg .b16 s, t; .reg .b32 both; mov.b32 {t, s}, %1; mov.b32 both, {s, s};"
-        " mul.rn.bf16x2 %0, %0, both;}" : "+r"(pair) : "r"(scales));
+        " mul.rn.bf16x2 %0, %0, both;}"
+        : "+r"(pair)
+        : "r"(scales));
   }
   return pair;
 #else
@@ -125,8 +129,9 @@ struct Mxfp4ToBf16 {
 };
 
 /// Word `2 * half + depth / 2` of the scales holds, in byte `2 * octet + depth % 2`, five bits of
-/// exponent e (at most 30) and three of mantissa m. The product is then the value times (1 + m / 8) * 2^(e - 29).
-/// That has room for e4m3's subnormals, normalised; a zero scale is stored as zero codes.
+/// exponent e (at most 30) and three of mantissa m. The product is then the value times (1 + m / 8)
+/// * 2^(e - 29). That has room for e4m3's subnormals, normalised; a zero scale is stored as zero
+/// codes.
 struct Nvfp4ToBf16 {
   using Step = Bf16Step<4>;
 
@@ -137,8 +142,8 @@ struct Nvfp4ToBf16 {
   }
 };
 
-/// Nibble i of each 16 bits of a word is register i's value plus 8. Word `kGroups * half + group` of
-/// the scales is a pair of bf16, by octet. Groups of 128 repeat their scale in two steps.
+/// Nibble i of each 16 bits of a word is register i's value plus 8. Word `kGroups * half + group`
+/// of the scales is a pair of bf16, by octet. Groups of 128 repeat their scale in two steps.
 template <int kGroups>
 struct Int4ToBf16 {
   using Step = Bf16Step<2 * kGroups>;

@@ -166,8 +166,8 @@ inline void derive_work(Call& call) {
   const Geometry& geometry = call.geometry;
   const int tokens = call.batch.num_tokens;
   call.local_experts = geometry.num_experts / geometry.world_size;
-  // Local work stalls only behind a wait on a peer, whose earlier deadline names the cause. This one
-  // is a last resort, and must outlast honest work however short the user's deadline is.
+  // Local work stalls only behind a wait on a peer, whose earlier deadline names the cause. This
+  // one is a last resort, and must outlast honest work however short the user's deadline is.
   call.local_timeout_ns = 2 * call.batch.timeout_ns + kLocalWorkAllowanceNs;
   call.routing_sends =
       Split::of(ceil_div(tokens * geometry.top_k, kGroupRoutes), kGroupsPerTicket, call.workers);

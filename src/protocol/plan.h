@@ -65,7 +65,8 @@ class IdReader {
 /// The local expert that a route goes to, or else the number of local experts.
 MOE_EP_HD int local_expert_in(const Call& call, const IdGroup& ids, int index) {
   const uint32_t expert = ids.pairs[index / 2] >> (index % 2 * 16) & kNoExpert;
-  return static_cast<int>(smaller<uint32_t>(expert - call.rank * call.local_experts, call.local_experts));
+  return static_cast<int>(
+      smaller<uint32_t>(expert - call.rank * call.local_experts, call.local_experts));
 }
 
 MOE_EP_HD int total_groups(const Call& call, const int* source_groups) {
@@ -165,8 +166,8 @@ MOE_EP_HD void make_plan(const Call& call, const Tiling& tiling, const Team& tea
     tables.first_row[expert] = rows;
     tables.first_block[expert] = blocks;
     rows += count;
-    blocks += count <= tiling.block_capacity ? smaller(count, 1)
-                                             : ceil_div(count, tiling.block_capacity);
+    blocks +=
+        count <= tiling.block_capacity ? smaller(count, 1) : ceil_div(count, tiling.block_capacity);
     most_routes = larger(most_routes, count);
   }
   const int rows_before = team.exclusive_sum(rows);

@@ -20,7 +20,8 @@ MOE_EP_HD IdGroup read_own_ids(const Call& call, int group) {
     MOE_EP_UNROLL
     for (int i = 0; i < kGroupRoutes; ++i) {
       const auto id = static_cast<uint64_t>(i < count ? int64_t{given[i]} : -1);
-      result.pairs[i / 2] |= static_cast<uint32_t>(smaller<uint64_t>(id, kNoExpert)) << (i % 2 * 16);
+      result.pairs[i / 2] |= static_cast<uint32_t>(smaller<uint64_t>(id, kNoExpert))
+                             << (i % 2 * 16);
     }
   };
   if (call.batch.ids_are_int64) {

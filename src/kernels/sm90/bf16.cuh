@@ -13,7 +13,7 @@ struct Bf16 {
   static constexpr int kMostColumns = kMostTokens;
   static constexpr int kLeastCapacity = 128;
   static constexpr int kBlockStep = 16;
-  static constexpr int kMostStages = 6;
+  static constexpr int kMostStages = 4;
 
   struct Scratch {};
 
@@ -38,8 +38,7 @@ struct Bf16 {
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
           wgmma::multiply<wgmma::Types::kBf16, kColumns>(
-              sums[half], weights + (half * wgmma::kRows * kLineBytes + byte), tokens + byte,
-              true);
+              sums[half], weights + (half * wgmma::kRows * kLineBytes + byte), tokens + byte, true);
         }
       }
       wgmma::commit();

@@ -38,12 +38,17 @@ MOE_EP_HD constexpr int weight_bytes(int slab_step_bytes) {
   return round_up(2 * slab_step_bytes, kOperandAlignment);
 }
 
-enum Barrier : uint8_t { kComputeBarrier = 1, kPlanBarrier, kTokenBarrier, kPlanReadyBarrier, kListedBarrier };
+enum Barrier : uint8_t {
+  kComputeBarrier = 1,
+  kPlanBarrier,
+  kTokenBarrier,
+  kPlanReadyBarrier,
+  kListedBarrier
+};
 
 struct Params {
   int ring_offset = 0;  ///< In shared memory, past the control block and the plan's tables.
   int ring_bytes = 0;
-  int experiment = 0;
   Job job;
 };
 
@@ -51,7 +56,9 @@ MOE_EP_DEVICE int thread_id() { return static_cast<int>(ptx::thread_index()); }
 MOE_EP_DEVICE int lane_id() { return static_cast<int>(ptx::thread_index() % kWarpThreads); }
 
 /// Through a shuffle, which tells the compiler that the whole warp agrees.
-MOE_EP_DEVICE int warp_id() { return static_cast<int>(__shfl_sync(kAllLanes, ptx::thread_index() / kWarpThreads, 0)); }
+MOE_EP_DEVICE int warp_id() {
+  return static_cast<int>(__shfl_sync(kAllLanes, ptx::thread_index() / kWarpThreads, 0));
+}
 
 /// Whole warps that meet at a named barrier. See protocol/call.h.
 template <int kFirstThread, int kSize, Barrier kBarrier>
@@ -102,6 +109,7 @@ struct TileSlot {
   /// Not zero if the rank had failed when the tile's inputs were awaited. The routes may then be an
   /// earlier call's, whose rows a peer could still be combining, so nothing may be returned.
   uint32_t failed;
+  float factors[2];  ///< The matrix's, by octet, if the layout has them.
 };
 
 /// The start of shared memory. The plan's tables follow it, and then the ring of stages. A stage

@@ -2,7 +2,8 @@
 //
 // Each warpgroup takes one slab, as two products of 64 rows. `sums[half][4j + 2 * octet + c]` then
 // belongs to token 8j + 2 * (lane % 4) + c. An 8x8 transpose of each octet turns that into token
-// 8j + lane / 4 with two rows, and the slab's row order makes a thread's rows neighbouring channels.
+// 8j + lane / 4 with two rows, and the slab's row order makes a thread's rows neighbouring
+// channels.
 #pragma once
 
 #include "kernels/sm90/block.cuh"
@@ -122,8 +123,9 @@ MOE_EP_DEVICE void store_bf16_columns(const Job& job, const TileSlot<Format>& sl
   const int line =
       fc1_channel_set(job.activation.is_gated(), slot.tile.first_slab + seat.group, kOctet);
   if (line >= job.call.layout.middle_lines) return;
-  auto own = reinterpret_cast<uint64_t>(middle_at(job.call, slot.tile, line) + seat.row * kLineBytes +
-                                       swizzled(seat.row, 32 * seat.warp + 8 * seat.quad));
+  auto own =
+      reinterpret_cast<uint64_t>(middle_at(job.call, slot.tile, line) + seat.row * kLineBytes +
+                                 swizzled(seat.row, 32 * seat.warp + 8 * seat.quad));
   asm volatile("" : "+l"(own));  // Or it is worked out again for every store.
   const int own_tokens = tokens - seat.row;
   for_each_batch<Format>(tokens, [&](int batch) {
@@ -171,7 +173,8 @@ MOE_EP_DEVICE void store_fp8_columns(const Job& job, const TileSlot<Format>& slo
   for_each_batch<Format>(tokens, [&](int batch) {
     if (job.activation.rounds_twice()) {
 #pragma unroll
-      for (int i = 0; i < 2 * kBatchOctets; ++i) round_to_bf16(value(batch, 0, i), value(batch, 1, i));
+      for (int i = 0; i < 2 * kBatchOctets; ++i)
+        round_to_bf16(value(batch, 0, i), value(batch, 1, i));
     }
     float largest[2 * kBatchOctets];
 #pragma unroll
@@ -200,12 +203,13 @@ MOE_EP_DEVICE void store_fp8_columns(const Job& job, const TileSlot<Format>& slo
       float scaled[2][2];
 #pragma unroll
       for (int c = 0; c < 2; ++c) {
-        const auto divisor = Divisor::of(__shfl_sync(kAllLanes, own_scale, 8 * j + 4 * c + seat.quad));
+        const auto divisor =
+            Divisor::of(__shfl_sync(kAllLanes, own_scale, 8 * j + 4 * c + seat.quad));
         scaled[c][0] = divisor.divide(value(batch, 0, 2 * j + c));
         scaled[c][1] = divisor.divide(value(batch, 1, 2 * j + c));
       }
-      const uint32_t channels =
-          ptx::transpose_8x8(ptx::to_e4m3x4(scaled[0][0], scaled[0][1], scaled[1][0], scaled[1][1]));
+      const uint32_t channels = ptx::transpose_8x8(
+          ptx::to_e4m3x4(scaled[0][0], scaled[0][1], scaled[1][0], scaled[1][1]));
       const int first = batch * kBatchTokens + 8 * j;
       if (seat.row < tokens - first) {
         *reinterpret_cast<uint32_t*>(lines + first * kLineBytes) = channels;
@@ -256,8 +260,7 @@ MOE_EP_DEVICE void run_column_tile(const Params& params, const TileSlot<Format>&
   wgmma::leave_undefined(sums[0]);
   wgmma::leave_undefined(sums[1]);
   if (has_slab) {
-    multiply_at_width<Format>(slot.tile.tokens, sums, ring, steps,
-                              slot.tile.phase == Phase::kFc1);
+    multiply_at_width<Format>(slot.tile.tokens, sums, ring, steps, slot.tile.phase == Phase::kFc1);
   } else {
 #pragma unroll 1
     for (int step = 0; step < steps; ++step, ring.advance()) {

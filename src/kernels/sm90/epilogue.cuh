@@ -47,15 +47,16 @@ MOE_EP_DEVICE void finish_sums(const Job& job, const TileSlot<Format>& slot, Fra
   if (layout.has_factors || layout.has_biases) {
     const MatrixLayout& matrix = layout.of(slot.tile.phase);
     const std::byte* expert = job.weights_of(slot.tile);
-    const auto* factors = reinterpret_cast<const float2*>(expert + matrix.factors);
     const auto* biases = reinterpret_cast<const float*>(expert + matrix.biases);
-    fragments.scale_and_bias(layout.has_factors ? __ldg(factors) : float2{1, 1},
-                             layout.has_biases ? biases + slot.tile.first_slab * kSlabRows : nullptr);
+    fragments.scale_and_bias(
+        layout.has_factors ? float2{slot.factors[0], slot.factors[1]} : float2{1, 1},
+        layout.has_biases ? biases + slot.tile.first_slab * kSlabRows : nullptr);
   }
   if constexpr (Emulator::kRoundsTiles) Emulator::finish_gemm(job, slot.tile, fragments);
   if (!fc1) return;
   if (activation.clamps) {
-    fragments.for_each_pair([&](float& gate, float& up) { apply_clamp(activation.clamp, gate, up); });
+    fragments.for_each_pair(
+        [&](float& gate, float& up) { apply_clamp(activation.clamp, gate, up); });
   }
   with_activation(activation.kind, [&](auto apply) { fragments.for_each_pair(apply); });
   if (activation.weighting == RouteWeighting::kBeforeFc2) fragments.weight_by_route(job, slot);

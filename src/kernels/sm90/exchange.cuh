@@ -53,7 +53,8 @@ MOE_EP_DEVICE uint2 quantize_block(uint4 bf16, float& scale) {
   return {to_e4m3x4(&values[0], divisor), to_e4m3x4(&values[4], divisor)};
 }
 
-/// Writes pieces of this rank's tokens to each rank that holds one of their experts, a warp a piece.
+/// Writes pieces of this rank's tokens to each rank that holds one of their experts, a warp a
+/// piece.
 template <ActivationFormat kFormat>
 MOE_EP_DEVICE void send_rows(const Call& call, protocol::Range pieces) {
   constexpr int kLoads = protocol::kSendChannels / kWarpChannels;
@@ -73,7 +74,8 @@ MOE_EP_DEVICE void send_rows(const Call& call, protocol::Range pieces) {
     }
     if (index + 2 * kComputeWarps < pieces.end) {
       // Keeps memory busy while this warp quantises and stores.
-      const auto ahead = protocol::piece_at<protocol::kSendChannels>(call, index + 2 * kComputeWarps);
+      const auto ahead =
+          protocol::piece_at<protocol::kSendChannels>(call, index + 2 * kComputeWarps);
       ptx::prefetch_to_l2(row + (ahead.token - token) * hidden + ahead.first_channel +
                           lane_id() * (kLineBytes / 2));
     }

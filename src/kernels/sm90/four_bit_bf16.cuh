@@ -17,7 +17,7 @@ struct FourBitBf16 {
   static constexpr int kMostColumns = kMostTokens;
   static constexpr int kLeastCapacity = kMostTokens;
   static constexpr int kBlockStep = 16;
-  static constexpr int kMostStages = 16;
+  static constexpr int kMostStages = 10;
 
   struct Scratch {};
 
@@ -41,7 +41,8 @@ struct FourBitBf16 {
       codes[0] = stored.codes[0][thread];
       codes[1] = stored.codes[1][thread];
     };
-    const auto expand = [&](int half, const Words<kStepDepths>& words, const typename Step::Scales& with) {
+    const auto expand = [&](int half, const Words<kStepDepths>& words,
+                            const typename Step::Scales& with) {
 #pragma unroll
       for (int depth = 0; depth < kStepDepths; ++depth) {
         const Fragment fragment = Codec::expand(words.at[depth], with, half, depth);

@@ -18,7 +18,7 @@ struct FourBitFp8 {
   static constexpr int kMostColumns = kMostTokens;
   static constexpr int kLeastCapacity = kMostTokens;
   static constexpr int kBlockStep = 16;
-  static constexpr int kMostStages = 10;
+  static constexpr int kMostStages = 6;
 
   struct alignas(16) Scratch {
     float token_scales[kMostStages][kMostTokens];

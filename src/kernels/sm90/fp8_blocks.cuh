@@ -2,8 +2,8 @@
 //
 // FP8 products accumulate with too few bits, and the scales change with every step. So each step
 // goes into partial sums, which are then scaled into fp32. A wide step takes about 1,300 cycles:
-// 1,024 of products and one for each FFMA. Tokens in registers, 64-column products in a pipeline and
-// warpgroups taking turns all measured the same or worse.
+// 1,024 of products and one for each FFMA. Tokens in registers, 64-column products in a pipeline
+// and warpgroups taking turns all measured the same or worse.
 #pragma once
 
 #include "kernels/sm90/fused.cuh"
@@ -33,7 +33,7 @@ struct Fp8Block {
   static constexpr int kMostColumns = 96;
   static constexpr int kLeastCapacity = kMostTokens;
   static constexpr int kBlockStep = kMostTokens;
-  static constexpr int kMostStages = 6;
+  static constexpr int kMostStages = 4;
 
   struct alignas(16) Scratch {
     float2 weight_scales[kMostStages][2][kScalesPerStep / 2];  ///< [stage][slab][], by octet.
@@ -66,8 +66,8 @@ struct Fp8Block {
         wgmma::begin();
 #pragma unroll
         for (int i = 0; i < kHalvesAtOnce; ++i) {
-          multiply_step<kWeightsByTokens, kColumns>(partial[i], weights + (first + i) * wgmma::kRows * kLineBytes,
-                                  tokens);
+          multiply_step<kWeightsByTokens, kColumns>(
+              partial[i], weights + (first + i) * wgmma::kRows * kLineBytes, tokens);
         }
         wgmma::commit();
         if (first == 0) {
@@ -107,13 +107,15 @@ struct Fp8Block {
 #pragma unroll 1
     for (int step = 0; step < steps; ++step, ring.advance()) {
       const auto weights = wgmma::Operand::at(ring.weights());
-      const auto tokens = wgmma::Operand::at(ring.tokens() + seat.group * wgmma::kRows * kLineBytes);
+      const auto tokens =
+          wgmma::Operand::at(ring.tokens() + seat.group * wgmma::kRows * kLineBytes);
       float token_scales[2];
       ring.wait_operands(gathered);
 #pragma unroll
       for (int slab = 0; slab < kSlabs; ++slab) {
         wgmma::begin();
-        multiply_step<kTokensByWeights, kSlabRows>(partial, tokens, weights + slab * kSlabStepBytes);
+        multiply_step<kTokensByWeights, kSlabRows>(partial, tokens,
+                                                   weights + slab * kSlabStepBytes);
         wgmma::commit();
         if (slab == 0) {
           token_scales[0] = scratch.token_scales[ring.stage()][wide_token(seat, 0)];

@@ -111,14 +111,13 @@ __global__ void __launch_bounds__(kThreads, 1) fused_moe(const __grid_constant__
     // Threads may have read `failed` at different times, and must take the same branches.
     ticket = team.share(2 * ticket + (failed ? 1 : 0));
     trace_compute<Format>(params, Activity::kSend);
-    ticket = protocol::send_inputs(
-        call, epoch, team, ticket / 2, ticket % 2 != 0,
-        [&](protocol::Range pieces) {
-          if constexpr (kEmulates<Emulator>) {
-            if (Emulator::send_rows(params.job, pieces)) return;
-          }
-          send_rows<Format::kActivation>(call, pieces);
-        });
+    ticket = protocol::send_inputs(call, epoch, team, ticket / 2, ticket % 2 != 0,
+                                   [&](protocol::Range pieces) {
+                                     if constexpr (kEmulates<Emulator>) {
+                                       if (Emulator::send_rows(params.job, pieces)) return;
+                                     }
+                                     send_rows<Format::kActivation>(call, pieces);
+                                   });
     trace_compute<Format>(params, Activity::kList);
     ptx::barrier_sync<kPlanReadyBarrier, kThreads>();
     protocol::build_lists(call, epoch, team, control.plan, ticket);
@@ -126,14 +125,13 @@ __global__ void __launch_bounds__(kThreads, 1) fused_moe(const __grid_constant__
     ptx::raise_registers<kComputeRegisters>();
     run_tiles<Format, Emulator>(params);
     trace_compute<Format>(params, Activity::kCombine);
-    protocol::combine_results(
-        call, epoch, team, control.plan,
-        [&](protocol::Range pieces, const auto& wait) {
-          if constexpr (kEmulates<Emulator>) {
-            if (Emulator::combine(params.job, pieces, wait)) return;
-          }
-          combine(params.job, pieces, wait);
-        });
+    protocol::combine_results(call, epoch, team, control.plan,
+                              [&](protocol::Range pieces, const auto& wait) {
+                                if constexpr (kEmulates<Emulator>) {
+                                  if (Emulator::combine(params.job, pieces, wait)) return;
+                                }
+                                combine(params.job, pieces, wait);
+                              });
     trace_compute<Format>(params, Activity::kLeave);
     protocol::leave_call(call, epoch, team, control.plan);
     trace_compute<Format>(params, Activity::kDone);

@@ -10,10 +10,6 @@
 
 namespace moe_ep::kernels::sm90 {
 
-#ifdef MOE_EP_TRACE
-void (*tweak)(Params&) = nullptr;
-#endif
-
 namespace {
 
 constexpr int kSharedBytes = 227 * 1024;
@@ -35,12 +31,15 @@ void require_hopper(int device) {
 
 Variant variant_for(Encoding encoding) {
   using enum Encoding;
-  constexpr std::array kVariants = {
-      &sm90::variant_for<kBf16>,           &sm90::variant_for<kE4m3Blocks>,
-      &sm90::variant_for<kE5m2Blocks>,     &sm90::variant_for<kMxfp4ToBf16>,
-      &sm90::variant_for<kNvfp4ToBf16>,    &sm90::variant_for<kInt4By32ToBf16>,
-      &sm90::variant_for<kInt4By128ToBf16>, &sm90::variant_for<kMxfp4ToFp8>,
-      &sm90::variant_for<kInt4By128ToFp8>};
+  constexpr std::array kVariants = {&sm90::variant_for<kBf16>,
+                                    &sm90::variant_for<kE4m3Blocks>,
+                                    &sm90::variant_for<kE5m2Blocks>,
+                                    &sm90::variant_for<kMxfp4ToBf16>,
+                                    &sm90::variant_for<kNvfp4ToBf16>,
+                                    &sm90::variant_for<kInt4By32ToBf16>,
+                                    &sm90::variant_for<kInt4By128ToBf16>,
+                                    &sm90::variant_for<kMxfp4ToFp8>,
+                                    &sm90::variant_for<kInt4By128ToFp8>};
   return kVariants.at(static_cast<size_t>(encoding))();
 }
 
@@ -72,6 +71,7 @@ Params make_params(const KernelSpec& spec, const Variant& variant) {
   // A line of FP8 takes both slabs of a tile, which share its scale.
   const bool whole_lines = geometry.activation_format == ActivationFormat::kFp8;
   tiling.narrow_fc1_below = whole_lines ? 0 : spec.workers / 2;
+  // Each of these three is on a plateau: see docs/kernel.md.
   tiling.narrow_tail = spec.workers / 2;
   tiling.patch_blocks = 16;
   tiling.fc2_lag_tiles = 2 * spec.workers;
@@ -91,15 +91,14 @@ class HopperKernel final : public Kernel {
                 kSharedBytes);
   }
 
-  [[nodiscard]] std::string name() const override { return "sm90_" + std::string(name_of(encoding_)); }
+  [[nodiscard]] std::string name() const override {
+    return "sm90_" + std::string(name_of(encoding_));
+  }
 
   void launch(const WorkspaceView& workspace, const std::byte* packed_weights, const Batch& batch,
               Stream stream) const override {
     Params params = params_;
     bind_call(params.job, workspace, packed_weights, batch);
-#ifdef MOE_EP_TRACE
-    if (tweak != nullptr) tweak(params);
-#endif
     void* arguments[] = {&params};
     MOE_EP_CUDA(cudaLaunchKernel, variant_.entry, dim3(params.job.call.workers), dim3(kThreads),
                 arguments, kSharedBytes, static_cast<cudaStream_t>(stream));

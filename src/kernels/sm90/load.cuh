@@ -18,7 +18,8 @@ MOE_EP_DEVICE void plan_call(const Params& params, uint32_t epoch) {
     protocol::make_plan(call, params.job.tiling, WarpTeam{}, tables, control.plan);
   }
   if (PlanTeam::index() == 0) {
-    // Small blocks leave room for more stages, and so for more weights in flight.
+    // Small blocks leave room for more stages. A format's limit keeps about 100 KB of weights in
+    // flight: more gained nothing, and delayed the first tokens by up to 5 us.
     control.stage_bytes = Format::stage_bytes(control.plan.schedule.most_tokens);
     control.stages = smaller(Format::kMostStages, params.ring_bytes / control.stage_bytes);
   }
@@ -26,8 +27,8 @@ MOE_EP_DEVICE void plan_call(const Params& params, uint32_t epoch) {
   ptx::barrier_arrive<kPlanReadyBarrier, kThreads>();
 }
 
-/// Loads a tile's weights, and returns the next ticket. The whole warp runs the loop, which lets the
-/// compiler keep it in uniform registers: at 4 bits it has only 600 cycles a step.
+/// Loads a tile's weights, and returns the next ticket. The whole warp runs the loop, which lets
+/// the compiler keep it in uniform registers: at 4 bits it has only 600 cycles a step.
 template <class Format>
 MOE_EP_DEVICE int load_tile_weights(const Job& job, const Tile& tile, RingCursor<Format>& ring) {
   const auto agreed = [](auto value) { return __shfl_sync(kAllLanes, value, 0); };
@@ -50,7 +51,8 @@ MOE_EP_DEVICE int load_tile_weights(const Job& job, const Tile& tile, RingCursor
     __syncwarp();
     ring.wait_empty();
     if (ptx::elect_one()) {
-      ring.full().arrive_expecting_bytes(slabs * (Format::kSlabStepBytes + Format::kSlabScaleBytes));
+      ring.full().arrive_expecting_bytes(slabs *
+                                         (Format::kSlabStepBytes + Format::kSlabScaleBytes));
       ptx::copy_bulk(ring.weights(), codes, Format::kSlabStepBytes, ring.full(), policy);
       if (slabs == 2) {
         ptx::copy_bulk(ring.weights() + Format::kSlabStepBytes,
@@ -79,7 +81,7 @@ MOE_EP_DEVICE void load_weights(const Params& params, int ticket) {
   RingCursor<Format> ring(params);
   TileCursor<Format> tiles;
   // An SM serves its requests in order, and every SM waits for the lists that this one may build.
-  if ((params.experiment & 1) == 0) ptx::barrier_sync<kListedBarrier, kComputeThreads + kWarpThreads>();
+  ptx::barrier_sync<kListedBarrier, kComputeThreads + kWarpThreads>();
   for (int taken = 0;; ++taken) {
     ticket = __shfl_sync(kAllLanes, ticket, 0);
     const Tile tile = protocol::tile_at(control.plan.schedule, job.tiling, ticket);
@@ -107,7 +109,8 @@ MOE_EP_DEVICE void load_weights(const Params& params, int ticket) {
 }
 
 /// Gathers an fc1 tile's tokens from where their senders left them. Bulk copies cannot gather, so
-/// eight threads copy each line, and swizzle it on the way. The last token pads to a multiple of 16.
+/// eight threads copy each line, and swizzle it on the way. The last token pads to a multiple
+/// of 16.
 template <class Format>
 MOE_EP_DEVICE void gather_tokens(const Params& params, const Tile& tile, RingCursor<Format>& ring) {
   constexpr int kLineChunks = kLineBytes / kChunkBytes;
@@ -122,7 +125,9 @@ MOE_EP_DEVICE void gather_tokens(const Params& params, const Tile& tile, RingCur
   const auto chunk = static_cast<int>(thread % kLineChunks);
 
   // The eight threads of a line look up the rows of eight rounds, and then pass them around.
-  const auto own_token = [&](int i) { return first_token + (i * kLineChunks + chunk) * kTokensAtOnce; };
+  const auto own_token = [&](int i) {
+    return first_token + (i * kLineChunks + chunk) * kTokensAtOnce;
+  };
   uint32_t own_rows[kOwnTokens];
 #pragma unroll
   for (int i = 0; i < kOwnTokens; ++i) {
@@ -132,7 +137,8 @@ MOE_EP_DEVICE void gather_tokens(const Params& params, const Tile& tile, RingCur
   uint32_t rows[kRounds];
 #pragma unroll
   for (int i = 0; i < kRounds; ++i) {
-    const uint32_t units = own_rows[i / kLineChunks] * (static_cast<uint32_t>(call.layout.row_stride) / kRowUnit);
+    const uint32_t units =
+        own_rows[i / kLineChunks] * (static_cast<uint32_t>(call.layout.row_stride) / kRowUnit);
     rows[i] = __shfl_sync(kAllLanes, units, i % kLineChunks, kLineChunks);
   }
 
@@ -170,7 +176,8 @@ MOE_EP_DEVICE void gather_tokens(const Params& params, const Tile& tile, RingCur
 #pragma unroll
       for (int i = 0; i < kOwnTokens; ++i) {
         ptx::copy_4(ptx::shared_address(scales + own_token(i)),
-                    ptx::address_of<sizeof(float)>(scale_column, own_rows[i]), own_token(i) < tokens);
+                    ptx::address_of<sizeof(float)>(scale_column, own_rows[i]),
+                    own_token(i) < tokens);
       }
     }
     ring.full().arrive_after_copies();
@@ -192,8 +199,10 @@ MOE_EP_DEVICE void copy_middle(const Params& params, const Tile& tile, RingCurso
     ring.wait_empty();
     if (first_warp && ptx::elect_one()) {
       ring.full().expect_bytes(tokens * kLineBytes);
-      ptx::copy_bulk(ring.tokens(), reinterpret_cast<uint64_t>(call.local + call.layout.middle + line * kLineBytes),
-                     tokens * kLineBytes, ring.full(), ptx::evict_normal_policy());
+      ptx::copy_bulk(
+          ring.tokens(),
+          reinterpret_cast<uint64_t>(call.local + call.layout.middle + line * kLineBytes),
+          tokens * kLineBytes, ring.full(), ptx::evict_normal_policy());
     }
     if constexpr (Format::kActivation == ActivationFormat::kFp8) {
       float* scales = control_block<Format>().scratch.token_scales[ring.stage()];
@@ -204,6 +213,23 @@ MOE_EP_DEVICE void copy_middle(const Params& params, const Tile& tile, RingCurso
       }
     }
     ring.full().arrive_after_copies();
+  }
+}
+
+/// Copies what the epilogue needs, which would otherwise wait for it behind the weights.
+template <class Format>
+MOE_EP_DEVICE void fill_slot(const Job& job, TileSlot<Format>& slot) {
+  const Tile& tile = slot.tile;
+  const int thread = TokenTeam::index();
+#pragma unroll 1
+  for (int token = thread; token < tile.tokens; token += kTokenThreads) {
+    ptx::copy_4(ptx::shared_address(&slot.routes[token]), job.call.list() + tile.first_row + token);
+  }
+  ptx::copy_4(ptx::shared_address(&slot.failed), &job.call.counters().failed,
+              thread == 0 && tile.phase == Phase::kFc2);
+  if (job.weight_layout.has_factors && thread < 2) {
+    const std::byte* factors = job.weights_of(tile) + job.weight_layout.of(tile.phase).factors;
+    ptx::copy_4(ptx::shared_address(&slot.factors[thread]), factors + thread * sizeof(float));
   }
 }
 
@@ -229,13 +255,7 @@ MOE_EP_DEVICE void load_tokens(const Params& params, uint32_t epoch) {
     }
     trace<Format>(params, Role::kTokens, Activity::kLoad, &tile);
     __syncwarp();
-#pragma unroll 1
-    for (int token = TokenTeam::index(); token < tile.tokens; token += kTokenThreads) {
-      ptx::copy_4(ptx::shared_address(&tiles.slot().routes[token]),
-                  call.list() + tile.first_row + token);
-    }
-    ptx::copy_4(ptx::shared_address(&tiles.slot().failed), &call.counters().failed,
-                TokenTeam::index() == 0 && tile.phase == Phase::kFc2);
+    fill_slot(params.job, tiles.slot());
     if (tile.phase == Phase::kFc1) {
       gather_tokens(params, tile, ring);
     } else {

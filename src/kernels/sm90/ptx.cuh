@@ -128,7 +128,8 @@ MOE_EP_DEVICE void copy_bulk(uint32_t to, uint64_t from, int bytes, Mbarrier& ba
       : "memory");
 }
 
-/// `base + index * kUnit`, worked out where it stands. Hoisted out of a loop, it takes two registers.
+/// `base + index * kUnit`, worked out where it stands. Hoisted out of a loop, it takes two
+/// registers.
 template <int kUnit>
 MOE_EP_DEVICE const void* address_of(const void* base, uint32_t index) {
   const void* address = nullptr;
@@ -177,7 +178,8 @@ MOE_EP_DEVICE uint4 load_streaming(const void* from) {
 }
 
 MOE_EP_DEVICE void store_8(uint64_t global_address, uint2 value) {
-  asm volatile("st.global.v2.u32 [%0], {%1, %2};" ::"l"(global_address), "r"(value.x), "r"(value.y));
+  asm volatile("st.global.v2.u32 [%0], {%1, %2};" ::"l"(global_address), "r"(value.x),
+               "r"(value.y));
 }
 
 MOE_EP_DEVICE void store_16(uint64_t global_address, uint4 value) {

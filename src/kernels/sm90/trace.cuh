@@ -15,7 +15,8 @@ MOE_EP_DEVICE void trace(const Params& params, Role role, Activity activity,
                          const Tile* tile = nullptr) {
   if (!is_traced(params)) return;
   const auto index = static_cast<int>(role);
-  const int first_thread = index <= 2 ? index * kGroupThreads : kComputeThreads + (index - 2) * kWarpThreads;
+  const int first_thread =
+      index <= 2 ? index * kGroupThreads : kComputeThreads + (index - 2) * kWarpThreads;
   if (thread_id() != first_thread) return;
   const protocol::Trace& buffer = params.job.call.batch.trace;
   int& count = control_block<Format>().traced_events[index];
@@ -34,7 +35,8 @@ template <class Format>
 MOE_EP_DEVICE void trace_compute(const Params& params, Activity activity,
                                  const Tile* tile = nullptr) {
   if (!is_traced(params)) return;
-  trace<Format>(params, thread_id() < kGroupThreads ? Role::kCompute0 : Role::kCompute1, activity, tile);
+  trace<Format>(params, thread_id() < kGroupThreads ? Role::kCompute0 : Role::kCompute1, activity,
+                tile);
 }
 
 }  // namespace moe_ep::kernels::sm90

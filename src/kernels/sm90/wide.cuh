@@ -46,7 +46,8 @@ struct WideFragments {
       const float weight =
           job.call.weight_of(slot.routes[smaller(wide_token(seat, t), slot.tile.tokens - 1)]);
 #pragma unroll
-      for (int i = 0; i < kSlabRows / 2; ++i) sums[i / 32][i % 32 / 2 * 4 + 2 * t + i % 2] *= weight;
+      for (int i = 0; i < kSlabRows / 2; ++i)
+        sums[i / 32][i % 32 / 2 * 4 + 2 * t + i % 2] *= weight;
     }
   }
 
