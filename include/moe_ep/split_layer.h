@@ -1,0 +1,89 @@
+// The MoE layer as three calls: dispatch, experts, combine.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <optional>
+
+#include "moe_ep/config.h"
+#include "moe_ep/fleet.h"
+#include "moe_ep/layer.h"
+#include "moe_ep/weights.h"
+
+namespace moe_ep {
+
+/// One rank's experts, on the fused kernel's tiles, for any layout and dispatch format.
+class Experts {
+ public:
+  /// Not collective, and reads only the rank, size, device and stream of `bootstrap`. The weights
+  /// choose the device, and are copied. `config.top_k` may be 0 for "as each call has it"; the
+  /// layouts that sum for each rank then allocate in the first call with each K.
+  Experts(const Bootstrap& bootstrap, const FleetParams& fleet, const FleetOptions& options,
+          const WeightPack& weights, const MegaConfig& config);
+  Experts(const Experts&) = delete;
+  Experts& operator=(const Experts&) = delete;
+  ~Experts();
+
+  /// Fills `received.results`. Expert-major gets each row's expert applied; the other layouts get
+  /// the weighted sum of each row's local experts. Reads neither `total` nor `memory`.
+  void run(const Received& received, Stream stream = nullptr);
+
+  [[nodiscard]] LayerInfo describe() const;
+
+ private:
+  friend class SplitLayer;
+  struct State;
+
+  std::unique_ptr<State> state_;
+};
+
+/// Returns the results for received rows: `received.results`, `received.rows`, or a tensor of its
+/// own that lives until the combine has run.
+using ExpertKernel = std::function<TensorView(const Received& received, Stream stream)>;
+
+/// Returns its rows, in bf16 if they came in FP8.
+[[nodiscard]] TensorView identity_experts(const Received& received, Stream stream);
+
+struct SplitTimings {
+  double dispatch_ms = 0;
+  double compute_ms = 0;
+  double combine_ms = 0;
+};
+
+/// One rank's part of a layer. Every rank builds its layers, and calls them, in the same order.
+/// A rank's layers of one group, geometry and options share their fleet.
+class SplitLayer {
+ public:
+  /// Collective. If any rank's arguments are bad, or differ from the others', every rank throws.
+  SplitLayer(const Bootstrap& bootstrap, const FleetParams& fleet, const FleetOptions& options,
+             std::shared_ptr<Experts> experts);
+  SplitLayer(const Bootstrap& bootstrap, const FleetParams& fleet, const FleetOptions& options,
+             Device device, ExpertKernel kernel);
+  SplitLayer(SplitLayer&&) noexcept;
+  SplitLayer& operator=(SplitLayer&&) noexcept;
+  SplitLayer(const SplitLayer&) = delete;
+  SplitLayer& operator=(const SplitLayer&) = delete;
+  ~SplitLayer();
+
+  /// Collective. As `MegaLayer::forward`, but K comes from `topk_ids`. A `payload` is dispatched in
+  /// place of `hidden_states`. With `timings`, the call waits for the device.
+  void forward(const TensorView& hidden_states, const TensorView& topk_ids,
+               const TensorView& topk_weights, const TensorView& output, Stream stream = nullptr,
+               const std::optional<TensorView>& payload = {}, SplitTimings* timings = nullptr);
+
+  /// As `Fleet::check`.
+  void check(Stream stream = nullptr);
+
+  /// Bytes of the fleet, which like layers share.
+  [[nodiscard]] size_t fleet_bytes() const;
+
+  /// Waits for queued calls and frees the layer's memory. Not collective; repeatable.
+  void destroy();
+
+ private:
+  struct State;
+
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace moe_ep
