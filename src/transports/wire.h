@@ -20,8 +20,8 @@ struct WireSpec {
   size_t bytes = 0;
 };
 
-/// Rank p gets `send_bytes[p]` from `outbox + p * stride`, at its `inbox + rank * stride`. All ranks
-/// give one stride, and sizes that match. Either may be 0, as both are for the rank itself.
+/// Rank p gets `send_bytes[p]` from `outbox + p * stride`, at its `inbox + rank * stride`. All
+/// ranks give one stride, and sizes that match. Either may be 0, as both are for the rank itself.
 struct Exchange {
   size_t stride = 0;
   std::span<const size_t> send_bytes;
