@@ -19,6 +19,7 @@ set(MOE_EP_SANITIZE "" CACHE STRING "Value of -fsanitize=, such as thread or add
 
 include(cmake/cuda.cmake)
 include(cmake/flags.cmake)
+include(cmake/libraries.cmake)
 find_package(Threads REQUIRED)
 
 add_library(moe_ep_core STATIC)

@@ -8,6 +8,7 @@ find_package(nanobind CONFIG REQUIRED)
 nanobind_add_module(_core STABLE_ABI NB_STATIC NB_SUPPRESS_WARNINGS NOMINSIZE
   bindings/dlpack.cpp
   bindings/layer.cpp
+  bindings/libraries.cpp
   bindings/module.cpp
   bindings/records.cpp
   bindings/weights.cpp

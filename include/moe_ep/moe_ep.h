@@ -6,6 +6,7 @@
 #include "moe_ep/emulation.h"
 #include "moe_ep/errors.h"
 #include "moe_ep/layer.h"
+#include "moe_ep/libraries.h"
 #include "moe_ep/tensor.h"
 #include "moe_ep/timeline.h"
 #include "moe_ep/weights.h"

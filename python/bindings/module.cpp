@@ -43,6 +43,7 @@ NB_MODULE(_core, module) {
 #else
   module.attr("WITH_CUDA") = false;
 #endif
+  bind_libraries(module);
   bind_world(module);
   bind_weights(module);
   bind_layer(module);

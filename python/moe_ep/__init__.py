@@ -18,6 +18,13 @@ from moe_ep.backends.mega.configs import (
 )
 from moe_ep.checkpoint import MoEModelConfig, load_experts, load_model_config
 from moe_ep.config import BootstrapConfig, EpAlgorithm, EpLayout, FleetParams
+from moe_ep.core import libraries as _libraries
+from moe_ep.core.libraries import (
+    available_backends,
+    have_nccl_ep,
+    have_nixl_ep,
+    supports_fault_tolerance,
+)
 from moe_ep.errors import (
     MoEEpArchError,
     MoEEpConfigError,
@@ -42,6 +49,7 @@ from moe_ep.weights import (
 # Ranks that share a GPU wait for each other's kernels, so their streams must not share a hardware
 # queue. CUDA reads this when it starts; its default is 8 queues.
 os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
+_libraries.name_wheel_files()
 
 __all__ = [
     "AutoMegaMoeConfig",
@@ -75,10 +83,14 @@ __all__ = [
     "Sm100_Mxfp8_Mxfp8_Bf16_Cutedsl_MegaMoeConfig",
     "Sm100_Nvfp4_Nvfp4_Bf16_Cutedsl_MegaMoeConfig",
     "UnquantizedMoEWeights",
+    "available_backends",
     "dequantize",
     "dummy_moe_weights",
+    "have_nccl_ep",
+    "have_nixl_ep",
     "load_experts",
     "load_model_config",
     "quantize",
     "run_ranks",
+    "supports_fault_tolerance",
 ]

@@ -1,4 +1,5 @@
 from collections.abc import Callable, Sequence
+from enum import Enum
 from typing import Any, Protocol
 
 from moe_ep.config import BootstrapConfig, FleetParams
@@ -8,6 +9,15 @@ from moe_ep.weights import MoEWeightPack
 
 PEER_FAILED: str
 WITH_CUDA: bool
+
+class Library(Enum):
+    NCCL = 0
+    NIXL = 1
+    NVSHMEM = 2
+
+def probe(library: Library) -> tuple[bool, str]: ...
+def set_library_file(library: Library, file: str) -> None: ...
+def package_of(library: Library) -> str: ...
 
 class _StoreCallbacks(Protocol):
     def set(self, key: str, value: bytes) -> None: ...
