@@ -96,21 +96,7 @@ class Layer {
   nb::dict describe() {
     LayerInfo info;
     use([&] { info = layer_->describe(); });
-    nb::dict facts;
-    facts["kernel"] = info.kernel;
-    facts["device"] = name_of(info.device);
-    facts["weight_format"] = name_of(info.weight_format);
-    facts["activation_format"] = name_of(info.activation_format);
-    facts["activation"] = name_of(info.activation);
-    facts["workers"] = info.workers;
-    facts["packed_weight_bytes"] = info.packed_weight_bytes;
-    facts["workspace_bytes"] = info.workspace_bytes;
-    facts["peak_build_bytes"] = info.peak_build_bytes;
-    facts["conversion_error"] = info.conversion_error;
-    facts["packing_error"] = info.packing_error;
-    facts["notes"] = info.notes;
-    facts["warning"] = info.warning;
-    return facts;
+    return to_facts(info);
   }
 
  private:

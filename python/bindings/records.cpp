@@ -1,5 +1,8 @@
 #include "records.h"
 
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -100,6 +103,24 @@ MegaConfig to_mega_config(nb::handle kernel_config, Lender& lender) {
     read_arithmetic(nb::getattr(kernel_config, "arithmetic"), lender, config);
   }
   return config;
+}
+
+nb::dict to_facts(const LayerInfo& info) {
+  nb::dict facts;
+  facts["kernel"] = info.kernel;
+  facts["device"] = name_of(info.device);
+  facts["weight_format"] = name_of(info.weight_format);
+  facts["activation_format"] = name_of(info.activation_format);
+  facts["activation"] = name_of(info.activation);
+  facts["workers"] = info.workers;
+  facts["packed_weight_bytes"] = info.packed_weight_bytes;
+  facts["workspace_bytes"] = info.workspace_bytes;
+  facts["peak_build_bytes"] = info.peak_build_bytes;
+  facts["conversion_error"] = info.conversion_error;
+  facts["packing_error"] = info.packing_error;
+  facts["notes"] = info.notes;
+  facts["warning"] = info.warning;
+  return facts;
 }
 
 }  // namespace moe_ep::python

@@ -14,6 +14,7 @@
 #include "core/text.h"
 #include "dlpack.h"
 #include "moe_ep/config.h"
+#include "moe_ep/layer.h"
 #include "moe_ep/weights.h"
 
 namespace moe_ep::python {
@@ -68,5 +69,8 @@ class Lender {
 [[nodiscard]] MegaConfig to_mega_config(nb::handle kernel_config, Lender& lender);
 [[nodiscard]] WeightFormat to_weight_format(nb::handle name, const char* field);
 [[nodiscard]] W13Order to_w13_order(nb::handle name);
+
+/// What `describe()` returns.
+[[nodiscard]] nb::dict to_facts(const LayerInfo& info);
 
 }  // namespace moe_ep::python

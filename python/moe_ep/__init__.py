@@ -2,6 +2,20 @@
 
 import os
 
+from moe_ep.algo_knobs import (
+    AlgoKnob,
+    FleetAlgoKnobAllocator,
+    FleetAlgoKnobFaultTolerance,
+    FleetAlgoKnobNumChannelsPerRank,
+    FleetAlgoKnobNumQpsPerRank,
+    FleetAlgoKnobQuantization,
+    FleetAlgoKnobRdmaBufferSize,
+    FleetAlgoKnobTopologyCapacity,
+    HandleAlgoKnobNumReceivedTokens,
+    HandleAlgoKnobSplitOperation,
+    HandleAlgoKnobTopKWeights,
+    HandleAlgoKnobUserStream,
+)
 from moe_ep.backends.mega.configs import (
     Bf16CutedslMegaMoeConfig,
     DeepGemmMegaMoeConfig,
@@ -16,8 +30,29 @@ from moe_ep.backends.mega.configs import (
     Sm100_Mxfp8_Mxfp8_Bf16_Cutedsl_MegaMoeConfig,
     Sm100_Nvfp4_Nvfp4_Bf16_Cutedsl_MegaMoeConfig,
 )
+from moe_ep.backends.split.configs import (
+    AutoExpertsConfig,
+    FusedMoeKernelConfig,
+    IdentityConfig,
+    NCCLEPConfig,
+    NcclEpConfig,
+    NvepConfig,
+    PeerConfig,
+    Sm100_Mxfp8_Mxfp4_Bf16_Cutedsl_SplitConfig,
+)
 from moe_ep.checkpoint import MoEModelConfig, load_experts, load_model_config
-from moe_ep.config import BootstrapConfig, EpAlgorithm, EpLayout, FleetParams
+from moe_ep.config import (
+    BootstrapConfig,
+    CombineInputParams,
+    CombineOutput,
+    DispatchInputParams,
+    DispatchOutput,
+    EpAlgorithm,
+    EpLayout,
+    FleetParams,
+    HandleParams,
+    QuantType,
+)
 from moe_ep.core import libraries as _libraries
 from moe_ep.core.libraries import (
     available_backends,
@@ -35,7 +70,7 @@ from moe_ep.errors import (
 )
 from moe_ep.formats import dequantize, quantize
 from moe_ep.layer import MoEEpLayer
-from moe_ep.modes.config import AutoMegaMoeConfig, MegaConfig
+from moe_ep.modes.config import AutoMegaMoeConfig, MegaConfig, SplitConfig
 from moe_ep.modes.mega_layer import MoEEpMegaLayer
 from moe_ep.ranks import run_ranks
 from moe_ep.tensors import MoEEpTensors
@@ -52,13 +87,33 @@ os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
 _libraries.name_wheel_files()
 
 __all__ = [
+    "AlgoKnob",
+    "AutoExpertsConfig",
     "AutoMegaMoeConfig",
     "Bf16CutedslMegaMoeConfig",
     "BootstrapConfig",
+    "CombineInputParams",
+    "CombineOutput",
     "DeepGemmMegaMoeConfig",
+    "DispatchInputParams",
+    "DispatchOutput",
     "EpAlgorithm",
     "EpLayout",
+    "FleetAlgoKnobAllocator",
+    "FleetAlgoKnobFaultTolerance",
+    "FleetAlgoKnobNumChannelsPerRank",
+    "FleetAlgoKnobNumQpsPerRank",
+    "FleetAlgoKnobQuantization",
+    "FleetAlgoKnobRdmaBufferSize",
+    "FleetAlgoKnobTopologyCapacity",
     "FleetParams",
+    "FusedMoeKernelConfig",
+    "HandleAlgoKnobNumReceivedTokens",
+    "HandleAlgoKnobSplitOperation",
+    "HandleAlgoKnobTopKWeights",
+    "HandleAlgoKnobUserStream",
+    "HandleParams",
+    "IdentityConfig",
     "MegaConfig",
     "MoEEpArchError",
     "MoEEpConfigError",
@@ -72,16 +127,23 @@ __all__ = [
     "MoEModelConfig",
     "MoEWeightPack",
     "Mxfp8CutedslMegaMoeConfig",
+    "NCCLEPConfig",
+    "NcclEpConfig",
+    "NvepConfig",
     "Nvfp4CutedslMegaMoeConfig",
+    "PeerConfig",
     "PrequantizedMoEWeights",
+    "QuantType",
     "Sm90PullFp8MegaMoeConfig",
     "Sm90PushFp8MegaMoeConfig",
     "Sm90_Fp8_Fp8_Bf16_PullCutedsl_MegaMoeConfig",
     "Sm90_Fp8_Fp8_Bf16_PushCuda_MegaMoeConfig",
     "Sm100_Bf16_Bf16_Bf16_Cutedsl_MegaMoeConfig",
     "Sm100_Fp8_Fp4_Bf16_Deepgemm_MegaMoeConfig",
+    "Sm100_Mxfp8_Mxfp4_Bf16_Cutedsl_SplitConfig",
     "Sm100_Mxfp8_Mxfp8_Bf16_Cutedsl_MegaMoeConfig",
     "Sm100_Nvfp4_Nvfp4_Bf16_Cutedsl_MegaMoeConfig",
+    "SplitConfig",
     "UnquantizedMoEWeights",
     "available_backends",
     "dequantize",

@@ -1,13 +1,15 @@
-"""Who the ranks are, and the sizes that they agree on."""
+"""Who the ranks are, the sizes that they agree on, and the records of the split path's calls."""
 
 from __future__ import annotations
 
 import operator
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from enum import IntEnum
+from enum import Enum, IntEnum
 from typing import TYPE_CHECKING, Any
 
 from moe_ep.errors import MoEEpConfigError
+from moe_ep.tensors import Tensor
 
 if TYPE_CHECKING:
     from torch._C._distributed_c10d import ProcessGroup, Store
@@ -25,6 +27,15 @@ class EpLayout(IntEnum):
 
     EXPERT_MAJOR = 1
     RANK_MAJOR = 2
+
+
+class QuantType(Enum):
+    """What `FleetAlgoKnobQuantization` can ask for."""
+
+    FP8E4M3 = "fp8e4m3"
+    FP8E5M2 = "fp8e5m2"
+    NVFP8 = "nvfp8"
+    UE8M0 = "ue8m0"
 
 
 def require_integer(name: str, value: Any, minimum: int) -> None:
@@ -95,3 +106,62 @@ class FleetParams:
                 "layout is RANK_MAJOR, but algorithm is HIGH_THROUGHPUT; "
                 "pass algorithm=EpAlgorithm.LOW_LATENCY."
             )
+
+
+@dataclass(frozen=True, eq=False)
+class HandleParams:
+    """A round's routing: int32 or int64 [T, K] of global experts, with -1 for an unused slot."""
+
+    topk_ids: Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class DispatchInputParams:
+    """`x` holds one tensor: the tokens, [T, H] or narrower."""
+
+    x: Sequence[Tensor]
+
+
+@dataclass(frozen=True, eq=False)
+class DispatchOutput:
+    """Views of the fleet's memory, which its next dispatch overwrites.
+
+    Rows come in the order of their source rank, then their token. Those past the counts are
+    undefined.
+
+    Attributes:
+        expert_tensors: Expert-major: [L, M * W, H]. Otherwise [W, M, H].
+        num_tokens: M * W.
+        recv_topk_idx: [M * W, K] of local experts, and -1 for any other slot. None if expert-major.
+        recv_topk_weights: float32, like `recv_topk_idx`, and 0 where that is -1.
+        expert_counts: int32. Expert-major: [L], each expert's rows. Otherwise [W], each source's.
+        recv_total_counter: The target of `HandleAlgoKnobNumReceivedTokens`, if there is one.
+        expert_scales: With FP8 dispatch, float32: like `expert_tensors`, but H / 128 wide.
+    """
+
+    expert_tensors: Tensor
+    num_tokens: int | Callable[[], int]
+    recv_topk_idx: Tensor | None = None
+    recv_topk_weights: Tensor | None = None
+    expert_counts: Tensor | None = None
+    recv_total_counter: Tensor | None = None
+    expert_scales: Tensor | None = None
+
+    def get_num_tokens(self) -> int:
+        """`num_tokens`, or what it returns."""
+        return int(self.num_tokens() if callable(self.num_tokens) else self.num_tokens)
+
+
+@dataclass(frozen=True, eq=False)
+class CombineInputParams:
+    """`x` holds one tensor: the results, which lie as the received rows do. `out` is [T, H]."""
+
+    x: Sequence[Tensor]
+    out: Tensor | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class CombineOutput:
+    """Each token's sum: the given `out`, or else a new tensor."""
+
+    x: Tensor

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from moe_ep.backends.mega.configs import NamedMegaMoeConfig
+from moe_ep.backends.split.configs import IdentityConfig, NcclEpConfig
 
 
 @dataclass
@@ -54,3 +55,16 @@ class MegaConfig:
     quantize_input: bool = True
     preprocess_weights: bool = True
     transformed_weights: Any = None
+
+
+@dataclass
+class SplitConfig:
+    """Selects the split path: dispatch and combine over `comm`, with `kernel` between them.
+
+    Attributes:
+        comm: `PeerConfig`, `NcclEpConfig`, `NvepConfig`, or the `backend_name` of one.
+        kernel: The config of a built-in expert kernel, or of one given to `register_split_kernel`.
+    """
+
+    comm: Any = field(default_factory=NcclEpConfig)
+    kernel: Any = field(default_factory=IdentityConfig)

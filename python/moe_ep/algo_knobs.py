@@ -1,0 +1,149 @@
+"""Options of a fleet and of its handles. Of several knobs of one class, the last wins."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any
+
+from moe_ep.config import QuantType, require_integer
+from moe_ep.errors import MoEEpConfigError
+from moe_ep.tensors import Tensor
+
+
+class AlgoKnob:
+    """The base of every knob."""
+
+
+def index_knobs(knobs: Iterable[AlgoKnob], name: str = "algo_knobs") -> dict[type, Any]:
+    """The last knob of each class. `name` is the argument that held them."""
+    if isinstance(knobs, AlgoKnob):
+        raise TypeError(f"{name} is a bare {type(knobs).__name__}; pass a list of knobs.")
+    indexed = {}
+    for knob in knobs:
+        if not isinstance(knob, AlgoKnob):
+            raise TypeError(f"{name} holds {knob!r}; pass instances of AlgoKnob's subclasses.")
+        indexed[type(knob)] = knob
+    return indexed
+
+
+@dataclass(frozen=True)
+class FleetAlgoKnobQuantization(AlgoKnob):
+    """With any `quants`, tokens travel as e4m3, with a float32 scale for each 128 channels.
+
+    `QuantType.UE8M0` rounds the scales up to powers of two.
+    """
+
+    quants: frozenset[QuantType] = frozenset()
+
+    def __post_init__(self) -> None:
+        given: object = self.quants
+        quants = list(given) if isinstance(given, Iterable) else [None]
+        if not all(isinstance(quant, QuantType) for quant in quants):
+            raise MoEEpConfigError(f"quants is {given!r}; pass a set of QuantType members.")
+        object.__setattr__(self, "quants", frozenset(quants))
+
+
+@dataclass(frozen=True)
+class _Count(AlgoKnob):
+    n: int
+
+    def __post_init__(self) -> None:
+        require_integer(f"{type(self).__name__}.n", self.n, 1)
+
+
+@dataclass(frozen=True)
+class FleetAlgoKnobNumChannelsPerRank(_Count):
+    """The most thread blocks of an NCCL kernel. Only for `nccl_ep` with its own communicator."""
+
+
+@dataclass(frozen=True)
+class FleetAlgoKnobNumQpsPerRank(_Count):
+    """Has no effect: NCCL and UCX choose their own queue pairs."""
+
+
+@dataclass(frozen=True)
+class FleetAlgoKnobTopologyCapacity(_Count):
+    """Sizes local experts and buffers for `n` ranks, of which fewer may exist. Not `nccl_ep`."""
+
+
+@dataclass(frozen=True)
+class FleetAlgoKnobRdmaBufferSize(AlgoKnob):
+    """Has no effect: a fleet sizes its buffers for the worst routing."""
+
+    bytes_: int
+
+    def __post_init__(self) -> None:
+        require_integer("bytes_", self.bytes_, 0)
+
+
+@dataclass(frozen=True)
+class FleetAlgoKnobAllocator(AlgoKnob):
+    """Has no effect: a fleet allocates once, and in a way that lets peers reach the memory."""
+
+    torch_caching: bool = False
+    alloc_fn: int = 0
+    free_fn: int = 0
+    context: int = 0
+
+    def __post_init__(self) -> None:
+        for name in ("alloc_fn", "free_fn", "context"):
+            require_integer(name, getattr(self, name), 0)
+        addresses = f"alloc_fn is {self.alloc_fn:#x} and free_fn is {self.free_fn:#x}"
+        if self.torch_caching and (self.alloc_fn or self.free_fn):
+            raise MoEEpConfigError(
+                f"torch_caching is True, but {addresses}; pass torch_caching or the functions."
+            )
+        if bool(self.alloc_fn) != bool(self.free_fn):
+            raise MoEEpConfigError(f"{addresses}; pass both or neither.")
+
+
+@dataclass(frozen=True)
+class FleetAlgoKnobFaultTolerance(AlgoKnob):
+    """Asks that a silent rank be masked, which no transport does: `enabled` is refused.
+
+    Without `enabled`, a `timeout_ms` above 0 still sets the deadline of every wait on a peer.
+    """
+
+    enabled: bool = True
+    timeout_ms: int = 0
+    reconcile_timeout_s: float = 30.0
+    coordinator_takeover_s: float = 10.0
+
+    def __post_init__(self) -> None:
+        require_integer("timeout_ms", self.timeout_ms, 0)
+        for name in ("reconcile_timeout_s", "coordinator_takeover_s"):
+            value = getattr(self, name)
+            if not (isinstance(value, Real) and 0 < float(value) < math.inf):
+                raise MoEEpConfigError(f"{name} is {value!r}; pass a number of seconds above 0.")
+
+
+@dataclass(frozen=True)
+class HandleAlgoKnobUserStream(AlgoKnob):
+    """The `cudaStream_t` of the handle's calls; 0 means torch's current stream."""
+
+    stream: int
+
+    def __post_init__(self) -> None:
+        require_integer("stream", self.stream, 0)
+
+
+@dataclass(frozen=True)
+class HandleAlgoKnobSplitOperation(AlgoKnob):
+    """`dispatch` and `combine` only send. Their results are valid after `complete`."""
+
+
+@dataclass(frozen=True, eq=False)
+class HandleAlgoKnobTopKWeights(AlgoKnob):
+    """The routing weights, float32 [T, K]. Without this knob, all are 1."""
+
+    weights: Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class HandleAlgoKnobNumReceivedTokens(AlgoKnob):
+    """Each dispatch writes the number of rows received to `target`, int32 or int64 [1]."""
+
+    target: Tensor

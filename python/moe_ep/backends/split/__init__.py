@@ -1,0 +1,1 @@
+"""The transports and expert kernels of the split path."""

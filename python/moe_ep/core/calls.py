@@ -1,0 +1,65 @@
+"""What layers and fleets do around a call to the core: devices, streams, deadlines and copies."""
+
+from __future__ import annotations
+
+from contextlib import nullcontext
+from numbers import Real
+from typing import Any
+
+from moe_ep import _core
+from moe_ep.config import BootstrapConfig
+from moe_ep.core.torch_support import HAVE_TORCH, torch
+from moe_ep.errors import MoEEpConfigError
+from moe_ep.tensors import Tensor
+from moe_ep.weights import MoEWeightPack
+
+TOKEN_ALIGNMENT = 16
+
+# Processes reach construction seconds apart, so a deadline meant for kernels is too short there.
+_MIN_MEETING_TIMEOUT_S = 10.0
+_MAX_MEETING_TIMEOUT_S = 86400.0
+
+
+def meeting_timeout(timeout_s: object) -> float:
+    """The deadline of construction. Takes any value: a rank with a bad one must tell its peers."""
+    if isinstance(timeout_s, Real) and float(timeout_s) > _MIN_MEETING_TIMEOUT_S:
+        return min(float(timeout_s), _MAX_MEETING_TIMEOUT_S)
+    return _MIN_MEETING_TIMEOUT_S
+
+
+def choose_gpu(bootstrap: BootstrapConfig, weights: MoEWeightPack) -> int | None:
+    """The GPU that a layer of these weights runs on; None for the CPU."""
+    source = _core.gpu_of(weights)
+    if source is None or bootstrap.device is None or bootstrap.device == source:
+        return source
+    if HAVE_TORCH:
+        if bootstrap.device >= (count := torch.cuda.device_count()):
+            raise MoEEpConfigError(
+                f"device is {bootstrap.device}; pass a GPU's index below {count}."
+            )
+        torch.cuda.current_stream(source).synchronize()  # The core reads them on another stream.
+    return int(bootstrap.device)
+
+
+def dense(tensor: Tensor, alignment: int = 1) -> Tensor:
+    """The tensor, or a copy without gaps. The core refuses what is no strided tensor."""
+    if not isinstance(tensor, torch.Tensor) or tensor.layout is not torch.strided:
+        return tensor
+    tensor = tensor.contiguous()
+    return tensor.clone() if alignment > 1 and tensor.data_ptr() % alignment else tensor
+
+
+def on_stream(stream: int, gpu: int | None) -> Any:
+    """A context in which torch allocates and copies on `stream`."""
+    if gpu is None or not HAVE_TORCH:
+        return nullcontext()
+    return torch.cuda.stream(torch.cuda.ExternalStream(stream, gpu))
+
+
+def refuse_capture(action: str, gpu: int | None) -> None:
+    """Refuses an `action` that allocates or waits while torch captures a CUDA graph."""
+    if gpu is not None and HAVE_TORCH and torch.cuda.is_current_stream_capturing():
+        raise MoEEpConfigError(
+            f"{action} cannot be captured in a CUDA graph. Build the layer and call warmup() "
+            "before the capture, and capture only forward."
+        )

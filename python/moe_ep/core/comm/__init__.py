@@ -1,0 +1,1 @@
+"""Dispatch and combine as separate calls."""
