@@ -46,6 +46,12 @@ def require_integer(name: str, value: Any, minimum: int) -> None:
         raise MoEEpConfigError(f"{name} is {value!r}; pass an integer below 2**63.")
 
 
+def require_type(name: str, value: object, wanted: type) -> None:
+    """Refuses a `value` that is no `wanted`."""
+    if not isinstance(value, wanted):
+        raise TypeError(f"{name} is a {type(value).__name__}; pass a {wanted.__name__}.")
+
+
 @dataclass(frozen=True)
 class BootstrapConfig:
     """This rank's place in its group.
