@@ -3,10 +3,11 @@
 #include <algorithm>
 #include <cerrno>
 #include <iomanip>
+#include <numeric>
 #include <random>
-#include <thread>
 
 #include "core/text.h"
+#include "world/waiting.h"
 
 namespace moe_ep {
 namespace world {
@@ -107,11 +108,9 @@ void Rendezvous::barrier(const std::string& awaited) { std::ignore = all_gather(
 
 void Rendezvous::wait_for(const std::string& awaited,
                           const std::function<std::vector<int>()>& missing) {
-  using std::chrono::microseconds;
-  constexpr microseconds kLongestPause(5000);
   const auto deadline = deadline_after(bootstrap_.timeout_s);
   std::optional<std::string> failure;
-  for (microseconds pause(50);; pause = std::min(pause * 5 / 4, kLongestPause)) {
+  for (Pauses pauses;;) {
     // A peer's failure counts only if a poll made after we saw it still comes up short. So ranks
     // that gather values and then all reject them each raise their own error, not an echo.
     const std::vector<int> silent = missing();
@@ -128,8 +127,15 @@ void Rendezvous::wait_for(const std::string& awaited,
                  "raise timeout_s."),
           kTimeout);
     }
-    std::this_thread::sleep_for(pause);
+    pauses.next();
   }
+}
+
+void Rendezvous::wait_for(const std::string& awaited, const DetachedCall& collective) {
+  std::vector<int> peers(world_size());
+  std::iota(peers.begin(), peers.end(), 0);
+  if (world_size() > 1) std::erase(peers, rank());
+  wait_for(awaited, [&] { return collective.has_ended() ? std::vector<int>() : peers; });
 }
 
 void Rendezvous::announce_failure(const std::string& message) const noexcept {

@@ -10,6 +10,8 @@
 
 namespace moe_ep::world {
 
+class DetachedCall;
+
 /// Throws ConfigError for a bad rank, size, device or timeout, or for several ranks and no store.
 void validate(const Bootstrap& bootstrap);
 
@@ -33,6 +35,9 @@ class Rendezvous {
   /// Calls `missing`, which lists the ranks still awaited, until it lists none. Ends early as
   /// `all_gather` does.
   void wait_for(const std::string& awaited, const std::function<std::vector<int>()>& missing);
+
+  /// Likewise for another library's collective, which does not tell which ranks it awaits.
+  void wait_for(const std::string& awaited, const DetachedCall& collective);
 
   /// Names this rank of this group: equal for all its operations, through whichever Bootstrap or
   /// Store object, and different for any other rank or group. A key for per-rank caches; ranks must

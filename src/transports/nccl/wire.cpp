@@ -1,0 +1,161 @@
+// The wire of `nccl_ep`: each exchange is one group of ncclSend and ncclRecv.
+#include "transports/wire.h"
+
+#include <algorithm>
+
+#include "core/cuda_device.h"
+#include "core/text.h"
+#include "transports/nccl/communicator.h"
+
+#ifdef MOE_EP_WITH_CUDA
+#include "core/cuda_check.h"
+#include "transports/nccl/watchdog.h"
+#endif
+
+namespace moe_ep::transports {
+
+#ifdef MOE_EP_WITH_CUDA
+
+namespace nccl {
+namespace {
+
+using Event = std::unique_ptr<CUevent_st, decltype(&cudaEventDestroy)>;
+
+Event make_event() {
+  cudaEvent_t event = nullptr;
+  MOE_EP_CUDA(cudaEventCreateWithFlags, &event, cudaEventDisableTiming);
+  return {event, cudaEventDestroy};
+}
+
+bool is_idle(Stream stream) {
+  const cudaError_t status = cudaStreamQuery(static_cast<cudaStream_t>(stream));
+  if (status == cudaErrorNotReady) return false;
+  gpu::check(status, "cudaStreamQuery");
+  return true;
+}
+
+/// Exchanges run on a stream of their own, beside the work queued between `begin` and `finish`.
+class NcclWire final : public Wire {
+ public:
+  NcclWire(std::shared_ptr<Communicator> communicator, const WireSpec& spec)
+      : spec_(spec),
+        communicator_(std::move(communicator)),
+        stream_(gpu::borrow_stream(spec.device)),
+        watchdog_(*communicator_, spec.options.timeout_s, stream_.get()) {}
+
+  // The watchdog stays until the last exchange has ended.
+  ~NcclWire() override {
+    cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;  // A collector may call this.
+    cudaThreadExchangeStreamCaptureMode(&mode);
+    while (watchdog_.is_watching() ||
+           (!watchdog_.has_failed() && cudaStreamQuery(own_stream()) == cudaErrorNotReady)) {
+      std::this_thread::sleep_for(std::chrono::microseconds(100));
+    }
+    cudaThreadExchangeStreamCaptureMode(&mode);
+    cudaGetLastError();
+  }
+
+  [[nodiscard]] bool is_queued() const override { return true; }
+
+  void begin(const Exchange& exchange, Stream stream) override {
+    watchdog_.throw_if_failed();
+    const auto is_zero = [](size_t bytes) { return bytes == 0; };
+    if (std::ranges::all_of(exchange.send_bytes, is_zero) &&
+        std::ranges::all_of(exchange.receive_bytes, is_zero)) {
+      return;
+    }
+    MOE_EP_CUDA(cudaEventRecord, ready_.get(), static_cast<cudaStream_t>(stream));
+    MOE_EP_CUDA(cudaStreamWaitEvent, own_stream(), ready_.get(), cudaEventWaitDefault);
+    watchdog_.mark_begin(own_stream());
+    try {
+      communicator_->exchange(exchange, spec_.outbox, spec_.inbox, own_stream());
+    } catch (const TransportError&) {
+      watchdog_.throw_if_failed();  // The cause, if the call failed because it was aborted.
+      communicator_->abort();       // This rank is out of step, and its peers should learn of it.
+      watchdog_.mark_end(own_stream());
+      throw;
+    }
+    watchdog_.mark_end(own_stream());
+    MOE_EP_CUDA(cudaEventRecord, done_.get(), own_stream());
+    unfinished_ = true;
+  }
+
+  void finish(Stream stream) override {
+    if (std::exchange(unfinished_, false)) {
+      MOE_EP_CUDA(cudaStreamWaitEvent, static_cast<cudaStream_t>(stream), done_.get(),
+                  cudaEventWaitDefault);
+    }
+    watchdog_.throw_if_failed();
+  }
+
+  void synchronize(Stream stream) override {
+    for (world::Pauses pauses; !watchdog_.has_failed() && !is_idle(stream);) pauses.next();
+    watchdog_.throw_if_failed();
+  }
+
+ private:
+  [[nodiscard]] cudaStream_t own_stream() const { return static_cast<cudaStream_t>(stream_.get()); }
+
+  WireSpec spec_;
+  std::shared_ptr<Communicator> communicator_;
+  std::shared_ptr<void> stream_;
+  Event ready_ = make_event();
+  Event done_ = make_event();
+  bool unfinished_ = false;
+  Watchdog watchdog_;
+};
+
+std::shared_ptr<Communicator> open_communicator(world::Rendezvous& rendezvous,
+                                                const WireSpec& spec) {
+  void* const given = spec.options.nccl_comm;
+  const auto lenders =
+      rendezvous.all_gather(given != nullptr ? "given" : "absent", "its nccl_comm");
+  for (int rank = 1; rank < rendezvous.world_size(); ++rank) {
+    if (lenders[rank] == lenders[0]) continue;
+    refuse("nccl_comm is ", lenders[0], " on rank 0, but ", lenders[rank], " on rank ", rank,
+           ". Pass it on every rank, or on none.");
+  }
+  if (given == nullptr) return Communicator::create(rendezvous, spec.device, spec.options.channels);
+  auto borrowed = Communicator::borrow(given, rendezvous.bootstrap());
+  if (borrowed->device() != spec.device) {
+    refuse("device is ", spec.device, ", but nccl_comm is on ", borrowed->device(),
+           ". Build the fleet on the communicator's GPU.");
+  }
+  rendezvous.barrier("that its nccl_comm fits");  // A refusal must not cost the others theirs.
+  return borrowed;
+}
+
+/// NCCL connects two ranks at their first message, on the host. That must not fall into a capture,
+/// nor count against the deadline of an exchange.
+void connect(world::Rendezvous& rendezvous, const std::shared_ptr<Communicator>& communicator) {
+  const world::DetachedCall call(communicator->device(),
+                                 [=] { std::ignore = communicator->gather(""); });
+  try {
+    rendezvous.wait_for("over NCCL", call);
+  } catch (...) {
+    communicator->abort();
+    throw;
+  }
+}
+
+}  // namespace
+}  // namespace nccl
+
+#endif
+
+std::unique_ptr<Wire> make_nccl_wire([[maybe_unused]] world::Rendezvous& rendezvous,
+                                     const WireSpec& spec) {
+  std::ignore = nccl::api();  // Throws in a build without CUDA.
+#ifdef MOE_EP_WITH_CUDA
+  if (spec.device.type == DeviceType::kCuda) {
+    gpu::require_device(spec.device);
+    auto communicator = nccl::open_communicator(rendezvous, spec);
+    if (rendezvous.world_size() > 1) nccl::connect(rendezvous, communicator);
+    return std::make_unique<nccl::NcclWire>(std::move(communicator), spec);
+  }
+#endif
+  refuse("device is ", spec.device, ", but the transport \"nccl_ep\" moves only GPU memory. Use a ",
+         "GPU, or the transport \"peer\" or \"nixl_ep\".");
+}
+
+}  // namespace moe_ep::transports

@@ -1,0 +1,104 @@
+#include "world/waiting.h"
+
+#include <algorithm>
+#include <atomic>
+#include <cstdlib>
+#include <mutex>
+#include <thread>
+#include <utility>
+#include <vector>
+
+#include "core/cuda_device.h"
+
+#ifdef MOE_EP_WITH_CUDA
+#include "core/cuda_check.h"
+#endif
+
+namespace moe_ep::world {
+namespace {
+
+using namespace std::chrono_literals;
+using Clock = std::chrono::steady_clock;
+
+constexpr auto kBriefWait = 2s;
+
+std::atomic<void (*)()> interrupt_check = nullptr;
+
+/// Holds up the process's exit briefly, so that CUDA does not shut down under a call about to end.
+class RunningCalls {
+ public:
+  /// Never destroyed: a static object's destructor may yet start a call.
+  static RunningCalls& instance() {
+    static RunningCalls* const kCalls = [] {
+      std::atexit([] { instance().wait(); });
+      return new RunningCalls;
+    }();
+    return *kCalls;
+  }
+
+  void add(std::shared_future<void> end) {
+    const std::scoped_lock lock(mutex_);
+    std::erase_if(
+        ends_, [](const auto& other) { return other.wait_for(0s) == std::future_status::ready; });
+    ends_.push_back(std::move(end));
+  }
+
+ private:
+  void wait() {
+    const std::scoped_lock lock(mutex_);
+    const auto deadline = Clock::now() + kBriefWait;
+    for (const auto& end : ends_) end.wait_until(deadline);
+  }
+
+  std::mutex mutex_;
+  std::vector<std::shared_future<void>> ends_;
+};
+
+void prepare_thread(Device device) {
+  gpu::set_device(device);
+#ifdef MOE_EP_WITH_CUDA
+  if (device.type == DeviceType::kCpu) return;
+  cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
+  MOE_EP_CUDA(cudaThreadExchangeStreamCaptureMode, &mode);
+#endif
+}
+
+}  // namespace
+
+void set_interrupt_check(void (*check)()) { interrupt_check = check; }
+
+void Pauses::next() {
+  const auto now = Clock::now();
+  if (const auto check = interrupt_check.load(); check != nullptr && now - checked_ > 50ms) {
+    checked_ = now;
+    check();
+  }
+  const auto pause = std::min<Clock::duration>((now - begun_) / 10, 5ms);
+  // Linux's timer slack makes any sleep last 50 us.
+  if (pause < 50us) {
+    std::this_thread::yield();
+  } else {
+    std::this_thread::sleep_for(pause);
+  }
+}
+
+DetachedCall::DetachedCall(Device device, std::function<void()> call) {
+  std::packaged_task<void()> task([device, call = std::move(call)]() mutable {
+    const std::function<void()> owned = std::exchange(call, nullptr);  // Gone before the end shows.
+    prepare_thread(device);
+    owned();
+  });
+  end_ = task.get_future().share();
+  std::thread(std::move(task)).detach();
+  RunningCalls::instance().add(end_);
+}
+
+bool DetachedCall::has_ended() const {
+  if (end_.wait_for(0s) != std::future_status::ready) return false;
+  end_.get();
+  return true;
+}
+
+void DetachedCall::wait_briefly() const { end_.wait_for(kBriefWait); }
+
+}  // namespace moe_ep::world

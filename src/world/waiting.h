@@ -1,0 +1,45 @@
+// Host waits that a deadline or Ctrl-C can end.
+#pragma once
+
+#include <chrono>
+#include <functional>
+#include <future>
+
+#include "moe_ep/tensor.h"
+
+namespace moe_ep::world {
+
+/// Long waits call `check` every 50 ms or so, and end with what it throws. For a host program that
+/// handles signals later than they come, as Python does.
+void set_interrupt_check(void (*check)());
+
+/// The pauses between the polls of one wait. They grow with the time spent, so that polling adds
+/// about a tenth to it, and at most 5 ms.
+class Pauses {
+ public:
+  /// Throws if the wait was interrupted.
+  void next();
+
+ private:
+  std::chrono::steady_clock::time_point begun_ = std::chrono::steady_clock::now();
+  std::chrono::steady_clock::time_point checked_ = begun_;
+};
+
+/// A library call that has no deadline, on a thread of its own, so that the caller can stop waiting
+/// for it. It then runs on, so `call` must own all that it uses.
+class DetachedCall {
+ public:
+  /// `call` runs with `device` current, and may free memory while another thread captures a graph.
+  DetachedCall(Device device, std::function<void()> call);
+
+  /// Whether the call has returned. If it threw, so does this.
+  [[nodiscard]] bool has_ended() const;
+
+  /// Gives a call that only cleans up two seconds to end. Ignores its errors.
+  void wait_briefly() const;
+
+ private:
+  std::shared_future<void> end_;
+};
+
+}  // namespace moe_ep::world
