@@ -1,0 +1,63 @@
+// A NIXL agent with the UCX back end, through NIXL's C interface.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "moe_ep/tensor.h"
+
+namespace moe_ep::transports::nixl {
+
+/// One of NIXL's objects. The last copy frees it.
+using Object = std::shared_ptr<void>;
+
+/// Memory of this process or of a peer's.
+struct Block {
+  Device device;
+  uintptr_t address = 0;
+  size_t bytes = 0;
+};
+
+struct Notification {
+  std::string sender;
+  std::string text;
+};
+
+/// Used by one thread at a time. A thread of NIXL's serves the peers meanwhile. Failures are
+/// TransportErrors that bear the name of NIXL's function.
+class Agent {
+ public:
+  /// `local`: every peer shares this process's loopback device. Throws NotBuiltError without NIXL.
+  Agent(const std::string& name, bool local);
+
+  /// Makes `block` usable in transfers, for as long as the agent lives.
+  void expose(const Block& block);
+
+  /// What a peer needs to reach this agent and the blocks exposed so far.
+  [[nodiscard]] std::string metadata() const;
+
+  /// Takes a peer's `metadata`, and returns its name.
+  [[nodiscard]] std::string add_peer(const std::string& metadata);
+
+  void notify(const std::string& peer, const std::string& text);
+
+  /// Those that have arrived since the last call.
+  [[nodiscard]] std::vector<Notification> notifications();
+
+  /// Starts a copy, after which `peer` is notified with `text`. Poll the result with `is_done`, and
+  /// drop it before the agent.
+  [[nodiscard]] Object write(const Block& from, const std::string& peer, const Block& to,
+                             const std::string& text);
+
+  [[nodiscard]] bool is_done(const Object& transfer, const std::string& peer);
+
+ private:
+  Object agent_;
+  Object backend_;
+  std::vector<Object> registrations_;
+};
+
+}  // namespace moe_ep::transports::nixl
