@@ -32,34 +32,39 @@ const ExchangeTable* exchange_table(nb::handle tensor) {
   return table->major_version == 1 && table->describe != nullptr ? table : nullptr;
 }
 
+using Code = nb::dlpack::dtype_code;
+
+struct Row {
+  DType dtype;
+  Code code;
+  uint8_t bits;
+  uint16_t lanes = 1;
+
+  [[nodiscard]] nb::dlpack::dtype in_dlpack() const {
+    return {static_cast<uint8_t>(code), bits, lanes};
+  }
+};
+
+constexpr auto kRows = std::to_array<Row>({
+    {DType::kBFloat16, Code::Bfloat, 16},
+    {DType::kFloat32, Code::Float, 32},
+    {DType::kInt32, Code::Int, 32},
+    {DType::kInt64, Code::Int, 64},
+    {DType::kFloat64, Code::Float, 64},
+    {DType::kFloat16, Code::Float, 16},
+    {DType::kFloat8E4M3, Code::Float8_E4M3FN, 8},
+    {DType::kFloat8E5M2, Code::Float8_E5M2, 8},
+    {DType::kFloat8E8M0, Code::Float8_E8M0FNU, 8},
+    {DType::kFloat4E2M1x2, Code::Float4_E2M1FN, 4, 2},
+    {DType::kInt8, Code::Int, 8},
+    {DType::kUInt8, Code::UInt, 8},
+    {DType::kInt16, Code::Int, 16},
+    {DType::kBool, Code::Bool, 8},
+});
+
 DType to_dtype(nb::dlpack::dtype given, const char* field) {
-  using Code = nb::dlpack::dtype_code;
-  struct Row {
-    DType dtype;
-    Code code;
-    uint8_t bits;
-    uint16_t lanes = 1;
-  };
-  static constexpr auto kRows = std::to_array<Row>({
-      {DType::kBFloat16, Code::Bfloat, 16},
-      {DType::kFloat32, Code::Float, 32},
-      {DType::kInt32, Code::Int, 32},
-      {DType::kInt64, Code::Int, 64},
-      {DType::kFloat64, Code::Float, 64},
-      {DType::kFloat16, Code::Float, 16},
-      {DType::kFloat8E4M3, Code::Float8_E4M3FN, 8},
-      {DType::kFloat8E5M2, Code::Float8_E5M2, 8},
-      {DType::kFloat8E8M0, Code::Float8_E8M0FNU, 8},
-      {DType::kFloat4E2M1x2, Code::Float4_E2M1FN, 4, 2},
-      {DType::kInt8, Code::Int, 8},
-      {DType::kUInt8, Code::UInt, 8},
-      {DType::kInt16, Code::Int, 16},
-      {DType::kBool, Code::Bool, 8},
-  });
   for (const Row& row : kRows) {
-    if (given == nb::dlpack::dtype{static_cast<uint8_t>(row.code), row.bits, row.lanes}) {
-      return row.dtype;
-    }
+    if (given == row.in_dlpack()) return row.dtype;
   }
   refuse(field, " has a dtype that no layer reads (DLPack code ", int{given.code}, ", ",
          int{given.bits}, " bits). Tokens are bfloat16, ids int32 or int64, and routing weights ",
@@ -123,6 +128,16 @@ BorrowedTensor borrow_tensor(nb::handle tensor, const char* field) {
   }
   borrowed.view = to_view(description, field);
   return borrowed;
+}
+
+nb::object export_tensor(const TensorView& view, nb::handle owner) {
+  std::array<size_t, TensorView::kMaxDims> shape{};
+  std::ranges::copy(view.shape, shape.begin());
+  const bool on_gpu = view.device.type == DeviceType::kCuda;
+  return nb::cast(nb::ndarray<>(view.data, view.ndim, shape.data(), owner, view.strides.data(),
+                                std::ranges::find(kRows, view.dtype, &Row::dtype)->in_dlpack(),
+                                on_gpu ? nb::device::cuda::value : nb::device::cpu::value,
+                                view.device.index));
 }
 
 }  // namespace moe_ep::python

@@ -17,4 +17,7 @@ struct BorrowedTensor {
 /// Copies nothing and touches no stream. Throws ConfigError, naming `field`, for what is no tensor.
 [[nodiscard]] BorrowedTensor borrow_tensor(nb::handle tensor, const char* field);
 
+/// A DLPack capsule of the view, which keeps `owner` alive.
+[[nodiscard]] nb::object export_tensor(const TensorView& view, nb::handle owner);
+
 }  // namespace moe_ep::python
