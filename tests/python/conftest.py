@@ -7,7 +7,7 @@ from hypothesis import settings
 from layer_modes import MODES, ONE_FOR_EACH_KERNEL
 from moe_ep import _core
 
-pytest.register_assert_rewrite("layer_problem")
+pytest.register_assert_rewrite("layer_problem", "split_oracle", "split_rank")
 
 # References are many small operations, for which torch's threads only compete with the ranks.
 torch.set_num_threads(1)
@@ -16,8 +16,26 @@ settings.register_profile("seeded", derandomize=True, database=None, deadline=No
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    choices = ("peer", "nccl_ep", "nixl_ep")
+    parser.addoption("--backend", choices=choices, help="test no other transport than this")
+
+
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a CUDA device")
+    config.addinivalue_line("markers", "nvep: runs over the transports of the split path")
+    config.addinivalue_line("markers", "gpu_4: runs on 4 processes, which may be torchrun's")
+
+
+def pytest_collection_modifyitems(config, items):
+    if backend := config.getoption("backend"):
+
+        def is_wanted(item):
+            params = item.callspec.params if hasattr(item, "callspec") else {}
+            return params.get("transport", backend) == backend
+
+        config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
+        items[:] = filter(is_wanted, items)
 
 
 def pytest_runtest_setup(item):
