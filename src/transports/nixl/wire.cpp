@@ -15,9 +15,12 @@
 #include "core/cuda_device.h"
 #include "core/text.h"
 #include "transports/nixl/agent.h"
+#include "world/waiting.h"
 
 namespace moe_ep::transports {
 namespace {
+
+using namespace std::chrono_literals;
 
 constexpr const char* kInboxFree = "free";
 constexpr const char* kWritten = "written";
@@ -85,6 +88,7 @@ class NixlWire final : public Wire {
 
   // A thread carries the exchange, so that it goes on while the caller does other work.
   void begin(const Exchange& exchange, Stream stream) override {
+    finish(stream);  // In case the last one was interrupted.
     gpu::synchronize(spec_.device, stream);
     for (size_t rank = 0; rank < peers_.size(); ++rank) {
       Peer& peer = peers_[rank];
@@ -96,7 +100,10 @@ class NixlWire final : public Wire {
   }
 
   void finish(Stream /*stream*/) override {
-    if (running_.valid()) running_.get();
+    if (!running_.valid()) return;
+    world::Pauses pauses;  // They let Ctrl-C in, which only the caller's thread can.
+    while (running_.wait_for(20ms) == std::future_status::timeout) pauses.next();
+    running_.get();
   }
 
   void synchronize(Stream stream) override { gpu::synchronize(spec_.device, stream); }
@@ -108,10 +115,9 @@ class NixlWire final : public Wire {
 
   void run(size_t stride) {
     using Clock = std::chrono::steady_clock;
-    using std::chrono_literals::operator""us;
     gpu::set_device(spec_.device);
     const auto deadline = world::deadline_after(spec_.options.timeout_s);
-    const auto spin_until = Clock::now() + 1000us;
+    const auto spin_until = Clock::now() + 1ms;
     while (!advance(stride) && !abandoned_) {
       const auto now = Clock::now();
       if (now >= deadline) time_out();
