@@ -17,6 +17,12 @@ need python3-dev has_python_headers
 need libgtest-dev has_header gtest/gtest.h
 if [[ ${1:?build or ci} == ci ]]; then
   for tool in ccache clang-format-22 clang-tidy-22 git; do need "$tool" command -v "$tool"; done
+  # Without these, the tests of network namespaces and of launchers are skipped.
+  need iproute2 command -v ip
+  need openmpi-bin command -v mpirun
+  need libopenmpi-dev has_header mpi.h $(mpicxx --showme:compile 2>/dev/null)
+  need slurm-client command -v srun
+  for daemon in slurmd slurmctld; do need "$daemon" test -x "/usr/sbin/$daemon"; done
 fi
 
 ((${#missing[@]})) || exit 0
