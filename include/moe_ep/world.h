@@ -40,6 +40,8 @@ class Store {
 inline constexpr const char* kTimeout = "TIMEOUT";
 /// `TransportError::code_name()` when this rank only echoes another rank's error.
 inline constexpr const char* kPeerFailed = "PEER_FAILED";
+/// `TransportError::code_name()` when the ranks of a fleet made different calls.
+inline constexpr const char* kMismatch = "MISMATCH";
 
 class ThreadGroup;
 

@@ -166,4 +166,11 @@ void copy(Device device, void* to, const void* from, size_t bytes, Stream /*stre
 
 #endif
 
+void refuse_capture(const char* function, Device device, Stream stream) {
+  if (is_capturing(device, stream)) {
+    refuse(function, " allocates or waits, but its stream is being captured in a CUDA graph. ",
+           "Call it outside the capture.");
+  }
+}
+
 }  // namespace moe_ep::gpu

@@ -35,6 +35,9 @@ class DeviceGuard {
 
 [[nodiscard]] bool is_capturing(Device device, Stream stream);
 
+/// Throws ConfigError, naming `function`, if `stream` is being captured.
+void refuse_capture(const char* function, Device device, Stream stream);
+
 /// Waits for `stream` alone.
 void synchronize(Device device, Stream stream);
 

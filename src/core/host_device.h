@@ -40,4 +40,18 @@ MOE_EP_HD constexpr T larger(T a, T b) {
   return a < b ? b : a;
 }
 
+/// The last of `count` segments that starts at or before `index`. `starts` ascends from 0.
+MOE_EP_HD int segment_of(const int* starts, int count, int index) {
+  int low = 0;
+  for (int high = count; high - low > 1;) {
+    const int middle = (low + high) / 2;
+    if (starts[middle] <= index) {
+      low = middle;
+    } else {
+      high = middle;
+    }
+  }
+  return low;
+}
+
 }  // namespace moe_ep

@@ -4,16 +4,15 @@
 #include <cmath>
 #include <iomanip>
 #include <limits>
-#include <sstream>
-#include <utility>
 #include <vector>
 
 #include "core/cuda_device.h"
-#include "core/host_device.h"
+#include "core/limits.h"
 #include "core/text.h"
 #include "formats/pack.h"
 #include "layer/emulation.h"
 #include "protocol/geometry.h"
+#include "world/agreement.h"
 
 namespace moe_ep {
 namespace {
@@ -22,23 +21,8 @@ namespace {
 static_assert(int64_t{protocol::kMaxRanks} * protocol::kMaxTokensPerRank * protocol::kMaxTopK <=
               (int64_t{1} << 31) - (int64_t{1} << 20));
 
-// Over 11 days, and far from overflow as nanoseconds.
-constexpr int64_t kMaxTimeoutSeconds = 1'000'000;
-
 // That of gpt-oss, whose activation this is.
 constexpr float kSwigluOaiClamp = 7;
-
-void check_range(const char* field, int64_t value, int64_t most) {
-  if (value < 1 || value > most) refuse(field, " is ", value, ". Set it between 1 and ", most, ".");
-}
-
-void check_width(const char* field, int64_t value) {
-  check_range(field, value, protocol::kMaxWidth);
-  if (value % protocol::kWidthMultiple != 0) {
-    refuse(field, " is ", value, ", which is not a multiple of ", protocol::kWidthMultiple,
-           ". Pad it with zeros to ", round_up<int64_t>(value, protocol::kWidthMultiple), ".");
-  }
-}
 
 }  // namespace
 
@@ -47,23 +31,18 @@ void validate_config(const FleetParams& fleet, const MegaConfig& config, int wor
   check_range("num_experts", fleet.num_experts, protocol::kMaxExperts);
   check_range("max_tokens_per_rank", fleet.max_tokens_per_rank, protocol::kMaxTokensPerRank);
   check_range("top_k", config.top_k, protocol::kMaxTopK);
-  check_width("token_hidden_size", fleet.token_hidden_size);
-  check_width("intermediate_size", config.intermediate_size);
-  if (fleet.num_experts % world_size != 0) {
-    refuse("num_experts is ", fleet.num_experts, ", which world_size ", world_size,
-           " does not divide. Choose a number of ranks that divides it.");
-  }
+  check_width("token_hidden_size", fleet.token_hidden_size, protocol::kWidthMultiple,
+              protocol::kMaxWidth);
+  check_width("intermediate_size", config.intermediate_size, protocol::kWidthMultiple,
+              protocol::kMaxWidth);
+  check_divides_experts("world_size", world_size, fleet.num_experts);
   if (config.clamp && (std::isnan(*config.clamp) || *config.clamp <= 0)) {
     refuse("clamp is ", *config.clamp, ". Set it above 0, or leave it unset for no clamp.");
   }
   if (config.max_sms && *config.max_sms < 1) {
     refuse("max_sms is ", *config.max_sms, ". Set it to 1 or more, or leave it unset for all.");
   }
-  if (std::isnan(config.timeout_s) || config.timeout_s <= 0 ||
-      config.timeout_s > kMaxTimeoutSeconds) {
-    refuse("timeout_s is ", config.timeout_s, ". Set it above 0 and to at most ",
-           kMaxTimeoutSeconds, ".");
-  }
+  check_timeout(config.timeout_s);
   layer::validate_emulation(config);
   if (config.weight_format) layer::activations_for(*config.weight_format, config);
 }
@@ -118,10 +97,17 @@ Plan resolve(const Bootstrap& bootstrap, const FleetParams& fleet, const WeightP
   return make_plan(spec, weights, given, config);
 }
 
+// On a GPU, ranks that took more than their share could not all run at once.
+int choose_workers(Device device, std::optional<int> max_sms, int share) {
+  constexpr int kMaxCpuWorkers = 256;
+  if (!max_sms) return share;
+  return std::min(*max_sms, device.type == DeviceType::kCuda ? share : kMaxCpuWorkers);
+}
+
 namespace {
 
 // The order of w13 is left out: it describes one rank's source weights, not the layer.
-std::vector<std::pair<const char*, std::string>> shared_fields(const Plan& plan) {
+world::Fields shared_fields(const Plan& plan) {
   const kernels::KernelSpec& spec = plan.spec;
   const protocol::Geometry& geometry = spec.geometry;
   const auto exactly = std::setprecision(std::numeric_limits<float>::max_digits10);
@@ -146,43 +132,10 @@ std::vector<std::pair<const char*, std::string>> shared_fields(const Plan& plan)
   };
 }
 
-// "16 on ranks 0, 2; 32 on rank 1", or nothing if all ranks have one value.
-std::optional<std::string> describe_difference(const std::vector<std::string>& values) {
-  std::vector<std::string> groups;
-  for (auto value = values.begin(); value != values.end(); ++value) {
-    if (std::ranges::find(values, *value) != value) continue;
-    std::vector<size_t> ranks;
-    for (size_t rank = 0; rank < values.size(); ++rank) {
-      if (values[rank] == *value) ranks.push_back(rank);
-    }
-    groups.push_back(concat(*value, ranks.size() == 1 ? " on rank " : " on ranks ", join(ranks)));
-  }
-  if (groups.size() == 1) return std::nullopt;
-  return join(groups, "; ");
-}
-
 }  // namespace
 
 void require_agreement(world::Rendezvous& rendezvous, const Plan& plan) {
-  const auto fields = shared_fields(plan);
-  std::string mine;
-  for (const auto& field : fields) mine += field.second + ' ';
-
-  std::vector<std::vector<std::string>> values(fields.size());
-  for (const std::string& theirs : rendezvous.all_gather(mine, "its layer's geometry")) {
-    std::istringstream words(theirs);
-    for (auto& by_rank : values) words >> by_rank.emplace_back();
-  }
-  std::vector<std::string> differences;
-  for (size_t field = 0; field < fields.size(); ++field) {
-    if (const auto difference = describe_difference(values[field])) {
-      differences.push_back(concat(fields[field].first, " is ", *difference, "."));
-    }
-  }
-  if (!differences.empty()) {
-    refuse("The ranks disagree: ", join(differences, " "),
-           " Build the same layers, in the same order, on every rank.");
-  }
+  world::require_same(rendezvous, shared_fields(plan));
 }
 
 std::optional<int> first_expanded_rank(world::Rendezvous& rendezvous, const Plan& plan) {

@@ -13,6 +13,9 @@ namespace moe_ep::layer {
 [[nodiscard]] Plan resolve(const Bootstrap& bootstrap, const FleetParams& fleet,
                            const WeightPack& weights, const MegaConfig& config);
 
+/// The workers of a kernel that may have `share` of its device.
+[[nodiscard]] int choose_workers(Device device, std::optional<int> max_sms, int share);
+
 /// Collective. Throws ConfigError on every rank, naming the field, if the ranks' layers differ.
 void require_agreement(world::Rendezvous& rendezvous, const Plan& plan);
 

@@ -1,6 +1,4 @@
 #include <algorithm>
-#include <atomic>
-#include <cerrno>
 #include <exception>
 #include <stdexcept>
 #include <utility>
@@ -20,35 +18,7 @@ namespace {
 
 constexpr const char* kConstruction = "MegaLayer";
 
-constexpr int kMaxCpuWorkers = 256;
 constexpr int kMaxEventsPerTrack = 1 << 20;
-
-// On a GPU, ranks that took more than their share could not all run at once.
-int choose_workers(Device device, std::optional<int> max_sms, int share) {
-  if (!max_sms) return share;
-  return std::min(*max_sms, device.type == DeviceType::kCuda ? share : kMaxCpuWorkers);
-}
-
-void refuse_capture(const char* function, Device device, Stream stream) {
-  if (gpu::is_capturing(device, stream)) {
-    refuse(function, " allocates or waits, but its stream is being captured in a CUDA graph. ",
-           "Call it outside the capture.");
-  }
-}
-
-const char* what_was_missed(protocol::Awaited awaited) {
-  switch (awaited) {
-    case protocol::Awaited::kRouting:
-      return "did not send its routing, which begins a call";
-    case protocol::Awaited::kRows:
-      return "sent its routing, but not its tokens";
-    case protocol::Awaited::kResults:
-      return "did not return its experts' results";
-    case protocol::Awaited::kLocalWork:
-      break;
-  }
-  return "did not finish its own work";
-}
 
 }  // namespace
 
@@ -59,7 +29,7 @@ struct MegaLayer::State {
         plan(layer::resolve(bootstrap, fleet, weights, options)),
         limits{fleet, options.top_k, spec.device, layer::token_codes(spec.emulation)} {
     const gpu::DeviceGuard guard(spec.device);
-    refuse_capture("Building a layer", spec.device, bootstrap.stream);
+    gpu::refuse_capture("Building a layer", spec.device, bootstrap.stream);
     load_kernel(gpu::processor_count(spec.device));  // First, to refuse a GPU that has none.
     constants = {spec, std::exchange(config.emulation.constants, {}), bootstrap.stream};
     pack(weights, bootstrap.stream);
@@ -80,7 +50,7 @@ struct MegaLayer::State {
   }
 
   void load_kernel(int worker_share) {
-    spec.workers = choose_workers(spec.device, config.max_sms, worker_share);
+    spec.workers = layer::choose_workers(spec.device, config.max_sms, worker_share);
     kernel = kernels::make_kernel(spec);
   }
 
@@ -115,30 +85,21 @@ struct MegaLayer::State {
              ". Pass the same rank and world_size to both.");
     }
     const gpu::DeviceGuard guard(spec.device);
-    refuse_capture("Connecting a layer", spec.device, rendezvous.bootstrap().stream);
+    gpu::refuse_capture("Connecting a layer", spec.device, rendezvous.bootstrap().stream);
     layer::require_agreement(rendezvous, plan);
     if (plan.may_expand) follow_expanded_rank(rendezvous, weights);
     layer::Workspace::Acquired acquired = layer::Workspace::acquire(rendezvous, spec);
-    load_kernel(acquired.workspace->worker_share());
+    load_kernel(acquired.item->worker_share());
     return acquired;
   }
 
   void adopt(const layer::Workspace::Acquired& acquired) {
-    workspace = acquired.workspace;
+    workspace = acquired.item;
     if (!acquired.reused) peak_bytes = std::max(peak_bytes, experts.bytes + workspace->bytes());
   }
 
   void throw_if_failed(const char* function) const {
-    const protocol::Failure* failure = workspace->failure();
-    if (failure == nullptr) return;
-    throw TransportError(
-        function, ETIMEDOUT,
-        concat("rank ", failure->peer, " ", what_was_missed(failure->awaited), ". Rank ",
-               failure->reporter, " stopped waiting (expected epoch ", failure->expected_epoch,
-               ", saw ", failure->observed_epoch, "; timeout_s is ", config.timeout_s,
-               " here). Make sure that every rank is alive and makes the same calls, or raise "
-               "timeout_s; then rebuild the layer on every rank."),
-        kTimeout);
+    protocol::throw_if_recorded(workspace->failure(), function, config.timeout_s, "layer");
   }
 
   [[nodiscard]] protocol::BadId* bad_id_record() const {
@@ -234,16 +195,11 @@ void MegaLayer::check(Stream stream) {
   const State& self = state("check");
   if (!self.workspace) return;
   const gpu::DeviceGuard guard(self.spec.device);
-  refuse_capture("check", self.spec.device, stream);
+  gpu::refuse_capture("check", self.spec.device, stream);
   self.workspace->wait();
   gpu::synchronize(self.spec.device, stream);
   self.throw_if_failed("check");
-  if (const int64_t id = std::atomic_ref(self.bad_id_record()->id).exchange(0); id != 0) {
-    const int num_experts = self.spec.geometry.num_experts;
-    refuse("topk_ids held ", id, ", but num_experts is ", num_experts,
-           ", so that slot was skipped. Use ids from 0 to ", num_experts - 1,
-           ", and -1 for an unused slot.");
-  }
+  protocol::throw_and_clear(*self.bad_id_record(), self.spec.geometry.num_experts);
 }
 
 Timeline MegaLayer::trace(const TensorView& hidden_states, const TensorView& topk_ids,
@@ -256,7 +212,7 @@ Timeline MegaLayer::trace(const TensorView& hidden_states, const TensorView& top
   }
   const Device device = self.spec.device;
   const gpu::DeviceGuard guard(device);
-  refuse_capture("trace", device, stream);
+  gpu::refuse_capture("trace", device, stream);
   const size_t count = static_cast<size_t>(self.spec.workers) * protocol::kRoles * capacity;
   const size_t bytes = count * sizeof(protocol::TraceEvent);
   const world::Buffer records =
@@ -278,18 +234,8 @@ Timeline MegaLayer::trace(const TensorView& hidden_states, const TensorView& top
 
 LayerInfo MegaLayer::describe() const {
   const State& self = state("describe");
-  const kernels::WorkspaceSize workspace = kernels::workspace_size(self.spec.geometry);
-  LayerInfo info{.kernel = self.kernel->name(),
-                 .device = self.spec.device,
-                 .weight_format = self.spec.weight_format,
-                 .activation_format = self.spec.geometry.activation_format,
-                 .activation = self.spec.activation,
-                 .workers = self.spec.workers,
-                 .packed_weight_bytes = self.experts.bytes,
-                 .workspace_bytes = workspace.shared + workspace.local,
-                 .peak_build_bytes = self.peak_bytes};
-  layer::describe_changes(self.plan, self.experts, info);
-  layer::describe_emulation(self.spec.emulation, info.notes);
+  LayerInfo info = layer::describe(self.plan, *self.kernel, self.experts);
+  info.peak_build_bytes = self.peak_bytes;
   return info;
 }
 

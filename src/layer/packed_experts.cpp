@@ -9,6 +9,7 @@
 #include "core/views.h"
 #include "formats/convert.h"
 #include "formats/pack.h"
+#include "layer/emulation.h"
 
 namespace moe_ep::layer {
 namespace {
@@ -152,7 +153,16 @@ PackedExperts pack_experts(Plan& plan, const WeightPack& source, Stream stream) 
   return packed;
 }
 
-void describe_changes(const Plan& plan, const PackedExperts& experts, LayerInfo& info) {
+LayerInfo describe(const Plan& plan, const kernels::Kernel& kernel, const PackedExperts& experts) {
+  const kernels::WorkspaceSize workspace = kernels::workspace_size(plan.spec.geometry);
+  LayerInfo info{.kernel = kernel.name(),
+                 .device = plan.spec.device,
+                 .weight_format = plan.spec.weight_format,
+                 .activation_format = plan.spec.geometry.activation_format,
+                 .activation = plan.spec.activation,
+                 .workers = plan.spec.workers,
+                 .packed_weight_bytes = experts.bytes,
+                 .workspace_bytes = workspace.shared + workspace.local};
   const WeightFormat format = plan.spec.weight_format;
   const bool bf16 = plan.spec.geometry.activation_format == ActivationFormat::kBf16;
   const auto note = [&](const std::string& step, double error) {
@@ -179,6 +189,8 @@ void describe_changes(const Plan& plan, const PackedExperts& experts, LayerInfo&
                " The layer holds its weights in bf16 instead, at twice the size, and runs "
                "with bf16 activations. Set activation_format=\"bf16\" to ask for that.");
   }
+  describe_emulation(plan.spec.emulation, info.notes);
+  return info;
 }
 
 }  // namespace moe_ep::layer

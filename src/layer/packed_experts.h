@@ -25,7 +25,8 @@ struct PackedExperts {
 /// otherwise.
 [[nodiscard]] PackedExperts pack_experts(Plan& plan, const WeightPack& source, Stream stream);
 
-/// Fills in the errors, notes and warning.
-void describe_changes(const Plan& plan, const PackedExperts& experts, LayerInfo& info);
+/// All but the peak of construction.
+[[nodiscard]] LayerInfo describe(const Plan& plan, const kernels::Kernel& kernel,
+                                 const PackedExperts& experts);
 
 }  // namespace moe_ep::layer

@@ -4,10 +4,12 @@
 #include <cstddef>
 #include <memory>
 #include <mutex>
-#include <string>
+#include <utility>
 
+#include "core/call_order.h"
 #include "kernels/kernel.h"
-#include "layer/call_order.h"
+#include "world/launch_gate.h"
+#include "world/pool.h"
 #include "world/symmetric_memory.h"
 
 namespace moe_ep::layer {
@@ -15,10 +17,8 @@ namespace moe_ep::layer {
 /// The spec's device must be current in every call.
 class Workspace {
  public:
-  struct Acquired {
-    std::shared_ptr<Workspace> workspace;
-    bool reused = false;
-  };
+  using Pool = world::Pool<std::pair<Device, protocol::Geometry>, Workspace>;
+  using Acquired = Pool::Acquired;
 
   /// Collective. Reuses the workspace of this group, device and geometry if every rank still holds
   /// it and no wait on it has failed. Otherwise every rank allocates a new one. The ranks must just
@@ -26,8 +26,8 @@ class Workspace {
   [[nodiscard]] static Acquired acquire(world::Rendezvous& rendezvous,
                                         const kernels::KernelSpec& spec);
 
-  /// Collective. `id` is the same on every rank, and unique.
-  Workspace(world::Rendezvous& rendezvous, const kernels::KernelSpec& spec, std::string id);
+  /// Collective.
+  Workspace(world::Rendezvous& rendezvous, const kernels::KernelSpec& spec);
 
   /// Runs or queues one call, after the last eager one. Order in a graph is up to its owner.
   void launch(const kernels::Kernel& kernel, const std::byte* packed_weights, kernels::Batch batch,
@@ -36,22 +36,23 @@ class Workspace {
   /// Waits for the eager calls.
   void wait() const { order_.wait(); }
 
-  /// The first failed wait, or null.
-  [[nodiscard]] const protocol::Failure* failure() const;
+  [[nodiscard]] protocol::Failure& failure() const {
+    return *reinterpret_cast<protocol::Failure*>(failure_.get());
+  }
+
+  [[nodiscard]] bool is_reusable() const;
 
   [[nodiscard]] size_t bytes() const { return size_.shared + size_.local; }
   [[nodiscard]] int worker_share() const { return shared_.workers(); }
 
  private:
-  std::string id_;
   Device device_;
-  int rank_;
-  std::shared_ptr<ThreadGroup> gate_;  ///< Null unless the ranks are threads on GPUs.
+  world::LaunchGate gate_;
   kernels::WorkspaceSize size_;
   world::Buffer local_;
   world::Buffer failure_;
   world::SymmetricMemory shared_;
-  CallOrder order_;
+  gpu::CallOrder order_;
   std::mutex launching_;  ///< Layers that share this workspace may be called from several threads.
 };
 

@@ -62,8 +62,13 @@ struct Batch {
   uint64_t timeout_ns = 0;
   Trace trace;
 
+  const void* x_scales = nullptr;  ///< If `x` holds codes: a row of scales for each of its rows.
+
+  // For rows that have been received; see `Intake`.
+  int row_stride = 0;                   ///< Of `x`, in bytes: a multiple of 64.
+  const int32_t* row_counts = nullptr;  ///< [L], with sorted rows. `num_tokens` is then 0.
+
   // Only an emulation reads these.
-  const void* x_scales = nullptr;  ///< If `x` holds codes: a row of `x_scale_bytes` for each token.
   int64_t x_scale_bytes = 0;
   const float* fc1_alpha = nullptr;  ///< [L], or null; the next two likewise.
   const float* fc2_alpha = nullptr;
@@ -96,6 +101,8 @@ struct Call {
   }
 
   [[nodiscard]] MOE_EP_HD Counters& counters() const { return *local_at<Counters>(0); }
+  [[nodiscard]] MOE_EP_HD uint32_t& failed() const { return counters().failed; }
+  [[nodiscard]] MOE_EP_HD int world_size() const { return geometry.world_size; }
   [[nodiscard]] MOE_EP_HD Tally& tally(int local_expert) const {
     const int index = local_expert * layout.tally_stride;
     return local_at<Tally>(layout.tallies)[index];
@@ -121,8 +128,20 @@ struct Call {
   [[nodiscard]] MOE_EP_HD int position(Route route) const {
     return route.token() * geometry.top_k + route.slot();
   }
-  /// The weight of a route to one of this rank's experts.
+  [[nodiscard]] MOE_EP_HD bool has_sorted_rows() const {
+    return geometry.intake == Intake::kSortedRows;
+  }
+  /// For a route to one of this rank's experts: its input in `received_rows`, where its result
+  /// goes, and its weight.
+  [[nodiscard]] MOE_EP_HD uint32_t row_of(Route route) const {
+    return has_sorted_rows() ? route.bits : row_index(route.rank(), route.token());
+  }
+  [[nodiscard]] MOE_EP_HD uint16_t* result_of(Route route) const {
+    if (!has_sorted_rows()) return returned_row(route.rank(), position(route));
+    return static_cast<uint16_t*>(batch.y) + size_t{route.bits} * geometry.hidden;
+  }
   [[nodiscard]] MOE_EP_HD float weight_of(Route route) const {
+    if (has_sorted_rows()) return batch.topk_weights[route.bits];
     if (route.rank() != rank) return route_weights(rank, route.rank())[position(route)];
     // After a failure the list may be that of an earlier, larger batch.
     return route.token() < batch.num_tokens ? batch.topk_weights[position(route)] : 0.0F;
@@ -153,7 +172,8 @@ struct Call {
                                 : shared_at<std::byte>(rank, layout.rows);
   }
   [[nodiscard]] MOE_EP_HD const float* received_row_scales() const {
-    return shared_at<float>(rank, layout.row_scales);
+    return layout.rows_in_place ? static_cast<const float*>(batch.x_scales)
+                                : shared_at<float>(rank, layout.row_scales);
   }
   [[nodiscard]] MOE_EP_HD uint16_t* returned_row(int owner, int position) const {
     return shared_at<uint16_t>(owner, layout.returns) +
@@ -166,6 +186,7 @@ inline void derive_work(Call& call) {
   const Geometry& geometry = call.geometry;
   const int tokens = call.batch.num_tokens;
   call.local_experts = geometry.num_experts / geometry.world_size;
+  if (geometry.intake != Intake::kTokens) call.layout.row_stride = call.batch.row_stride;
   // Local work stalls only behind a wait on a peer, whose earlier deadline names the cause. This
   // one is a last resort, and must outlast honest work however short the user's deadline is.
   call.local_timeout_ns = 2 * call.batch.timeout_ns + kLocalWorkAllowanceNs;

@@ -14,6 +14,14 @@ inline constexpr int kMaxTokensPerRank = 131072;
 inline constexpr int kMaxWidth = 32768;  ///< Of the hidden and intermediate sizes.
 inline constexpr int kWidthMultiple = 32;
 
+/// What a call is given. The split path's experts are one-rank calls on rows that have been
+/// received. They read those in place, so the rows are in the activation format already.
+enum class Intake : uint8_t {
+  kTokens,      ///< This rank's tokens and their routing.
+  kRows,        ///< Rows and their routing. A row without an expert gets no result.
+  kSortedRows,  ///< `max_tokens` rows for each expert, and how many are in use. Nothing is summed.
+};
+
 struct Geometry {
   int world_size = 0;
   int num_experts = 0;
@@ -23,6 +31,7 @@ struct Geometry {
   int intermediate = 0;
   ActivationFormat activation_format = ActivationFormat::kBf16;
   bool rewrites_rows = false;  ///< Tokens change as they are sent, so even one rank sends them.
+  Intake intake = Intake::kTokens;
 
   bool operator==(const Geometry&) const = default;
 };

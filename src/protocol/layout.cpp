@@ -25,12 +25,15 @@ Layout make_layout(const Geometry& geometry) {
   const int value_bytes = scaled ? 1 : 2;
   const int local_experts = geometry.num_experts / geometry.world_size;
   const auto ranks = static_cast<size_t>(geometry.world_size);
-  const size_t own_routes = static_cast<size_t>(geometry.max_tokens) * geometry.top_k;
-  const size_t routes = ranks * own_routes;
+  const auto tokens = static_cast<size_t>(geometry.max_tokens);
+  const bool sorted = geometry.intake == Intake::kSortedRows;
+  const size_t own_routes = sorted ? 0 : tokens * geometry.top_k;
+  const size_t routes = sorted ? tokens * local_experts : ranks * own_routes;
 
   Layout layout;
   layout.id_groups = ceil_div(static_cast<int>(own_routes), kGroupRoutes);
-  layout.rows_in_place = ranks == 1 && !scaled && !geometry.rewrites_rows;
+  layout.rows_in_place =
+      geometry.intake != Intake::kTokens || (ranks == 1 && !scaled && !geometry.rewrites_rows);
   layout.row_bytes = geometry.hidden * value_bytes;
   layout.row_lines = ceil_div(layout.row_bytes, kLineBytes);
   layout.row_stride = layout.rows_in_place ? layout.row_bytes : layout.row_lines * kLineBytes;
@@ -38,11 +41,11 @@ Layout make_layout(const Geometry& geometry) {
   // Spread out, so that atomics on different experts land on different L2 slices.
   layout.tally_stride = kMaxExperts / local_experts;
 
-  const size_t rows = layout.rows_in_place ? 0 : ranks * geometry.max_tokens;
+  const size_t rows = layout.rows_in_place ? 0 : ranks * tokens;
   Arena shared;
   shared.take(ranks * sizeof(Mailbox));
   layout.ids = shared.take(2 * ranks * layout.id_groups * sizeof(IdGroup));
-  layout.route_weights = shared.take(routes * sizeof(float));
+  layout.route_weights = shared.take(ranks * own_routes * sizeof(float));
   layout.rows = shared.take(rows * layout.row_stride);
   layout.row_scales = shared.take(scaled ? rows * layout.row_lines * sizeof(float) : 0);
   layout.returns = shared.take(own_routes * geometry.hidden * sizeof(uint16_t));

@@ -55,7 +55,7 @@ struct alignas(16) IdGroup {
   uint32_t pairs[kGroupRoutes / 2];
 };
 
-/// One slot of one token of one rank.
+/// One slot of one token of one rank. With sorted rows, `bits` is the index of a row instead.
 struct Route {
   uint32_t bits;
 
@@ -92,7 +92,7 @@ struct Layout {
   int row_stride = 0;
   int middle_lines = 0;
   int tally_stride = 0;
-  bool rows_in_place = false;  ///< One rank with bf16 activations reads the caller's tokens.
+  bool rows_in_place = false;  ///< Tiles read the caller's tensor, as one rank with bf16 can.
 };
 
 Layout make_layout(const Geometry& geometry);

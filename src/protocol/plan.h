@@ -17,7 +17,7 @@ namespace moe_ep::protocol {
 struct Plan {
   Schedule schedule;
   const int* source_groups = nullptr;  ///< [W]: id groups that each rank brought.
-  Split lists;                         ///< Of all ranks' id groups, end to end.
+  Split lists;                         ///< Of all ranks' id groups end to end, or of sorted rows.
 };
 
 /// The ints that a plan points into.
@@ -109,7 +109,9 @@ MOE_EP_HD void count_routes(const Call& call, uint32_t epoch, const Team& team,
   int* counts = tables.first_row;
   MOE_EP_NO_UNROLL
   for (int expert = team.index(); expert <= call.local_experts; expert += team.size()) {
-    counts[expert] = 0;
+    const bool given = call.has_sorted_rows() && expert < call.local_experts;
+    counts[expert] =
+        given ? smaller(larger(call.batch.row_counts[expert], 0), call.geometry.max_tokens) : 0;
   }
   MOE_EP_NO_UNROLL
   for (int source = team.index(); source < call.geometry.world_size; source += team.size()) {
@@ -190,7 +192,9 @@ MOE_EP_HD void make_plan(const Call& call, const Tiling& tiling, const Team& tea
   plan.schedule.experts = experts;
   finish_schedule(plan.schedule, tiling, most_routes);
   plan.source_groups = tables.source_groups;
-  plan.lists = Split::of(total_groups(call, tables.source_groups), kGroupsPerTicket, call.workers);
+  const int items =
+      call.has_sorted_rows() ? tables.first_row[experts] : total_groups(call, tables.source_groups);
+  plan.lists = Split::of(items, kGroupsPerTicket, call.workers);
 }
 
 /// Appends a group's local routes to their experts' lists. The order within a list is left to
@@ -232,9 +236,16 @@ MOE_EP_HD void build_lists(const Call& call, uint32_t epoch, const Team& team, c
   MOE_EP_NO_UNROLL
   for (; ticket < plan.lists.tickets;
        ticket = take_ticket(team, counters.input_ticket) - send_tickets) {
-    const Range groups = plan.lists.range(ticket);
+    const Range items = plan.lists.range(ticket);
     MOE_EP_NO_UNROLL
-    for (int index = groups.begin + team.index(); index < groups.end; index += team.size()) {
+    for (int index = items.begin + team.index(); index < items.end; index += team.size()) {
+      if (call.has_sorted_rows()) {
+        const int* first_row = plan.schedule.first_row;
+        const int expert = segment_of(first_row, call.local_experts, index);
+        call.list()[index] = {
+            static_cast<uint32_t>(expert * call.geometry.max_tokens + index - first_row[expert])};
+        continue;
+      }
       const IdGroup ids = reader.read(index);
       list_group(call, plan, ids, reader.source(), reader.group());
     }

@@ -11,6 +11,9 @@ enum class Awaited : uint32_t {
   kRows,       ///< `peer` sent its routing, but not its tokens.
   kResults,    ///< `peer` did not return its experts' outputs.
   kLocalWork,  ///< Another worker of this rank.
+  // The split path has these too.
+  kReading,   ///< `peer` did not finish reading this rank's results.
+  kSameCall,  ///< `peer` came, but with another call.
 };
 
 /// The first failed wait of a workspace. It is never cleared: the workspace is then unusable.
@@ -27,5 +30,13 @@ struct Failure {
 struct BadId {
   int64_t id;  ///< 0, which is always valid, means none.
 };
+
+[[nodiscard]] bool is_recorded(Failure& failure);
+
+/// Throws the failure as a TransportError. `owner` is what has to be rebuilt: "layer".
+void throw_if_recorded(Failure& failure, const char* function, double timeout_s, const char* owner);
+
+/// Throws ConfigError if an id is recorded.
+void throw_and_clear(BadId& bad_id, int num_experts);
 
 }  // namespace moe_ep::protocol

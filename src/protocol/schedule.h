@@ -92,20 +92,6 @@ MOE_EP_HD Place place_of(const Schedule& schedule, int order) {
                                 : Place{Phase::kFc2, order - fc1_issued};
 }
 
-/// The expert that owns a block.
-MOE_EP_HD int expert_of(const Schedule& schedule, int block) {
-  int low = 0;
-  for (int high = schedule.experts; high - low > 1;) {
-    const int middle = (low + high) / 2;
-    if (schedule.first_block[middle] <= block) {
-      low = middle;
-    } else {
-      high = middle;
-    }
-  }
-  return low;
-}
-
 MOE_EP_HD Tile tile_at(const Schedule& schedule, const Tiling& tiling, int ticket) {
   Tile tile;
   if (ticket >= schedule.tickets) return tile;
@@ -114,7 +100,7 @@ MOE_EP_HD Tile tile_at(const Schedule& schedule, const Tiling& tiling, int ticke
   const bool fc1 = place.phase == Phase::kFc1;
   const int tiles = fc1 ? schedule.fc1_tiles : schedule.fc2_tiles;
   tile.phase = place.phase;
-  tile.expert = expert_of(schedule, place.index / tiles);
+  tile.expert = segment_of(schedule.first_block, schedule.experts, place.index / tiles);
   tile.block = schedule.first_block[tile.expert];
   tile.first_row = schedule.first_row[tile.expert];
   tile.tokens = schedule.first_row[tile.expert + 1] - tile.first_row;

@@ -3,6 +3,9 @@
 // A wait that fails returns like one that succeeds, and so does every later wait of the rank. The
 // call therefore drains through its ordinary steps, on stale but in-bounds data. `has_failed` then
 // keeps every result from being returned, and turns the output into NaN.
+//
+// Waits take a `Link`, such as a `Call`: it has `rank`, `world_size()`, `failure`, `failed()`, and
+// `mailbox(owner, source).failure`.
 #pragma once
 
 #include <cstdint>
@@ -17,7 +20,10 @@ MOE_EP_HD uint32_t read_epoch(const Call& call) {
   return load_relaxed(call.counters().finished_epoch) + 1;
 }
 
-MOE_EP_HD bool has_failed(const Call& call) { return load_relaxed(call.counters().failed) != 0; }
+template <class Link>
+MOE_EP_HD bool has_failed(const Link& link) {
+  return load_relaxed(link.failed()) != 0;
+}
 
 MOE_EP_HD int take_ticket(uint32_t& counter) {
   return static_cast<int>(fetch_increment_relaxed(counter));
@@ -70,11 +76,12 @@ struct FailureNotice {
   }
 };
 
-/// Records the rank's first failure for the host and for its peers.
-MOE_EP_HD void give_up(const Call& call, FailureNotice notice, uint32_t expected,
-                       uint32_t observed) {
-  if (fetch_add_acq_rel<Scope::kRank>(call.counters().failed, 1) != 0) return;
-  Failure& failure = *call.failure;
+/// Records the rank's first failure for the host. False if there was an earlier one.
+template <class Link>
+MOE_EP_HD bool record_failure(const Link& link, FailureNotice notice, uint32_t expected,
+                              uint32_t observed) {
+  if (fetch_add_acq_rel<Scope::kRank>(link.failed(), 1) != 0) return false;
+  Failure& failure = *link.failure;
   failure.awaited = notice.awaited;
   failure.peer = notice.silent_rank;
   failure.reporter = notice.reporter;
@@ -82,9 +89,17 @@ MOE_EP_HD void give_up(const Call& call, FailureNotice notice, uint32_t expected
   failure.observed_epoch = observed;
   release_fence();
   store_after_fence(failure.recorded, 1U);
+  return true;
+}
+
+/// Records it for the rank's peers too.
+template <class Link>
+MOE_EP_HD void give_up(const Link& link, FailureNotice notice, uint32_t expected,
+                       uint32_t observed) {
+  if (!record_failure(link, notice, expected, observed)) return;
   MOE_EP_NO_UNROLL
-  for (int peer = 0; peer < call.geometry.world_size; ++peer) {
-    store_after_fence(call.mailbox(peer, call.rank).failure, notice.encode());
+  for (int peer = 0; peer < link.world_size(); ++peer) {
+    store_after_fence(link.mailbox(peer, link.rank).failure, notice.encode());
   }
 }
 
@@ -92,8 +107,8 @@ MOE_EP_HD uint32_t progress_of(uint32_t counter) { return counter; }
 MOE_EP_HD uint32_t progress_of(uint64_t flag) { return static_cast<uint32_t>(flag >> 32); }
 
 /// Polls a counter or flag that `writer` advances. Returns the word, or 0 once the rank has failed.
-template <class Word>
-MOE_EP_HD Word await_word(const Call& call, Word& word, uint32_t expected, Awaited what, int writer,
+template <class Link, class Word>
+MOE_EP_HD Word await_word(const Link& link, Word& word, uint32_t expected, Awaited what, int writer,
                           uint64_t timeout_ns) {
   constexpr uint32_t kPollsPerCheck = 64;
   uint64_t start_ns = 0;
@@ -104,8 +119,8 @@ MOE_EP_HD Word await_word(const Call& call, Word& word, uint32_t expected, Await
     pause_polling(polls);
     if (polls % kPollsPerCheck != 0) continue;
 
-    if (has_failed(call)) return 0;
-    const uint64_t told = load_acquire(call.mailbox(call.rank, writer).failure);
+    if (has_failed(link)) return 0;
+    const uint64_t told = load_acquire(link.mailbox(link.rank, writer).failure);
     const uint64_t time_ns = now_ns();
     if (start_ns == 0) start_ns = time_ns;
     if (told == 0 && time_ns < start_ns + timeout_ns) continue;
@@ -113,7 +128,7 @@ MOE_EP_HD Word await_word(const Call& call, Word& word, uint32_t expected, Await
     // The word may have come while this thread was not running, or just before the notice.
     const Word last = load_acquire(word);
     if (progress_of(last) == expected) return last;
-    give_up(call, told != 0 ? FailureNotice::decode(told) : FailureNotice{what, writer, call.rank},
+    give_up(link, told != 0 ? FailureNotice::decode(told) : FailureNotice{what, writer, link.rank},
             expected, progress_of(last));
     return 0;
   }

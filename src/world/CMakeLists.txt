@@ -1,4 +1,5 @@
 target_sources(moe_ep_core PRIVATE
+  agreement.cpp
   buffer.cpp file_exchange.cpp gate.cpp host_provider.cpp libraries.cpp posix.cpp rendezvous.cpp
   stores.cpp symmetric_memory.cpp thread_group.cpp waiting.cpp ../core/cuda_device.cpp)
 if(MOE_EP_WITH_CUDA)

@@ -59,12 +59,15 @@ void combine(const Job& job, protocol::Range pieces, bool results_are_valid) {
     const int channels = std::min(protocol::kCombineChannels, hidden - first);
     std::array<float, protocol::kCombineChannels> sums{};
     if (!results_are_valid) sums.fill(std::numeric_limits<float>::quiet_NaN());
+    bool wanted = call.geometry.intake == protocol::Intake::kTokens;
     for (int position = token * top_k; position < (token + 1) * top_k; ++position) {
       if (!results_are_valid || !call.is_expert(call.given_id(position))) continue;
+      wanted = true;
       const float weight = call.sends_route_weights ? 1 : call.batch.topk_weights[position];
       const uint16_t* returned = call.returned_row(call.rank, position) + first;
       for (int i = 0; i < channels; ++i) sums[i] += weight * formats::from_bf16(returned[i]);
     }
+    if (!wanted) continue;
     uint16_t* output = static_cast<uint16_t*>(call.batch.y) + int64_t{token} * hidden + first;
     std::transform(sums.begin(), sums.begin() + channels, output, formats::to_bf16);
   }

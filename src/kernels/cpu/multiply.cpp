@@ -10,7 +10,6 @@ namespace moe_ep::kernels::cpu {
 namespace {
 
 using protocol::Call;
-using protocol::Route;
 using protocol::Tile;
 
 Line load_token_line(const Call& call, const Tile& tile, int token, int step) {
@@ -21,8 +20,7 @@ Line load_token_line(const Call& call, const Tile& tile, int token, int step) {
     if (is_fp8(call)) line.scale = call.local_at<float>(layout.middle_scales)[index];
     return line;
   }
-  const Route route = call.list()[tile.first_row + token];
-  const size_t row = call.row_index(route.rank(), route.token());
+  const size_t row = call.row_of(call.list()[tile.first_row + token]);
   const int byte = step * kLineBytes;
   Line line;
   std::memcpy(line.bytes.data(), call.received_rows() + row * layout.row_stride + byte,

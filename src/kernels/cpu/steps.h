@@ -6,15 +6,6 @@
 
 namespace moe_ep::kernels::cpu {
 
-/// One thread holds whole blocks of channels. See emulation/rules.h.
-struct OneLane {
-  static constexpr int kCount = 1;
-  static constexpr int kChannels = formats::kScaleBlock;
-
-  static int index() { return 0; }
-  static uint32_t largest(uint32_t bits, int /*channels*/) { return bits; }
-};
-
 /// Writes pieces of this rank's tokens to each rank that holds one of their experts.
 void send_rows(const Job& job, protocol::Range pieces);
 

@@ -119,8 +119,7 @@ void run_fc2(const Job& job, const Tile& tile) {
   for (int slab = tile.first_slab; slab < tile.first_slab + tile.slabs; ++slab) {
     const std::vector<SlabValues> results = slab_results(job, tile, slab);
     for (int token = 0; token < tile.tokens; ++token) {
-      const Route route = call.list()[tile.first_row + token];
-      uint16_t* returned = call.returned_row(route.rank(), call.position(route));
+      uint16_t* returned = call.result_of(call.list()[tile.first_row + token]);
       for (int row = 0; row < kSlabRows; ++row) {
         const int channel = slab * kSlabRows + SlabRow::of(row).fc2_channel();
         if (channel < call.geometry.hidden)

@@ -1,9 +1,6 @@
 // How an emulation rounds, for every back end.
 //
-// Rules work on a run of neighbouring channels. `Lanes` says how threads share a row:
-//   kCount, index()            this thread, of how many that work in step
-//   kChannels                  in each thread's run; the runs of neighbouring lanes adjoin
-//   largest(bits, channels)    the largest among the lanes that share a block of `channels`
+// Rules work on a run of neighbouring channels. See lanes.h for `Lanes`.
 #pragma once
 
 #include <cstdint>
@@ -11,6 +8,7 @@
 #include "core/host_device.h"
 #include "formats/numbers.h"
 #include "kernels/activation.h"
+#include "kernels/lanes.h"
 #include "moe_ep/emulation.h"
 
 namespace moe_ep::kernels::emulation {

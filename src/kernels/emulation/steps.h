@@ -1,4 +1,4 @@
-// The steps of a call that an emulation changes, for every back end. See rules.h for `Lanes`.
+// The steps of a call that an emulation changes, for every back end. See lanes.h for `Lanes`.
 #pragma once
 
 #include <cstddef>

@@ -232,8 +232,7 @@ MOE_EP_DEVICE void return_columns(const Call& call, const TileSlot<Format>& slot
     if (batch * kBatchTokens >= tokens) break;
     // Each lane works out one token's address.
     const Route route = slot.routes[smaller(batch * kBatchTokens + seat.lane(), tokens - 1)];
-    const auto own_row = reinterpret_cast<uint64_t>(
-        call.returned_row(route.rank(), call.position(route)) + warp_channel);
+    const auto own_row = reinterpret_cast<uint64_t>(call.result_of(route) + warp_channel);
 #pragma unroll
     for (int j = 0; j < kBatchOctets; ++j) {
       const int octet = batch * kBatchOctets + j;

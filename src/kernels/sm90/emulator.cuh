@@ -7,21 +7,6 @@
 
 namespace moe_ep::kernels::sm90 {
 
-/// A warp shares a row, a chunk a lane. See emulation/rules.h.
-struct WarpLanes {
-  static constexpr int kCount = kWarpThreads;
-  static constexpr int kChannels = emulation::Chunk::kChannels;
-
-  MOE_EP_DEVICE static int index() { return lane_id(); }
-  MOE_EP_DEVICE static uint32_t largest(uint32_t bits, int channels) {
-#pragma unroll
-    for (int distance = 1; distance * kChannels < channels; distance *= 2) {
-      bits = larger(bits, __shfl_xor_sync(kAllLanes, bits, distance));
-    }
-    return bits;
-  }
-};
-
 /// A format with bf16 activations, in small blocks. That leaves registers for the rounding, and
 /// room to stage a tile.
 template <class Tuned>

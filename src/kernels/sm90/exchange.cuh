@@ -155,6 +155,7 @@ MOE_EP_DEVICE void combine(const Job& job, protocol::Range pieces, const Wait& w
         call.returned_row(call.rank, current.piece.token * call.geometry.top_k) + first;
     LaneValues sums[kLoads] = {};
     uint32_t routed = __ballot_sync(kAllLanes, call.is_expert(current.id));
+    if (routed == 0 && call.geometry.intake != protocol::Intake::kTokens) continue;
 #pragma unroll 1
     for (int base = 0; routed != 0; base += kSlotsAtOnce, routed >>= kSlotsAtOnce) {
       uint4 chunks[kSlotsAtOnce][kLoads];

@@ -132,7 +132,7 @@ MOE_EP_DEVICE void gather_tokens(const Params& params, const Tile& tile, RingCur
 #pragma unroll
   for (int i = 0; i < kOwnTokens; ++i) {
     const Route route = call.list()[tile.first_row + smaller(own_token(i), tile.tokens - 1)];
-    own_rows[i] = call.row_index(route.rank(), route.token());
+    own_rows[i] = call.row_of(route);
   }
   uint32_t rows[kRounds];
 #pragma unroll

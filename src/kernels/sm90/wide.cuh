@@ -122,8 +122,8 @@ MOE_EP_DEVICE void return_wide(const Call& call, const Slot& slot, WideFragments
     const int token = wide_token(seat, t);
     if (token >= slot.tile.tokens) break;
     const Route route = slot.routes[token];
-    const auto row = reinterpret_cast<uint64_t>(
-        call.returned_row(route.rank(), call.position(route)) + first_channel + 8 * seat.quad);
+    const auto row =
+        reinterpret_cast<uint64_t>(call.result_of(route) + first_channel + 8 * seat.quad);
 #pragma unroll
     for (int run = 0; run < 8; ++run) {
       const auto pair = [&](int half, int octet) {

@@ -1,11 +1,11 @@
-// Keeps the eager calls on one workspace from overlapping when they come on different streams.
+// Keeps the eager calls on one set of buffers from overlapping when they come on different streams.
 #pragma once
 
 #include <optional>
 
 #include "moe_ep/tensor.h"
 
-namespace moe_ep::layer {
+namespace moe_ep::gpu {
 
 /// Each call leaves an event behind, because its stream may be gone by the time that the next call,
 /// or a wait, needs it. Does nothing on the CPU. On a GPU, the device must be current.
@@ -28,4 +28,4 @@ class CallOrder {
   [[maybe_unused]] std::optional<Stream> last_stream_;
 };
 
-}  // namespace moe_ep::layer
+}  // namespace moe_ep::gpu

@@ -1,10 +1,10 @@
-#include "layer/call_order.h"
+#include "core/call_order.h"
 
 #ifdef MOE_EP_WITH_CUDA
 #include "core/cuda_check.h"
 #endif
 
-namespace moe_ep::layer {
+namespace moe_ep::gpu {
 
 #ifdef MOE_EP_WITH_CUDA
 
@@ -48,4 +48,4 @@ void CallOrder::wait() const {}
 
 #endif
 
-}  // namespace moe_ep::layer
+}  // namespace moe_ep::gpu

@@ -1,0 +1,37 @@
+// Checks of the sizes and options that layers and fleets have in common.
+#pragma once
+
+#include <cstdint>
+
+#include "core/host_device.h"
+#include "core/text.h"
+
+namespace moe_ep {
+
+inline void check_range(const char* field, int64_t value, int64_t most) {
+  if (value < 1 || value > most) refuse(field, " is ", value, ". Set it between 1 and ", most, ".");
+}
+
+inline void check_width(const char* field, int64_t value, int64_t multiple, int64_t most) {
+  check_range(field, value, most);
+  if (value % multiple != 0) {
+    refuse(field, " is ", value, ", which is not a multiple of ", multiple,
+           ". Pad it with zeros to ", round_up(value, multiple), ".");
+  }
+}
+
+inline void check_divides_experts(const char* field, int64_t ranks, int64_t num_experts) {
+  if (num_experts % ranks != 0) {
+    refuse("num_experts is ", num_experts, ", which ", field, " ", ranks,
+           " does not divide. Choose a number of ranks that divides it.");
+  }
+}
+
+inline void check_timeout(double timeout_s) {
+  // Over 11 days, and far from overflow as nanoseconds.
+  constexpr int64_t kMaxSeconds = 1'000'000;
+  if (timeout_s > 0 && timeout_s <= kMaxSeconds) return;
+  refuse("timeout_s is ", timeout_s, ". Set it above 0 and to at most ", kMaxSeconds, ".");
+}
+
+}  // namespace moe_ep
