@@ -6,6 +6,7 @@ find_package(nanobind CONFIG REQUIRED)
 
 # STABLE_ABI takes effect from Python 3.12 and CMake 3.26; else the module is for one version.
 nanobind_add_module(_core STABLE_ABI NB_STATIC NB_SUPPRESS_WARNINGS NOMINSIZE
+  bindings/arrays.cpp
   bindings/dlpack.cpp
   bindings/layer.cpp
   bindings/libraries.cpp

@@ -4,6 +4,7 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <string>
 
 #include "core/text.h"
@@ -102,8 +103,24 @@ TensorView to_view(const nb::dlpack::dltensor& tensor, const char* field) {
   return view;
 }
 
+/// NumPy takes these from ml_dtypes, and exports none of them.
+std::optional<DType> narrow_float_of(nb::handle tensor) {
+  if (!nb::hasattr(tensor, "view")) return std::nullopt;
+  const std::string name = nb::str(nb::getattr(tensor, "dtype", nb::none())).c_str();
+  for (const DType dtype :
+       {DType::kBFloat16, DType::kFloat8E4M3, DType::kFloat8E5M2, DType::kFloat8E8M0}) {
+    if (name == name_of(dtype)) return dtype;
+  }
+  return std::nullopt;
+}
+
 }  // namespace
 
+nb::dlpack::dtype to_dlpack(DType dtype) {
+  return std::ranges::find(kRows, dtype, &Row::dtype)->in_dlpack();
+}
+
+// NOLINTNEXTLINE(misc-no-recursion): once, on a view as integers.
 BorrowedTensor borrow_tensor(nb::handle tensor, const char* field) {
   BorrowedTensor borrowed;
   nb::dlpack::dltensor description;
@@ -122,6 +139,11 @@ BorrowedTensor borrow_tensor(nb::handle tensor, const char* field) {
                    .dtype = array.dtype(),
                    .shape = const_cast<int64_t*>(array.shape_ptr()),
                    .strides = const_cast<int64_t*>(array.stride_ptr())};
+  } else if (const std::optional<DType> dtype = narrow_float_of(tensor)) {
+    borrowed =
+        borrow_tensor(tensor.attr("view")(element_bytes(*dtype) == 1 ? "uint8" : "uint16"), field);
+    borrowed.view.dtype = *dtype;
+    return borrowed;
   } else {
     refuse(field, " is a ", nb::inst_name(tensor).c_str(),
            ". Pass a torch tensor, or another tensor that DLPack can export.");
@@ -134,10 +156,9 @@ nb::object export_tensor(const TensorView& view, nb::handle owner) {
   std::array<size_t, TensorView::kMaxDims> shape{};
   std::ranges::copy(view.shape, shape.begin());
   const bool on_gpu = view.device.type == DeviceType::kCuda;
-  return nb::cast(nb::ndarray<>(view.data, view.ndim, shape.data(), owner, view.strides.data(),
-                                std::ranges::find(kRows, view.dtype, &Row::dtype)->in_dlpack(),
-                                on_gpu ? nb::device::cuda::value : nb::device::cpu::value,
-                                view.device.index));
+  return nb::cast(nb::ndarray<>(
+      view.data, view.ndim, shape.data(), owner, view.strides.data(), to_dlpack(view.dtype),
+      on_gpu ? nb::device::cuda::value : nb::device::cpu::value, view.device.index));
 }
 
 }  // namespace moe_ep::python

@@ -20,4 +20,6 @@ struct BorrowedTensor {
 /// A DLPack capsule of the view, which keeps `owner` alive.
 [[nodiscard]] nb::object export_tensor(const TensorView& view, nb::handle owner);
 
+[[nodiscard]] nb::dlpack::dtype to_dlpack(DType dtype);
+
 }  // namespace moe_ep::python

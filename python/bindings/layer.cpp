@@ -19,6 +19,8 @@
 namespace moe_ep::python {
 namespace {
 
+constexpr uintptr_t kTokenAlignment = 16;
+
 class Layer {
  public:
   Layer(const Bootstrap& bootstrap, nb::handle fleet_params, nb::handle weights,
@@ -58,6 +60,21 @@ class Layer {
     use([&] {
       layer_->forward(x.view, ids.view, weights.view, y.view, to_stream(stream), extras);
     });
+  }
+
+  /// `forward` for the usual call. False, with nothing sent, if an input must be copied first.
+  bool forward_in_place(nb::handle hidden_states, nb::handle topk_ids, nb::handle topk_weights,
+                        nb::handle output, uintptr_t stream) {
+    const BorrowedTensor x = borrow_tensor(hidden_states, "hidden_states");
+    const BorrowedTensor ids = borrow_tensor(topk_ids, "topk_ids");
+    const BorrowedTensor weights = borrow_tensor(topk_weights, "topk_weights");
+    const BorrowedTensor y = borrow_tensor(output, "output");
+    if (!is_dense(x.view) || !is_dense(ids.view) || !is_dense(weights.view) ||
+        reinterpret_cast<uintptr_t>(x.view.data) % kTokenAlignment != 0) {
+      return false;
+    }
+    use([&] { layer_->forward(x.view, ids.view, weights.view, y.view, to_stream(stream)); });
+    return true;
   }
 
   /// The tracks as tuples, which bench/timeline.py describes.
@@ -124,6 +141,8 @@ void bind_layer(nb::module_& module) {
       .def("connect", &Layer::connect, nb::arg("bootstrap"))
       .def("forward", &Layer::forward, nb::arg().none(), nb::arg().none(), nb::arg().none(),
            nb::arg(), nb::arg(), nb::arg().none())
+      .def("forward_in_place", &Layer::forward_in_place, nb::arg().none(), nb::arg().none(),
+           nb::arg().none(), nb::arg(), nb::arg())
       .def("trace", &Layer::trace)
       .def("check", &Layer::check, nb::arg("stream"))
       .def("describe", &Layer::describe)

@@ -44,6 +44,7 @@ NB_MODULE(_core, module) {
   module.attr("WITH_CUDA") = false;
 #endif
   bind_libraries(module);
+  bind_arrays(module);
   bind_world(module);
   bind_weights(module);
   bind_layer(module);

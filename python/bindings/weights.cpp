@@ -7,8 +7,10 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <string_view>
 
 #include "bindings.h"
+#include "formats/pack.h"
 #include "records.h"
 
 namespace moe_ep::python {
@@ -32,6 +34,21 @@ nb::dict describe_tensors(const WeightPack& pack) {
 std::optional<int> gpu_of(nb::handle weights) {
   const Device device = borrow_pack(weights).pack.w13.device;
   return device.type == DeviceType::kCuda ? std::optional(device.index) : std::nullopt;
+}
+
+/// The format of a gated pack of these sizes, with any number of experts.
+std::string_view format_of_pack(nb::handle weights, nb::handle order_name, nb::handle hidden_size,
+                                nb::handle intermediate_size) {
+  const BorrowedPack source = borrow_pack(weights);
+  const auto hidden = convert<int>(hidden_size, "hidden_size", "a positive integer");
+  const auto width = convert<int>(intermediate_size, "intermediate_size", "a positive integer");
+  const W13Order order = to_w13_order(order_name);
+  static_cast<void>(format_of(source.pack, order));
+  return name_of(
+      formats::validate_pack(source.pack, order,
+                             {source.pack.w2.shape[0], hidden, width, true,
+                              concat("as hidden_size is ", hidden, " and intermediate_size ", width,
+                                     ". Pass the sizes of these weights.")}));
 }
 
 /// From a torch dtype or its name.
@@ -88,6 +105,8 @@ nb::object dequantize_pack(nb::handle weights, nb::handle order_name, const nb::
 
 void bind_weights(nb::module_& module) {
   module.def("gpu_of", &gpu_of, nb::arg("weights"));
+  module.def("format_of", &format_of_pack, nb::arg("weights"), nb::arg("w13_order").none(),
+             nb::arg("hidden_size").none(), nb::arg("intermediate_size").none());
   module.def("quantize", &quantize_pack, nb::arg("weights"), nb::arg("choices"),
              nb::arg("w13_order").none(), nb::arg("allocate"), nb::arg("stream"));
   module.def("dequantize", &dequantize_pack, nb::arg("weights"), nb::arg("w13_order").none(),

@@ -16,6 +16,7 @@ from moe_ep.algo_knobs import (
     HandleAlgoKnobTopKWeights,
     HandleAlgoKnobUserStream,
 )
+from moe_ep.backends.mega import kernel as _kernel  # noqa: F401  Registers the built-in kernels.
 from moe_ep.backends.mega.configs import (
     Bf16CutedslMegaMoeConfig,
     DeepGemmMegaMoeConfig,
@@ -29,6 +30,14 @@ from moe_ep.backends.mega.configs import (
     Sm100_Fp8_Fp4_Bf16_Deepgemm_MegaMoeConfig,
     Sm100_Mxfp8_Mxfp8_Bf16_Cutedsl_MegaMoeConfig,
     Sm100_Nvfp4_Nvfp4_Bf16_Cutedsl_MegaMoeConfig,
+)
+from moe_ep.backends.mega.preprocessors import (
+    preprocess_bf16_cutedsl_mega_weights,
+    preprocess_mega_weights,
+    preprocess_mxfp8_cutedsl_mega_weights,
+    preprocess_nvfp4_cutedsl_mega_weights,
+    preprocess_sm90_pull_fp8_mega_weights,
+    preprocess_sm90_push_fp8_mega_weights,
 )
 from moe_ep.backends.split.configs import (
     AutoExpertsConfig,
@@ -54,11 +63,32 @@ from moe_ep.config import (
     QuantType,
 )
 from moe_ep.core import libraries as _libraries
+from moe_ep.core.bootstrap_utils import (
+    bootstrap_comm_group,
+    bootstrap_ep_rank_world,
+    bootstrap_ep_world_size,
+)
 from moe_ep.core.libraries import (
     available_backends,
     have_nccl_ep,
     have_nixl_ep,
     supports_fault_tolerance,
+)
+from moe_ep.core.runtime import (
+    bootstrap_moe_ep_runtime,
+    ensure_moe_ep_cuda_device,
+    finalize_moe_ep_runtime,
+)
+from moe_ep.core.validation.common import (
+    ensure_bootstrap_dist_validated,
+    validate_arch_for_backend,
+    validate_bootstrap_process_group_ready,
+    validate_bootstrap_world_size,
+    validate_fleet_weights,
+    validate_mega_arch,
+    validate_mega_fleet_params,
+    validate_mega_forward_inputs,
+    validate_split_forward_inputs,
 )
 from moe_ep.errors import (
     MoEEpArchError,
@@ -146,13 +176,34 @@ __all__ = [
     "SplitConfig",
     "UnquantizedMoEWeights",
     "available_backends",
+    "bootstrap_comm_group",
+    "bootstrap_ep_rank_world",
+    "bootstrap_ep_world_size",
+    "bootstrap_moe_ep_runtime",
     "dequantize",
     "dummy_moe_weights",
+    "ensure_bootstrap_dist_validated",
+    "ensure_moe_ep_cuda_device",
+    "finalize_moe_ep_runtime",
     "have_nccl_ep",
     "have_nixl_ep",
     "load_experts",
     "load_model_config",
+    "preprocess_bf16_cutedsl_mega_weights",
+    "preprocess_mega_weights",
+    "preprocess_mxfp8_cutedsl_mega_weights",
+    "preprocess_nvfp4_cutedsl_mega_weights",
+    "preprocess_sm90_pull_fp8_mega_weights",
+    "preprocess_sm90_push_fp8_mega_weights",
     "quantize",
     "run_ranks",
     "supports_fault_tolerance",
+    "validate_arch_for_backend",
+    "validate_bootstrap_process_group_ready",
+    "validate_bootstrap_world_size",
+    "validate_fleet_weights",
+    "validate_mega_arch",
+    "validate_mega_fleet_params",
+    "validate_mega_forward_inputs",
+    "validate_split_forward_inputs",
 ]

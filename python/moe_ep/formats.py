@@ -5,8 +5,8 @@ from __future__ import annotations
 from functools import partial
 
 from moe_ep import _core
+from moe_ep.config import require_type
 from moe_ep.core.torch_support import current_stream, require_torch, torch
-from moe_ep.core.validation.common import require_type
 from moe_ep.weights import MoEWeightPack
 
 

@@ -31,7 +31,7 @@ def trace_call(
     x = batch.hidden_states
     y, stream = torch.empty_like(x), current_stream(x.device.index)
     tensors = (x, batch.topk_ids, batch.topk_weights, y)
-    return y, layer._layer.trace(*tensors, stream, EVENTS_PER_TRACK, before_launch)
+    return y, layer._transformed.core.trace(*tensors, stream, EVENTS_PER_TRACK, before_launch)
 
 
 class TraceFile:

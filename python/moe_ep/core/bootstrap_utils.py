@@ -8,7 +8,7 @@ from moe_ep import _core
 from moe_ep.config import BootstrapConfig
 from moe_ep.core.launcher import detect_launcher, distribution_disabled
 from moe_ep.core.stores import StoreCallbacks, has_master_address, launcher_store
-from moe_ep.core.torch_support import HAVE_TORCH, torch
+from moe_ep.core.torch_support import HAVE_TORCH, has_process_group, torch
 from moe_ep.errors import MoEEpConfigError
 
 if TYPE_CHECKING:
@@ -40,7 +40,7 @@ def find_meeting_place(
         return _through(store, group)
     if group is not None:
         return _through(group.get_group_store(), group)
-    if HAVE_TORCH and torch.distributed.is_available() and torch.distributed.is_initialized():
+    if has_process_group():
         group = torch.distributed.group.WORLD
         assert group is not None
         _require_member(config, group, "torch's default process group")
@@ -64,6 +64,32 @@ def no_meeting_place(config: BootstrapConfig) -> MoEEpConfigError:
         "torch.distributed.init_process_group, pass process_group or tcp_store, start the ranks "
         f"by torchrun, mpirun or srun{launcher}, or use the bootstrap that run_ranks passes."
     )
+
+
+def bootstrap_comm_group(bootstrap: BootstrapConfig) -> ProcessGroup:
+    """The bootstrap's process group, else torch's default one."""
+    if bootstrap.process_group is not None:
+        return bootstrap.process_group
+    if not has_process_group():
+        raise RuntimeError(
+            "There is no process group; call torch.distributed.init_process_group, or pass "
+            "BootstrapConfig a process_group."
+        )
+    group: ProcessGroup = torch.distributed.group.WORLD
+    return group
+
+
+def bootstrap_ep_rank_world(bootstrap: BootstrapConfig) -> tuple[int, int]:
+    """The rank and world size in the process group that the bootstrap uses, else its own."""
+    if not has_process_group() or (bootstrap.process_group is None and bootstrap.tcp_store):
+        return bootstrap.rank, bootstrap.world_size
+    group = bootstrap_comm_group(bootstrap)
+    return torch.distributed.get_rank(group), torch.distributed.get_world_size(group)
+
+
+def bootstrap_ep_world_size(bootstrap: BootstrapConfig) -> int:
+    """The second value of `bootstrap_ep_rank_world`."""
+    return bootstrap_ep_rank_world(bootstrap)[1]
 
 
 def _through(store: Store, group: ProcessGroup | None) -> _core.Bootstrap:

@@ -8,7 +8,7 @@ from typing import Any
 
 from moe_ep import _core
 from moe_ep.config import BootstrapConfig
-from moe_ep.core.torch_support import HAVE_TORCH, torch
+from moe_ep.core.torch_support import HAVE_TORCH, TorchTensor, torch
 from moe_ep.errors import MoEEpConfigError
 from moe_ep.tensors import Tensor
 from moe_ep.weights import MoEWeightPack
@@ -43,10 +43,17 @@ def choose_gpu(bootstrap: BootstrapConfig, weights: MoEWeightPack) -> int | None
 
 def dense(tensor: Tensor, alignment: int = 1) -> Tensor:
     """The tensor, or a copy without gaps. The core refuses what is no strided tensor."""
-    if not isinstance(tensor, torch.Tensor) or tensor.layout is not torch.strided:
+    if not isinstance(tensor, TorchTensor) or tensor.layout is not torch.strided:
         return tensor
     tensor = tensor.contiguous()
     return tensor.clone() if alignment > 1 and tensor.data_ptr() % alignment else tensor
+
+
+def own_stream(bootstrap: BootstrapConfig) -> int:
+    """The stream of all this rank's launches; 0 where they follow torch's current stream."""
+    if not HAVE_TORCH and isinstance(bootstrap.tcp_store, _core.Bootstrap):
+        return int(bootstrap.stream) or bootstrap.tcp_store.stream  # The one from run_ranks.
+    return int(bootstrap.stream)
 
 
 def on_stream(stream: int, gpu: int | None) -> Any:

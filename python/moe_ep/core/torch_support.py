@@ -8,11 +8,25 @@ from typing import TYPE_CHECKING, Any
 
 from moe_ep.errors import MoEEpNotBuiltError
 
-__all__ = ["HAVE_TORCH", "Module", "current_stream", "require_torch", "torch"]
+__all__ = [
+    "HAVE_TORCH",
+    "Module",
+    "TorchTensor",
+    "current_stream",
+    "has_process_group",
+    "require_torch",
+    "torch",
+]
 
 HAVE_TORCH = find_spec("torch") is not None
 
 torch: Any = import_module("torch") if HAVE_TORCH else None
+
+TorchTensor: Any = torch.Tensor if HAVE_TORCH else ()
+"""For `isinstance`."""
+
+# torch.cuda.current_stream() builds a Stream object, which takes microseconds.
+_raw_stream = getattr(torch._C, "_cuda_getCurrentRawStream", None) if HAVE_TORCH else None
 
 if TYPE_CHECKING or HAVE_TORCH:
     from torch.nn import Module
@@ -32,9 +46,13 @@ def require_torch(user: str) -> None:
 
 
 def current_stream(gpu: int | None) -> int:
-    """torch's current `cudaStream_t` on that GPU; 0 on the CPU and without torch."""
-    if gpu is None or not HAVE_TORCH:
+    """torch's current `cudaStream_t` on that GPU; 0 on the CPU, and without torch's CUDA."""
+    if gpu is None or _raw_stream is None:
         return 0
-    # torch.cuda.current_stream() builds a Stream object, which takes microseconds.
-    stream: int = torch._C._cuda_getCurrentRawStream(gpu)
+    stream: int = _raw_stream(gpu)
     return stream
+
+
+def has_process_group() -> bool:
+    """Whether torch's default process group exists."""
+    return HAVE_TORCH and torch.distributed.is_available() and torch.distributed.is_initialized()

@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
-from moe_ep.backends.mega.configs import NamedMegaMoeConfig
 from moe_ep.backends.split.configs import IdentityConfig, NcclEpConfig
 
 
@@ -48,10 +47,14 @@ class AutoMegaMoeConfig:
 class MegaConfig:
     """Selects the mega path: the whole layer in one launch of `megakernel`.
 
-    Without `quantize_input`, calls pass codes and their scales. See docs/emulation.md.
+    Attributes:
+        megakernel: The config of a built-in kernel, or of one given to `register_mega_kernel`.
+        quantize_input: False lets calls pass codes and their scales. See docs/emulation.md.
+        preprocess_weights: False demands `transformed_weights`.
+        transformed_weights: A preprocessor's result, in place of the layer's `weights`.
     """
 
-    megakernel: AutoMegaMoeConfig | NamedMegaMoeConfig
+    megakernel: Any
     quantize_input: bool = True
     preprocess_weights: bool = True
     transformed_weights: Any = None

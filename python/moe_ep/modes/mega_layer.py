@@ -1,108 +1,107 @@
-"""The layer whose forward is one kernel launch per rank."""
+"""The layer whose kernel does everything: it moves the tokens, runs the experts and sums."""
 
 from __future__ import annotations
 
-import warnings
-from contextlib import nullcontext
-from dataclasses import replace
-from numbers import Real
+import weakref
 from typing import Any
 
 from moe_ep import _core
-from moe_ep.config import BootstrapConfig, FleetParams
-from moe_ep.core.bootstrap_utils import find_meeting_place, no_meeting_place
-from moe_ep.core.torch_support import HAVE_TORCH, Module, current_stream, require_torch, torch
-from moe_ep.core.validation.common import require_type, validate_inputs, validate_mega_config
+from moe_ep.backends.mega.packed import tell_peers
+from moe_ep.config import BootstrapConfig, FleetParams, require_type
+from moe_ep.core import arrays
+from moe_ep.core.calls import on_stream, own_stream, refuse_capture
+from moe_ep.core.custom_op import call_operator
+from moe_ep.core.kernel.base import MegaKernelBackend
+from moe_ep.core.kernel.registry import create_mega_kernel
+from moe_ep.core.kernel.workspace_pool import release_workspace
+from moe_ep.core.runtime import (
+    MoEEpRuntimeHandle,
+    bootstrap_moe_ep_runtime,
+    can_start_runtime,
+    finalize_moe_ep_runtime,
+)
+from moe_ep.core.torch_support import TorchTensor, current_stream, torch
 from moe_ep.errors import MoEEpConfigError
-from moe_ep.modes.config import AutoMegaMoeConfig, MegaConfig
+from moe_ep.modes.base import LayerBase, needs_operator
+from moe_ep.modes.config import MegaConfig
 from moe_ep.tensors import MoEEpTensors, Tensor
 from moe_ep.weights import MoEWeightPack
 
-# Processes reach construction seconds apart, so a deadline meant for kernels is too short there.
-_MIN_MEETING_TIMEOUT_S = 10.0
-_MAX_MEETING_TIMEOUT_S = 86400.0
-_TOKEN_ALIGNMENT = 16
-_EXTRAS = ("scales", "fc1_alpha", "fc2_alpha", "fc1_norm_const")
+_DLPACK_CUDA = 2
 
 
-class MoEEpMegaLayer(Module):
-    """One rank's part of a fused layer, for inference. It keeps its own copy of the weights.
+class MoEEpMegaLayer(LayerBase):
+    """One rank's part of a fused layer, for inference. It keeps no reference to `weights`.
 
     Every rank builds its layers, and calls them, in the same order. Construction is collective: if
     one rank's arguments are bad, or differ from the others', every rank raises. Where the ranks
     have no way to meet yet, the layer connects on its first `forward` or `warmup`.
     """
 
-    supports_output_view = False
+    _gpu: int | None
+    _transformed: Any
+    _release: weakref.finalize[[object], MoEEpMegaLayer]
 
     def __init__(
         self,
         bootstrap: BootstrapConfig,
         fleet_params: FleetParams,
-        weights: MoEWeightPack,
+        weights: MoEWeightPack | None,
         backend: MegaConfig,
     ) -> None:
         super().__init__()
         require_type("bootstrap", bootstrap, BootstrapConfig)
-        self._bootstrap = bootstrap
-        self._stream = int(bootstrap.stream)
-        self._timeout_s = _meeting_timeout(backend)
-        self._gpu: int | None = None
-        place = find_meeting_place(bootstrap, self._timeout_s)
-        self._must_connect = place is None
+        self._bootstrap, self._fleet_params = bootstrap, fleet_params
+        self._stream = own_stream(bootstrap)
+        self._runtime: MoEEpRuntimeHandle | None = None
+        self._workspace: Any = None
+        self._has_workspace = self._destroyed = False
         try:
-            kernel = validate_mega_config(fleet_params, backend, bootstrap.world_size)
-            require_type("weights", weights, MoEWeightPack)
-            self._gpu = _choose_gpu(bootstrap, weights)
-            rank = self._at(place or _core.Bootstrap())
+            require_type("backend", backend, MegaConfig)
+            self._kernel: MegaKernelBackend = create_mega_kernel(backend.megakernel)
         except Exception as error:
-            if place is not None:
-                _core.MegaLayer.abandon(self._at(place), str(error))
+            tell_peers(bootstrap, getattr(backend, "megakernel", None), str(error))
             raise
-        # From here on, the core tells the other ranks of a failure.
-        self._layer = _core.MegaLayer(
-            rank, fleet_params, weights, kernel, connect=not self._must_connect
-        )
-        self._hidden_size = int(fleet_params.token_hidden_size)
-        self._top_k = int(kernel.top_k)
-        self._takes_codes = not backend.quantize_input
-        if warning := self.describe()["warning"]:
-            warnings.warn(warning, UserWarning, stacklevel=2)
+        try:
+            self._build(weights, backend)
+        except Exception as error:
+            self._kernel.abandon(str(error))
+            finalize_moe_ep_runtime(self._runtime)
+            raise
+
+    @property
+    def supports_output_view(self) -> bool:
+        """Whether `forward` takes `return_workspace_view=True`."""
+        return self._kernel.supports_output_view
 
     def forward(self, t: MoEEpTensors, *, return_workspace_view: bool = False) -> Tensor:
         """The experts' weighted sum for each token, as a new bf16 [T, H] tensor. Collective.
 
         On the GPU it only queues work, on torch's current stream unless the bootstrap names
         another, and can be captured in a CUDA graph. `check` raises what the device recorded.
+        With `return_workspace_view`, the result may be overwritten by any like layer's next call.
         """
-        validate_inputs(t)
-        if return_workspace_view:
+        if return_workspace_view and not self._kernel.supports_output_view:
             raise MoEEpConfigError(
                 "return_workspace_view is True, but this layer's supports_output_view is False; "
                 "leave it out to get a new tensor."
             )
-        if self._must_connect:
-            self._connect()
-        stream = current_stream(self._gpu)
-        if self._stream in (0, stream):
-            return self._launch(t, stream)
-        with self._on_own_stream():
-            return self._launch(t, self._stream)
+        if needs_operator(t):
+            return call_operator(self._number, t, self._hidden_size)
+        return self._forward(t, return_workspace_view)
 
     def warmup(self, t: MoEEpTensors | None = None) -> None:
         """Connects, runs one call (on no tokens without `t`) and checks it. Collective."""
-        self._refuse_capture("warmup")
+        refuse_capture("warmup", self._gpu)
         if t is None:
-            if self._takes_codes:
+            if not self._quantize_input:
                 raise MoEEpConfigError(
                     "t is None, but quantize_input is False; pass warmup a pre-quantised batch."
                 )
-            require_torch("warmup")
-            device = "cpu" if self._gpu is None else f"cuda:{self._gpu}"
             t = MoEEpTensors(
-                torch.empty(0, self._hidden_size, dtype=torch.bfloat16, device=device),
-                torch.empty(0, self._top_k, dtype=torch.int32, device=device),
-                torch.empty(0, self._top_k, dtype=torch.float32, device=device),
+                arrays.empty_matrix("bfloat16", 0, self._hidden_size, self._gpu),
+                arrays.empty_matrix("int32", 0, self._top_k, self._gpu),
+                arrays.empty_matrix("float32", 0, self._top_k, self._gpu),
             )
         self.forward(t)
         self.check()
@@ -114,88 +113,116 @@ class MoEEpMegaLayer(Module):
             MoEEpTransportError: A peer stayed silent past the deadline. Later calls raise too.
             MoEEpConfigError: An expert id was out of range, and was skipped. Raised once.
         """
-        self._layer.check(self._stream or current_stream(self._gpu))
+        self._require_alive("check")
+        self._kernel.check(self._workspace)
 
     def describe(self) -> dict[str, Any]:
         """The kernel that runs, its formats, its memory, and any change to the weights' values."""
-        return self._layer.describe()
+        self._require_alive("describe")
+        return self._kernel.describe()
 
     def destroy(self) -> None:
         """Waits for queued calls and frees the layer's memory. Not collective; repeatable."""
-        self._refuse_capture("destroy")
-        self._must_connect = False
-        self._layer.destroy()
+        if self._destroyed:
+            return
+        refuse_capture("destroy", self._gpu)
+        if self._has_workspace:
+            self._release.detach()
+        workspace, self._workspace, self._transformed = self._workspace, None, None
+        self._destroyed, self._has_workspace = True, False
+        self._kernel.destroy(workspace)
+        finalize_moe_ep_runtime(self._runtime)
 
-    def _launch(self, t: MoEEpTensors, stream: int) -> Tensor:
-        x = t.hidden_states
-        if not (HAVE_TORCH and isinstance(x, torch.Tensor)):
-            raise MoEEpConfigError(
-                f"hidden_states is a {type(x).__name__}; pass a torch tensor. "
-                "torch.from_dlpack makes one from another library's tensor without a copy."
-            )
-        x = _dense(x, _TOKEN_ALIGNMENT)
-        if self._takes_codes:
-            y = x.new_empty((*x.shape[:1], self._hidden_size), dtype=torch.bfloat16)
+    def _build(self, weights: MoEWeightPack | None, backend: MegaConfig) -> None:
+        kernel, bootstrap, fleet_params = self._kernel, self._bootstrap, self._fleet_params
+        kernel.bind_ep_bootstrap(bootstrap)
+        require_type("fleet_params", fleet_params, FleetParams)
+        self._hidden_size = int(fleet_params.token_hidden_size)
+        self._top_k = getattr(backend.megakernel, "top_k", 1)
+        self._quantize_input = kernel.quantize_input = backend.quantize_input
+        self._requirements = kernel.runtime_requirements(bootstrap)
+        self._start_runtime()
+        kernel.validate_init(bootstrap, fleet_params)
+
+        if (given := backend.transformed_weights) is not None:
+            kernel.validate_transformed_weights(given, bootstrap, fleet_params)
+            self._transformed = kernel.adopt_transformed_weights(given, fleet_params)
+        elif backend.preprocess_weights:
+            require_type("weights", weights, MoEWeightPack)
+            assert weights is not None
+            kernel.validate_weights(weights, fleet_params)
+            self._transformed = kernel.preprocess_weights(weights, fleet_params)
+            given = weights.w13
         else:
+            raise MoEEpConfigError(
+                "preprocess_weights is False, but transformed_weights is None; pass a "
+                "preprocessor's result as transformed_weights, or leave preprocess_weights at True."
+            )
+        self._gpu = _choose_gpu(bootstrap, given)
+        if kernel.prepares_workspace_early:
+            self._prepare_workspace()
+
+    def _start_runtime(self) -> None:
+        bootstrap = self._bootstrap
+        wanted = self._runtime is None and self._requirements and bootstrap.auto_bootstrap
+        if wanted and can_start_runtime(bootstrap):
+            self._runtime = bootstrap_moe_ep_runtime(bootstrap, self._requirements)
+
+    def _prepare_workspace(self) -> None:
+        self._require_alive("forward")
+        refuse_capture("Allocating the workspace", self._gpu)
+        self._start_runtime()
+        self._workspace = self._kernel.prepare_workspace(self._bootstrap, self._fleet_params)
+        self._has_workspace = True
+        # A kernel's destroy may be collective, so the garbage collector only lets go.
+        self._release = weakref.finalize(self, release_workspace, self._workspace)
+
+    def _forward(self, t: MoEEpTensors, wants_view: bool = False, on_own: bool = False) -> Tensor:
+        if not isinstance(t, MoEEpTensors):
+            require_type("t", t, MoEEpTensors)
+        if self._stream and not on_own and self._stream != current_stream(self._gpu):
+            with on_stream(self._stream, self._gpu):
+                return self._forward(t, wants_view, on_own=True)
+        kernel, quantize_input, x = self._kernel, self._quantize_input, t.hidden_states
+        kernel.validate_forward(t, self._fleet_params, quantize_input=quantize_input)
+        if not self._has_workspace:
+            self._prepare_workspace()
+        if not isinstance(x, TorchTensor):
+            return self._run_without_torch(t)
+        if wants_view:
+            y = None
+        elif x.dtype is torch.bfloat16 and x.layout is torch.strided and x.is_contiguous():
             y = torch.empty_like(x)
-        extras = None
-        if not (t.scales is t.fc1_alpha is t.fc2_alpha is t.fc1_norm_const is None):
-            extras = replace(t, **{name: _dense(getattr(t, name)) for name in _EXTRAS})
-        self._layer.forward(x, _dense(t.topk_ids), _dense(t.topk_weights), y, stream, extras)
+        else:
+            y = arrays.empty_output(x, self._hidden_size)
+        kernel.stage_inputs(t, self._workspace, quantize_input=quantize_input)
+        return kernel.compute(self._workspace, self._transformed, output=y)
+
+    def _run_without_torch(self, t: MoEEpTensors) -> Tensor:
+        """Another library cannot know of the launch, so this waits for it."""
+        y, t = arrays.empty_output(t.hidden_states, self._hidden_size), arrays.without_gaps(t)
+        gpu = _core.shape_and_gpu(y, "output")[1]
+        stream = self._stream or current_stream(gpu)
+        if gpu is not None:
+            arrays.order_stream_after(stream, t, y)
+        self._kernel.stage_inputs(t, self._workspace, quantize_input=self._quantize_input)
+        y = self._kernel.compute(self._workspace, self._transformed, output=y)
+        if gpu is not None:
+            _core.synchronize(gpu, stream)
         return y
 
-    def _connect(self) -> None:
-        place = find_meeting_place(self._bootstrap, self._timeout_s, last_chance=True)
-        if place is None:
-            raise no_meeting_place(self._bootstrap)
-        self._layer.connect(self._at(place))
-        self._must_connect = False
-
-    def _at(self, place: _core.Bootstrap) -> _core.Bootstrap:
-        # The weights were made on the current stream, so that is the one to read them on.
-        return place.for_rank(self._bootstrap, current_stream(self._gpu), self._timeout_s)
-
-    def _on_own_stream(self) -> Any:
-        """Makes torch allocate the output, and copy inputs, on the bootstrap's stream."""
-        if self._gpu is None or not HAVE_TORCH:
-            return nullcontext()
-        return torch.cuda.stream(torch.cuda.ExternalStream(self._stream, self._gpu))
-
-    def _refuse_capture(self, action: str) -> None:
-        if self._gpu is not None and HAVE_TORCH and torch.cuda.is_current_stream_capturing():
-            raise MoEEpConfigError(
-                f"{action} cannot be captured in a CUDA graph. Build the layer and call warmup() "
-                "before the capture, and capture only forward."
-            )
+    def _require_alive(self, method: str) -> None:
+        if self._destroyed:
+            raise MoEEpConfigError(f"{method} was called on a destroyed layer; build a new one.")
 
 
-def _choose_gpu(bootstrap: BootstrapConfig, weights: MoEWeightPack) -> int | None:
-    source = _core.gpu_of(weights)
-    if source is None or bootstrap.device is None or bootstrap.device == source:
-        return source
-    if HAVE_TORCH:
-        if bootstrap.device >= (count := torch.cuda.device_count()):
-            raise MoEEpConfigError(
-                f"device is {bootstrap.device}; pass a GPU's index below {count}."
-            )
-        torch.cuda.current_stream(source).synchronize()  # The core reads them on another stream.
-    return int(bootstrap.device)
-
-
-def _dense(tensor: Tensor, alignment: int = 1) -> Tensor:
-    """The tensor, or a copy without gaps. The core refuses what is no strided tensor."""
-    if not isinstance(tensor, torch.Tensor) or tensor.layout is not torch.strided:
-        return tensor
-    tensor = tensor.contiguous()
-    return tensor.clone() if alignment > 1 and tensor.data_ptr() % alignment else tensor
-
-
-def _meeting_timeout(backend: object) -> float:
-    """Takes any `backend`: a rank with a bad one must still reach its peers to tell them."""
-    kernel = getattr(backend, "megakernel", None)
-    timeout_s = getattr(
-        kernel, "init_timeout_s", getattr(kernel, "timeout_s", AutoMegaMoeConfig.timeout_s)
-    )
-    if isinstance(timeout_s, Real) and float(timeout_s) > _MIN_MEETING_TIMEOUT_S:
-        return min(float(timeout_s), _MAX_MEETING_TIMEOUT_S)
-    return _MIN_MEETING_TIMEOUT_S
+def _choose_gpu(bootstrap: BootstrapConfig, weights: Any) -> int | None:
+    """From the first tensor of `weights`, which may be nested, or may hide its tensors."""
+    while isinstance(weights, tuple | list) and weights:
+        weights = weights[0]
+    if not hasattr(weights, "__dlpack_device__"):
+        return bootstrap.device
+    kind, index = weights.__dlpack_device__()
+    if kind != _DLPACK_CUDA:
+        return None
+    return int(index if bootstrap.device is None else bootstrap.device)

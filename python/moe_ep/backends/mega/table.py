@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from moe_ep.backends.mega import configs
+from moe_ep.config import require_type
 from moe_ep.errors import MoEEpConfigError
-from moe_ep.modes.config import AutoMegaMoeConfig, MegaConfig
+from moe_ep.modes.config import AutoMegaMoeConfig
 from moe_ep.tensors import Tensor
 
 
@@ -71,60 +71,106 @@ def _push(config: configs.Sm90PushFp8MegaMoeConfig) -> Arithmetic:
     return Arithmetic("fp8_block", combine=combine, route_weighting="in_combine")
 
 
-class _Row(NamedTuple):
-    config: type[configs.NamedMegaMoeConfig]
-    old_name: str
+class Row(NamedTuple):
+    """A built-in kernel.
+
+    Attributes:
+        short_name: The `<name>` in its two functions.
+        preprocessor: The name of its function in `preprocessors`.
+        takes_codes: Whether it can do without `quantize_input`.
+    """
+
+    config: type[Any]
+    short_name: str
+    old_names: tuple[str, ...]
+    preprocessor: str | None
     arithmetic: Callable[[Any], Arithmetic]
-    takes_codes: bool = True
+    takes_codes: bool = False
+    supports_output_view: bool = False
 
     @property
     def name(self) -> str:
+        """The config's `kernel_name`."""
         return str(vars(self.config)["kernel_name"])
 
 
-_TABLE = (
-    _Row(configs.Bf16CutedslMegaMoeConfig, "bf16_cutedsl", lambda _: Arithmetic("bf16"), False),
-    _Row(
-        configs.DeepGemmMegaMoeConfig,
-        "deep_gemm_mega",
-        lambda _: Arithmetic("mxfp4", "mxfp8_e4m3", fc1_to_bf16=True),
+TABLE = (
+    Row(AutoMegaMoeConfig, "auto", (), None, lambda config: Arithmetic(config.weight_format)),
+    Row(
+        configs.Bf16CutedslMegaMoeConfig,
+        "bf16",
+        ("bf16_cutedsl",),
+        "preprocess_bf16_cutedsl_mega_weights",
+        lambda _: Arithmetic("bf16"),
     ),
-    _Row(configs.Mxfp8CutedslMegaMoeConfig, "mxfp8_cutedsl", lambda c: Arithmetic("mxfp8", c.kind)),
-    _Row(configs.Nvfp4CutedslMegaMoeConfig, "nvfp4_cutedsl", _nvfp4),
-    _Row(configs.Sm90PullFp8MegaMoeConfig, "sm90_pull_fp8", _pull),
-    _Row(configs.Sm90PushFp8MegaMoeConfig, "sm90_push_fp8", _push, False),
+    Row(
+        configs.DeepGemmMegaMoeConfig,
+        "fp8_fp4",
+        ("deep_gemm_mega",),
+        "preprocess_mega_weights",
+        lambda _: Arithmetic("mxfp4", "mxfp8_e4m3", fc1_to_bf16=True),
+        takes_codes=True,
+    ),
+    Row(
+        configs.Mxfp8CutedslMegaMoeConfig,
+        "mxfp8",
+        ("mxfp8_cutedsl",),
+        "preprocess_mxfp8_cutedsl_mega_weights",
+        lambda config: Arithmetic("mxfp8", config.kind),
+        takes_codes=True,
+        supports_output_view=True,
+    ),
+    Row(
+        configs.Nvfp4CutedslMegaMoeConfig,
+        "nvfp4",
+        ("nvfp4_cutedsl",),
+        "preprocess_nvfp4_cutedsl_mega_weights",
+        _nvfp4,
+        takes_codes=True,
+        supports_output_view=True,
+    ),
+    Row(
+        configs.Sm90PullFp8MegaMoeConfig,
+        "sm90_pull_fp8",
+        ("sm90_pull_fp8",),
+        "preprocess_sm90_pull_fp8_mega_weights",
+        _pull,
+        takes_codes=True,
+    ),
+    Row(
+        configs.Sm90PushFp8MegaMoeConfig,
+        "sm90_push_fp8",
+        ("sm90_push_fp8",),
+        "preprocess_sm90_push_fp8_mega_weights",
+        _push,
+    ),
 )
-_BY_NAME = {name: row for row in _TABLE for name in (row.name, row.old_name)}
-
-KERNEL_NAMES = ("auto", *(row.name for row in _TABLE))
 
 
-def resolve_kernel(backend: MegaConfig) -> AutoMegaMoeConfig:
-    """The options that the core builds `backend.megakernel` from."""
-    config = backend.megakernel
-    name = getattr(config, "kernel_name", "auto")
-    if name not in (*KERNEL_NAMES, *_BY_NAME):
-        raise KeyError(f"kernel_name is {name!r}; the choices are: {', '.join(KERNEL_NAMES)}.")
-    row = _BY_NAME.get(name)
-    wanted = row.config if row else AutoMegaMoeConfig
-    if not isinstance(config, wanted):
-        raise TypeError(f"megakernel is a {type(config).__name__}; pass a {wanted.__name__}.")
-    if not backend.quantize_input and not (row and row.takes_codes):
+def row_of(config: object) -> Row:
+    """The row of a built-in kernel's config."""
+    return next(row for row in TABLE if isinstance(config, row.config))
+
+
+def resolve_kernel(row: Row, config: Any, quantize_input: bool) -> AutoMegaMoeConfig:
+    """The options that the core builds the kernel from."""
+    require_type("megakernel", config, row.config)
+    if not quantize_input and not row.takes_codes:
         raise MoEEpConfigError(
-            f"quantize_input is {backend.quantize_input!r}, but the kernel {name!r} takes only "
+            f"quantize_input is {quantize_input!r}, but the kernel {row.name!r} takes only "
             "bf16 tokens; leave it at True."
         )
     if isinstance(config, AutoMegaMoeConfig):
+        if config.spare_slots != 0:
+            raise MoEEpConfigError(
+                f"spare_slots is {config.spare_slots!r}, which is not available; leave it at 0."
+            )
         return config
-    assert row is not None
 
-    if name == row.old_name:
-        message = f"kernel_name {name!r} is deprecated; use {row.name!r}."
-        warnings.warn(message, DeprecationWarning, stacklevel=5)  # The caller of MoEEpLayer.
     config.validate()
     if getattr(config, "knobs", None) == "auto":
         raise MoEEpConfigError("knobs is 'auto', but this build has no tuner; pass None or a dict.")
-    arithmetic = replace(row.arithmetic(config), quantize_input=backend.quantize_input)
+    arithmetic = replace(row.arithmetic(config), quantize_input=quantize_input)
     return _Resolved(
         config.intermediate_size,
         config.top_k,

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from moe_ep.config import BootstrapConfig, FleetParams
+from moe_ep.core.bootstrap_utils import bootstrap_comm_group
 from moe_ep.core.kernel.workspace_pool import acquire_workspace, release_workspace
-from moe_ep.core.torch_support import HAVE_TORCH, torch
+from moe_ep.core.validation.common import validate_fleet_weights
 from moe_ep.tensors import MoEEpTensors, Tensor
 from moe_ep.weights import MoEWeightPack
 
@@ -70,12 +71,19 @@ class MegaKernelBackend(_KernelBackend):
     """A whole layer: it moves the tokens, runs the experts and sums their results.
 
     A layer that is being built calls `bind_ep_bootstrap`, `runtime_requirements`, `validate_init`,
-    and then `preprocess_weights` or `validate_transformed_weights`. Each forward calls
-    `validate_forward`, `prepare_workspace` (the first time), `stage_inputs` and `compute`.
+    and then `validate_weights` and `preprocess_weights`, or else `validate_transformed_weights` and
+    `adopt_transformed_weights`. Each forward calls `validate_forward`, `prepare_workspace` (the
+    first time), `stage_inputs` and `compute`.
     """
 
     supports_output_view: bool = False
     """Whether `compute` takes `output=None`."""
+
+    prepares_workspace_early: bool = False
+    """Whether the layer calls `prepare_workspace` as it is built, not in its first forward."""
+
+    quantize_input: bool = True
+    """That of the `MegaConfig`. The layer sets it before `validate_init`."""
 
     _ep_bootstrap: BootstrapConfig | None = None
 
@@ -96,24 +104,27 @@ class MegaKernelBackend(_KernelBackend):
     @property
     def ep_comm_group(self) -> ProcessGroup:
         """The bootstrap's process group, else torch's default one."""
-        group = self._bound_bootstrap().process_group
-        if group is None and HAVE_TORCH:
-            group = torch.distributed.group.WORLD
-        if group is None:
-            raise RuntimeError(
-                "ep_comm_group was read, but there is no process group; call "
-                "torch.distributed.init_process_group, or pass BootstrapConfig a process_group."
-            )
-        return group
+        return bootstrap_comm_group(self._bound_bootstrap())
 
     def runtime_requirements(self, bootstrap: BootstrapConfig) -> frozenset[str]:
         """What the layer starts for the kernel: any of "torch_dist" and "nvshmem"."""
         return frozenset({"torch_dist"})
 
+    def validate_weights(self, weights: MoEWeightPack, fleet_params: FleetParams) -> None:
+        """Raises `MoEEpConfigError` unless `weights` are this rank's share of the experts."""
+        validate_fleet_weights(weights, fleet_params, self.ep_world_size)
+
     def validate_transformed_weights(
         self, transformed_weights: Any, bootstrap: BootstrapConfig, fleet_params: FleetParams
     ) -> None:
         """Raises `MoEEpConfigError` unless `compute` can read what the user preprocessed."""
+
+    def adopt_transformed_weights(self, transformed_weights: Any, fleet_params: FleetParams) -> Any:
+        """What the layer keeps of the weights that the user preprocessed."""
+        return transformed_weights
+
+    def abandon(self, reason: str) -> None:
+        """Called if construction raises, so that the kernel can end its peers' waits."""
 
     def validate_forward(
         self, t: MoEEpTensors, fleet_params: FleetParams, *, quantize_input: bool

@@ -1,0 +1,85 @@
+"""One rank's experts in the fused kernel's layout, and the launch that reads them."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from moe_ep import _core
+from moe_ep.config import BootstrapConfig, FleetParams
+from moe_ep.core.bootstrap_utils import find_meeting_place, no_meeting_place
+from moe_ep.core.caller import warn_caller
+from moe_ep.core.calls import TOKEN_ALIGNMENT, choose_gpu, dense, meeting_timeout, own_stream
+from moe_ep.core.torch_support import current_stream
+from moe_ep.modes.config import AutoMegaMoeConfig
+from moe_ep.tensors import MoEEpTensors, Tensor
+from moe_ep.weights import MoEWeightPack
+
+_EXTRAS = ("scales", "fc1_alpha", "fc2_alpha", "fc1_norm_const")
+
+
+def construction_timeout(config: object) -> float:
+    """Takes any `config`: a rank with a bad one must still reach its peers to tell them."""
+    default = getattr(config, "timeout_s", AutoMegaMoeConfig.timeout_s)
+    return meeting_timeout(getattr(config, "init_timeout_s", default))
+
+
+def tell_peers(bootstrap: BootstrapConfig, config: object, reason: str) -> None:
+    """Takes the place of this rank's `PackedExperts`, so that the others raise and do not wait."""
+    timeout_s = construction_timeout(config)
+    if (place := find_meeting_place(bootstrap, timeout_s)) is not None:
+        _core.MegaLayer.abandon(place.for_rank(bootstrap, 0, timeout_s), reason)
+
+
+class PackedExperts:
+    """Holds the core's layer. Building one is collective, and a failure reaches every rank."""
+
+    def __init__(
+        self,
+        bootstrap: BootstrapConfig,
+        fleet_params: FleetParams,
+        weights: MoEWeightPack,
+        options: AutoMegaMoeConfig,
+        timeout_s: float,
+    ) -> None:
+        self._bootstrap, self._timeout_s = bootstrap, timeout_s
+        self._stream = own_stream(bootstrap)
+        self.gpu: int | None = None
+        place = find_meeting_place(bootstrap, timeout_s)
+        self._must_connect = place is None
+        try:
+            self.gpu = choose_gpu(bootstrap, weights)
+            rank = self._at(place or _core.Bootstrap())
+        except Exception as error:
+            if place is not None:
+                _core.MegaLayer.abandon(place.for_rank(bootstrap, 0, timeout_s), str(error))
+            raise
+        self.core = _core.MegaLayer(rank, fleet_params, weights, options, connect=place is not None)
+        if warning := self.core.describe()["warning"]:
+            warn_caller(warning)
+
+    def launch(self, t: MoEEpTensors, y: Tensor) -> None:
+        """Fills `y`, on the bootstrap's stream or else torch's current one. Collective."""
+        if self._must_connect:
+            self._connect()
+        stream = self._stream or current_stream(self.gpu)
+        x, ids, weights, extras = t.hidden_states, t.topk_ids, t.topk_weights, None
+        if not (t.scales is t.fc1_alpha is t.fc2_alpha is t.fc1_norm_const is None):
+            extras = replace(t, **{name: dense(getattr(t, name)) for name in _EXTRAS})
+        elif self.core.forward_in_place(x, ids, weights, y, stream):
+            return
+        self.core.forward(dense(x, TOKEN_ALIGNMENT), dense(ids), dense(weights), y, stream, extras)
+
+    def check(self) -> None:
+        """Waits for queued calls, and raises what the device recorded."""
+        self.core.check(self._stream or current_stream(self.gpu))
+
+    def _connect(self) -> None:
+        place = find_meeting_place(self._bootstrap, self._timeout_s, last_chance=True)
+        if place is None:
+            raise no_meeting_place(self._bootstrap)
+        self.core.connect(self._at(place))
+        self._must_connect = False
+
+    def _at(self, place: _core.Bootstrap) -> _core.Bootstrap:
+        # The weights were made on the current stream, so that is the one to read them on.
+        return place.for_rank(self._bootstrap, current_stream(self.gpu), self._timeout_s)

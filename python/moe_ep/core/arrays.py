@@ -1,0 +1,65 @@
+"""Tensors of NumPy, CuPy, JAX and any other library that speaks DLPack."""
+
+from __future__ import annotations
+
+import sys
+from dataclasses import fields, replace
+from typing import Any
+
+from moe_ep import _core
+from moe_ep.core.torch_support import HAVE_TORCH, TorchTensor, torch
+from moe_ep.tensors import MoEEpTensors, Tensor
+
+_DLPACK_DEFAULT_STREAM = 1
+
+
+def empty_matrix(dtype: str, rows: int, columns: int, gpu: int | None) -> Tensor:
+    """A torch tensor; without torch, an array that offers nothing but DLPack."""
+    if not HAVE_TORCH:
+        return _core.empty_matrix(dtype, rows, columns, gpu)
+    device = "cpu" if gpu is None else f"cuda:{gpu}"
+    return torch.empty(rows, columns, dtype=getattr(torch, dtype), device=device)
+
+
+def empty_output(x: Tensor, hidden_size: int) -> Tensor:
+    """bf16 rows for the tokens `x`, on their device and, if it can allocate, from their library."""
+    shape, gpu = _core.shape_and_gpu(x, "hidden_states")
+    rows = shape[0] if shape else 0
+    if hasattr(x, "__array_namespace__"):
+        library = x.__array_namespace__()
+    else:
+        library = sys.modules.get(type(x).__module__.partition(".")[0])
+    if library is None or library is torch or not hasattr(library, "empty"):
+        return empty_matrix("bfloat16", rows, hidden_size, gpu)
+    if library.__name__ == "cupy":  # Its arrays are made on the current device.
+        with x.device:
+            return library.empty((rows, hidden_size), dtype="bfloat16")
+    place = {"device": x.device} if hasattr(x, "device") else {}
+    return library.empty((rows, hidden_size), dtype="bfloat16", **place)
+
+
+def without_gaps(t: MoEEpTensors) -> MoEEpTensors:
+    """The batch, with copies of its strided NumPy and CuPy arrays."""
+    copies = {
+        name: tensor.copy()
+        for name, tensor in _tensors_of(t).items()
+        if not getattr(getattr(tensor, "flags", None), "c_contiguous", True)
+    }
+    return replace(t, **copies)
+
+
+def order_stream_after(stream: int, t: MoEEpTensors, output: Tensor) -> None:
+    """Makes `stream` wait for what the tensors' libraries have queued for them."""
+    for tensor in (*_tensors_of(t).values(), output):
+        if hasattr(tensor, "__dlpack__") and not isinstance(tensor, TorchTensor):
+            _exportable(tensor).__dlpack__(stream=stream or _DLPACK_DEFAULT_STREAM)
+
+
+def _exportable(tensor: Tensor) -> Tensor:
+    """CuPy exports only some of the narrow floats."""
+    return tensor.view("uint8") if type(tensor).__module__.startswith("cupy") else tensor
+
+
+def _tensors_of(t: MoEEpTensors) -> dict[str, Any]:
+    named = {field.name: getattr(t, field.name) for field in fields(t)}
+    return {name: tensor for name, tensor in named.items() if tensor is not None}

@@ -1,0 +1,111 @@
+"""Layers under torch's compiler and autograd, and on other libraries' tensors."""
+
+import subprocess
+import sys
+from dataclasses import replace
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounterWithBackend
+
+from layer_problem import Problem, same_bits
+from moe_ep import MoEEpConfigError, MoEEpTensors
+from test_mega_preprocessors import Kernel
+
+
+class Block(torch.nn.Module):
+    def __init__(self, layer):
+        super().__init__()
+        self.layer = layer
+
+    def forward(self, x, ids, weights):
+        return x + self.layer(MoEEpTensors(2 * x, ids, weights))
+
+
+def tensors(t):
+    return t.hidden_states, t.topk_ids, t.topk_weights
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.compiler.reset()
+
+
+def test_like_layers_share_one_graph_for_every_batch(device):
+    counter = CompileCounterWithBackend("aot_eager")
+    for seed, tokens in enumerate([16, 7, 3]):
+        problem = Problem(device, seed=seed)
+        block, inputs = Block(problem.layer()), tensors(problem.batch(tokens))
+        compiled = torch.compile(block, fullgraph=True, dynamic=True, backend=counter)
+        assert same_bits(compiled(*inputs), block(*inputs))
+    assert counter.frame_count == 1
+
+
+def test_prequantised_tokens_compile():
+    kernel = Kernel("nvfp4", "cpu")
+    layer, t = kernel.layer(kernel.preprocess(kernel.pack), quantize_input=False), kernel.batches[3]
+    compiled = torch.compile(lambda t: layer(t) + 0, fullgraph=True, backend="aot_eager")
+    assert torch.equal(compiled(kernel.encoded(t)), layer(kernel.encoded(t)))
+
+
+def test_the_compiler_keeps_a_call_whose_result_is_unused(device):
+    problem = Problem(device)
+    layer, t = problem.layer(), problem.batch(1, [[0, 99]])
+
+    @torch.compile(fullgraph=True)
+    def discard(t):
+        layer(t)
+        return t.topk_ids
+
+    discard(t)
+    with pytest.raises(MoEEpConfigError, match="held 99"):
+        layer.check()
+
+
+@pytest.mark.gpu
+def test_inductor_with_cuda_graphs():
+    problem = Problem("cuda")
+    block = Block(problem.layer())
+    compiled = torch.compile(block, fullgraph=True, mode="reduce-overhead")
+    for t in problem.batches([16] * 4):
+        assert same_bits(compiled(*tensors(t)), block(*tensors(t)))
+
+
+@pytest.mark.parametrize("compiles", [False, True], ids=["eager", "compiled"])
+@pytest.mark.parametrize("field", ["hidden_states", "topk_weights"])
+def test_gradients_are_refused_when_asked_for(device, compiles, field):
+    problem = Problem(device)
+    block, t = Block(problem.layer()), problem.batch(4)
+    expected = block(*tensors(t))
+    t = replace(t, **{field: getattr(t, field).clone().requires_grad_()})
+    if compiles:
+        block = torch.compile(block, fullgraph=True, backend="aot_eager")
+    y = block(*tensors(t))
+    assert same_bits(y, expected)
+    with pytest.raises(NotImplementedError, match="inference only"):
+        y.sum().backward()
+
+
+def test_a_tensor_that_offers_only_dlpack(device):
+    class Wrapper:
+        def __init__(self, tensor):
+            self.tensor = tensor
+
+        def __dlpack__(self, **options):
+            return self.tensor.__dlpack__(**options)
+
+    problem = Problem(device)
+    layer, t = problem.layer(), problem.batch(5)
+    assert same_bits(layer(MoEEpTensors(*map(Wrapper, tensors(t)))), layer(t))
+
+
+def test_other_libraries_without_torch(device):
+    script = Path(__file__).with_name("without_torch.py")
+    libraries = ["numpy", "jax"] if device == "cpu" else ["cupy", "jax"]
+    if not all(map(find_spec, libraries)):
+        pytest.skip(f"needs {libraries}")
+    command = [sys.executable, script, device, *libraries]
+    printed = subprocess.check_output(command, text=True, timeout=120)
+    assert printed.split() == libraries
