@@ -179,9 +179,6 @@ class Fleet {
   void destroy();
 
  private:
-  friend class SplitLayer;
-  explicit Fleet(std::shared_ptr<transports::FleetState> state);
-
   std::shared_ptr<transports::FleetState> state_;
 };
 

@@ -83,6 +83,8 @@ class SplitLayer {
  private:
   struct State;
 
+  [[nodiscard]] State& state(const char* function) const;
+
   std::unique_ptr<State> state_;
 };
 

@@ -1,1 +1,2 @@
-target_sources(moe_ep_core PRIVATE call_order.cpp inputs.cpp names.cpp tensor.cpp views.cpp)
+target_sources(moe_ep_core PRIVATE call_order.cpp inputs.cpp names.cpp stopwatch.cpp
+                                   tensor.cpp views.cpp)

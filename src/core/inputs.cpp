@@ -23,18 +23,30 @@ struct Width {
   int64_t value;
 };
 
+void check_kind(const char* name, const TensorView& view, std::span<const DType> dtypes,
+                Device device, const char* owner) {
+  if (std::ranges::find(dtypes, view.dtype) == dtypes.end()) {
+    refuse(name, " has dtype ", view.dtype, ". Convert it to ", join(dtypes, " or "), ".");
+  }
+  if (view.device != device) {
+    refuse(name, " is on ", view.device, ", but the ", owner, " is on ", device,
+           ". Move it there.");
+  }
+}
+
+void check_strides(const char* name, const TensorView& view) {
+  if (is_dense(view)) return;
+  refuse(name, " has strides ", Shape(view.strides.begin(), view.strides.begin() + view.ndim),
+         " for shape ", shape_of(view), ". Make it contiguous.");
+}
+
 void check_matrix(const char* name, const TensorView& view, std::span<const DType> dtypes,
                   Width width, Device device) {
   if (view.ndim != 2 || view.shape[0] < 0 || view.shape[1] != width.value) {
     refuse(name, " has shape ", shape_of(view), ", but ", width.field, " is ", width.value,
            ". Pass a tensor of shape [tokens, ", width.value, "].");
   }
-  if (std::ranges::find(dtypes, view.dtype) == dtypes.end()) {
-    refuse(name, " has dtype ", view.dtype, ". Convert it to ", join(dtypes, " or "), ".");
-  }
-  if (view.device != device) {
-    refuse(name, " is on ", view.device, ", but the layer is on ", device, ". Move it there.");
-  }
+  check_kind(name, view, dtypes, device, "layer");
 }
 
 void check_rows(const char* name, const TensorView& view, int64_t num_tokens, size_t alignment) {
@@ -42,18 +54,13 @@ void check_rows(const char* name, const TensorView& view, int64_t num_tokens, si
     refuse(name, " has ", view.shape[0], " rows, but hidden_states has ", num_tokens,
            ". Pass one row for each token.");
   }
-  if (!is_dense(view)) {
-    refuse(name, " has strides ", Shape{view.strides[0], view.strides[1]}, " for shape ",
-           shape_of(view), ". Make it contiguous.");
-  }
+  check_strides(name, view);
   require_aligned(name, view, alignment);
 }
 
 // Some tokens' outputs are written while other tokens' inputs are still being read.
 void check_apart(const char* name, const TensorView& input, const TensorView& y) {
-  const auto input_at = reinterpret_cast<uintptr_t>(input.data);
-  const auto y_at = reinterpret_cast<uintptr_t>(y.data);
-  if (input_at < y_at + extent_of(y).bytes && y_at < input_at + extent_of(input).bytes) {
+  if (overlap(input, y)) {
     refuse("output overlaps ", name, ". Give the output memory of its own.");
   }
 }
@@ -82,6 +89,28 @@ void check_scales(const InputLimits& limits, const std::optional<TensorView>& sc
 
 }  // namespace
 
+void check_token_count(const char* name, int64_t tokens, int64_t most, const char* owner) {
+  if (tokens >= 0 && tokens <= most) return;
+  refuse(name, " has ", tokens, " tokens, but max_tokens_per_rank is ", most,
+         ". Split the batch, or rebuild the ", owner,
+         " on every rank with max_tokens_per_rank >= ", tokens, ".");
+}
+
+void check_dense(const char* name, const TensorView& view, std::span<const DType> dtypes,
+                 Device device, const char* owner) {
+  check_kind(name, view, dtypes, device, owner);
+  check_strides(name, view);
+  require_aligned(name, view, element_bytes(view.dtype));
+}
+
+bool overlap(const TensorView& a, const TensorView& b) {
+  const auto a_at = reinterpret_cast<uintptr_t>(a.data);
+  const auto b_at = reinterpret_cast<uintptr_t>(b.data);
+  const size_t a_bytes = extent_of(a).bytes;
+  const size_t b_bytes = extent_of(b).bytes;
+  return a_bytes > 0 && b_bytes > 0 && a_at < b_at + b_bytes && b_at < a_at + a_bytes;
+}
+
 int validate_inputs(const InputLimits& limits, const TensorView& x, const TensorView& topk_ids,
                     const TensorView& topk_weights, const TensorView& y,
                     const std::optional<TensorView>& scales) {
@@ -99,12 +128,7 @@ int validate_inputs(const InputLimits& limits, const TensorView& x, const Tensor
   check_matrix("output", y, kRowDtypes, hidden, limits.device);
 
   const int64_t num_tokens = x.shape[0];
-  if (num_tokens > limits.fleet.max_tokens_per_rank) {
-    refuse("hidden_states has ", num_tokens, " tokens, but max_tokens_per_rank is ",
-           limits.fleet.max_tokens_per_rank,
-           ". Split the batch, or rebuild the layer on every rank with max_tokens_per_rank >= ",
-           num_tokens, ".");
-  }
+  check_token_count("hidden_states", num_tokens, limits.fleet.max_tokens_per_rank, "layer");
   check_rows("hidden_states", x, num_tokens, kRowAlignment);
   check_rows("topk_ids", topk_ids, num_tokens, element_bytes(topk_ids.dtype));
   check_rows("topk_weights", topk_weights, num_tokens, sizeof(float));

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <span>
 #include <vector>
 
 #include "moe_ep/config.h"
@@ -26,6 +27,14 @@ struct InputLimits {
   Device device;
   std::optional<TokenCodes> codes;  ///< Empty: tokens are bf16.
 };
+
+/// These throw ConfigError. `owner` is what the tensor is given to: "layer" or "fleet".
+void check_token_count(const char* name, int64_t tokens, int64_t most, const char* owner);
+void check_dense(const char* name, const TensorView& view, std::span<const DType> dtypes,
+                 Device device, const char* owner);
+
+/// Whether two dense views share memory.
+[[nodiscard]] bool overlap(const TensorView& a, const TensorView& b);
 
 /// Returns the number of tokens, or throws ConfigError. Allocates only to throw.
 [[nodiscard]] int validate_inputs(const InputLimits& limits, const TensorView& x,

@@ -4,6 +4,7 @@
 
 #include "core/text.h"
 #include "moe_ep/config.h"
+#include "moe_ep/fleet.h"
 
 namespace moe_ep {
 namespace {
@@ -19,6 +20,9 @@ constexpr std::array kRouteWeightings{"in_combine"sv, "before_fc2"sv, "on_input"
 constexpr std::array kActivationRoundings{"none"sv,       "fp8_e4m3"sv,   "fp8_e5m2"sv,
                                           "mxfp8_e4m3"sv, "mxfp8_e5m2"sv, "nvfp4"sv};
 constexpr std::array kCombineRoundings{"none"sv, "mxfp8"sv, "nvfp4"sv, "fp8"sv, "fp8_grouped"sv};
+constexpr std::array kTransports{"peer"sv, "nccl_ep"sv, "nixl_ep"sv};
+constexpr std::array kLayouts{"expert_major"sv, "rank_major"sv, "high_throughput"sv};
+constexpr std::array kDispatchFormats{"as_given"sv, "fp8"sv, "fp8_power_of_two"sv, "mxfp8"sv};
 
 template <class Enum, size_t N>
 Enum parse(const char* field, std::string_view name, const std::array<std::string_view, N>& names,
@@ -55,6 +59,26 @@ std::string_view name_of(ActivationRounding rounding) {
 
 std::string_view name_of(CombineRounding rounding) {
   return kCombineRoundings.at(static_cast<size_t>(rounding));
+}
+
+std::string_view name_of(TransportKind kind) { return kTransports.at(static_cast<size_t>(kind)); }
+
+std::string_view name_of(DispatchLayout layout) { return kLayouts.at(static_cast<size_t>(layout)); }
+
+std::string_view name_of(DispatchFormat format) {
+  return kDispatchFormats.at(static_cast<size_t>(format));
+}
+
+TransportKind parse_transport(std::string_view name) {
+  return parse<TransportKind>("backend", name, kTransports);
+}
+
+DispatchLayout parse_dispatch_layout(std::string_view name) {
+  return parse<DispatchLayout>("layout", name, kLayouts);
+}
+
+DispatchFormat parse_dispatch_format(std::string_view name) {
+  return parse<DispatchFormat>("format", name, kDispatchFormats);
 }
 
 ActivationRounding parse_activation_rounding(std::string_view name) {

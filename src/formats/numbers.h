@@ -67,6 +67,20 @@ MOE_EP_HD float from_fp16(uint16_t code) {
   return bits_float(sign | float_bits(static_cast<float>(magnitude) * 0x1p-24F));
 }
 
+MOE_EP_HD uint16_t to_fp16(float value) {
+  const uint32_t sign = (float_bits(value) >> 16) & 0x8000U;
+  const uint32_t bits = float_bits(value) & 0x7fffffffU;
+  if (bits > 0x7f800000U) return 0x7fff;
+  const float magnitude = bits_float(bits);
+  uint32_t code = 0x7c00;
+  if (magnitude < 0x1p-14F) {
+    code = static_cast<uint32_t>(rintf(magnitude * 0x1p24F));
+  } else if (magnitude < 0x1p16F) {
+    code = (bits - (112U << 23) + 0xfffU + ((bits >> 13) & 1U)) >> 13;
+  }
+  return static_cast<uint16_t>(sign | code);
+}
+
 MOE_EP_HD float from_e5m2(uint8_t code) { return from_fp16(static_cast<uint16_t>(code << 8)); }
 
 /// Saturates at 57344, infinities included; NaN stays NaN.

@@ -52,6 +52,11 @@ namespace layer {
 Plan resolve(const Bootstrap& bootstrap, const FleetParams& fleet, const WeightPack& weights,
              const MegaConfig& config) {
   validate_config(fleet, config, bootstrap.world_size);
+  return plan_rank(bootstrap, fleet, weights, config);
+}
+
+Plan plan_rank(const Bootstrap& bootstrap, const FleetParams& fleet, const WeightPack& weights,
+               const MegaConfig& config) {
   if (bootstrap.rank < 0 || bootstrap.rank >= bootstrap.world_size) {
     refuse("rank is ", bootstrap.rank, ". Set it between 0 and ", bootstrap.world_size - 1, ".");
   }

@@ -13,6 +13,10 @@ namespace moe_ep::layer {
 [[nodiscard]] Plan resolve(const Bootstrap& bootstrap, const FleetParams& fleet,
                            const WeightPack& weights, const MegaConfig& config);
 
+/// Likewise, once the sizes and options have been validated.
+[[nodiscard]] Plan plan_rank(const Bootstrap& bootstrap, const FleetParams& fleet,
+                             const WeightPack& weights, const MegaConfig& config);
+
 /// The workers of a kernel that may have `share` of its device.
 [[nodiscard]] int choose_workers(Device device, std::optional<int> max_sms, int share);
 

@@ -12,6 +12,7 @@
 #include "layer/timeline.h"
 #include "layer/workspace.h"
 #include "moe_ep/layer.h"
+#include "world/agreement.h"
 
 namespace moe_ep {
 namespace {
@@ -145,11 +146,7 @@ void MegaLayer::connect(const Bootstrap& bootstrap) {
 }
 
 void MegaLayer::abandon(const Bootstrap& bootstrap, std::string_view reason) noexcept {
-  try {
-    world::Rendezvous::run(bootstrap, kConstruction,
-                           [&](world::Rendezvous&) { throw ConfigError(std::string(reason)); });
-  } catch (...) {  // NOLINT(bugprone-empty-catch): the caller already holds the error that matters.
-  }
+  world::abandon(bootstrap, kConstruction, reason);
 }
 
 MegaLayer::MegaLayer(std::unique_ptr<State> state) : state_(std::move(state)) {}

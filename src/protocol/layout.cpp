@@ -2,23 +2,9 @@
 
 #include <algorithm>
 
+#include "core/arena.h"
+
 namespace moe_ep::protocol {
-namespace {
-
-class Arena {
- public:
-  size_t take(size_t bytes) {
-    const size_t offset = size_;
-    size_ += round_up<size_t>(bytes, 256);
-    return offset;
-  }
-  [[nodiscard]] size_t size() const { return size_; }
-
- private:
-  size_t size_ = 0;
-};
-
-}  // namespace
 
 Layout make_layout(const Geometry& geometry) {
   const bool scaled = geometry.activation_format == ActivationFormat::kFp8;

@@ -1,7 +1,8 @@
-// Checks that all ranks build the same thing.
+// Makes all ranks build the same thing, or none.
 #pragma once
 
 #include <string>
+#include <string_view>
 #include <utility>
 #include <vector>
 
@@ -14,5 +15,8 @@ using Fields = std::vector<std::pair<const char*, std::string>>;
 
 /// Collective. Throws ConfigError on every rank, naming the fields whose values differ.
 void require_same(Rendezvous& rendezvous, const Fields& fields);
+
+/// Takes this rank's place in `operation`, so that the others throw with `reason`.
+void abandon(const Bootstrap& bootstrap, const char* operation, std::string_view reason) noexcept;
 
 }  // namespace moe_ep::world

@@ -90,12 +90,16 @@ MOE_EP_HD float nearest_e2m1(float value) { return formats::from_e2m1(formats::t
 
 MOE_EP_HD float quotient(float value, float divisor) { return Divisor::of(divisor).divide(value); }
 
+/// In e8m0.
+MOE_EP_HD uint8_t mx_scale(bool e5m2, float amax) {
+  return formats::to_e8m0(quotient(amax, e5m2 ? formats::kE5m2Max : formats::kE4m3Max));
+}
+
 /// Leaves each code times its scale.
 template <class Lanes>
 MOE_EP_HD void round_to_mxfp8(bool e5m2, Run<Lanes>& run) {
   run.template round_blocks<kMxChannels>([=](float amax) {
-    const uint8_t byte =
-        formats::to_e8m0(quotient(amax, e5m2 ? formats::kE5m2Max : formats::kE4m3Max));
+    const uint8_t byte = mx_scale(e5m2, amax);
     const float scale = formats::from_e8m0(byte);
     const float inverse = formats::from_e8m0(static_cast<uint8_t>(254 - byte));
     return [=](float value) { return nearest_fp8(e5m2, value * inverse) * scale; };

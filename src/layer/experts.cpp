@@ -1,0 +1,273 @@
+#include "layer/experts.h"
+
+#include <algorithm>
+#include <array>
+#include <utility>
+
+#include "core/inputs.h"
+#include "core/limits.h"
+#include "core/views.h"
+#include "layer/config.h"
+#include "transports/config.h"
+#include "transports/launcher.h"
+#include "transports/steps/convert.h"
+
+namespace moe_ep {
+namespace {
+
+using protocol::Intake;
+using transports::Convert;
+
+// The layouts that sum for each rank take this many rows a launch. That bounds their workspace, and
+// still gives an expert far more rows than it takes to hide its weights' loads.
+constexpr int kRowsAtOnce = 32768;
+
+// The fused kernel gathers rows whose stride is a multiple of this.
+constexpr int kRowUnit = 2 * protocol::kWidthMultiple;
+
+// No wait of these calls is on a peer.
+constexpr double kTimeoutSeconds = 60;
+
+layer::Plan plan_experts(const Bootstrap& bootstrap, const FleetParams& fleet,
+                         const transports::FleetShape& shape, const WeightPack& weights,
+                         MegaConfig config) {
+  if (!config.emulation.quantize_input || config.emulation.combine != CombineRounding::kNone) {
+    refuse("quantize_input is false or the combine is rounded, which only the mega path offers. ",
+           "Use a MegaConfig, or leave both at their defaults.");
+  }
+  if (config.top_k == 0) config.top_k = 1;
+  validate_config(fleet, config, 1);
+  layer::Plan plan = layer::plan_rank(
+      {.world_size = shape.capacity, .rank = bootstrap.rank, .device = bootstrap.device}, fleet,
+      weights, config);
+  protocol::Geometry& geometry = plan.spec.geometry;
+  plan.spec.rank = 0;
+  geometry.world_size = 1;
+  geometry.num_experts = shape.local_experts();
+  geometry.intake = shape.by_expert() ? Intake::kSortedRows : Intake::kRows;
+  geometry.max_tokens =
+      shape.by_expert() ? shape.bucket_rows() : std::min(shape.bucket_rows(), kRowsAtOnce);
+  if (shape.by_expert()) geometry.top_k = 1;
+  return plan;
+}
+
+void check_view(const char* name, const std::optional<TensorView>& view, const Shape& shape,
+                std::span<const DType> dtypes, Device device) {
+  if (!view) refuse(name, " is missing. Pass what the dispatch delivered.");
+  if (shape_of(*view) != shape) {
+    refuse(name, " has shape ", shape_of(*view), ", but these experts were built for ", shape,
+           ". Build them with the fleet's parameters and layout.");
+  }
+  check_dense(name, *view, dtypes, device, "layer");
+}
+
+/// Rows, scales, counts and results, for rows of `shape`.
+void check_rows(const Received& received, const Shape& shape, Device device) {
+  using enum DType;
+  const DispatchFormat format = received.format;
+  const bool plain = format == DispatchFormat::kAsGiven;
+  check_view("expert_tensors", received.rows, shape, std::array{plain ? kBFloat16 : kFloat8E4M3},
+             device);
+  check_view("The room for results", received.results, shape, std::array{kBFloat16}, device);
+  check_view("expert_counts", received.counts, {shape[0]}, std::array{kInt32}, device);
+  require_aligned("expert_tensors", received.rows, transports::kChunkBytes);
+  require_aligned("The room for results", received.results, transports::kChunkBytes);
+  if (plain) return;
+  check_view("expert_scales", received.scales,
+             {shape[0], shape[1], ceil_div<int64_t>(shape[2], transports::scale_channels(format))},
+             std::array{format == DispatchFormat::kMxfp8 ? kFloat8E8M0 : kFloat32}, device);
+}
+
+/// Into `received.results`.
+void convert(const Received& received, Convert step, Stream stream) {
+  const TensorView& rows = received.rows;
+  step.layout = received.layout;
+  step.counts = static_cast<const int*>(received.counts.data);
+  step.groups = static_cast<int>(rows.shape[0]);
+  step.group_rows = static_cast<int>(rows.shape[1]);
+  step.hidden = static_cast<int>(rows.shape[2]);
+  step.format = received.format;
+  step.rows = static_cast<const std::byte*>(rows.data);
+  step.scales = received.scales ? static_cast<const std::byte*>(received.scales->data) : nullptr;
+  step.to = static_cast<std::byte*>(received.results.data);
+  const int64_t copies =
+      received.layout == DispatchLayout::kExpertMajor ? std::min(step.groups, 8) : 1;
+  transports::Launcher(rows.device)
+      .run_wide(step, stream, received.row_bound * copies * step.pieces());
+}
+
+}  // namespace
+
+Experts::State::State(const Bootstrap& bootstrap, const FleetParams& fleet,
+                      const FleetOptions& options, const WeightPack& weights,
+                      const MegaConfig& config)
+    : shape(transports::shape_of(fleet, options, bootstrap.world_size)),
+      alone{.group = concat("experts/", bootstrap.threads.get(), "/", bootstrap.group, "/",
+                            bootstrap.rank)},
+      fixed_top_k(config.top_k),
+      plan(plan_experts(bootstrap, fleet, shape, weights, config)) {
+  kernels::KernelSpec& spec = plan.spec;
+  const gpu::DeviceGuard guard(spec.device);
+  gpu::refuse_capture("Building experts", spec.device, bootstrap.stream);
+  // These kernels never wait for a peer, so ranks on one GPU may each ask for all of it.
+  const int sharers = spec.device.type == DeviceType::kCpu ? bootstrap.world_size : 1;
+  spec.workers = layer::choose_workers(spec.device, config.max_sms,
+                                       std::max(1, gpu::processor_count(spec.device) / sharers));
+  named_kernel = kernels::make_kernel(spec);  // First, to refuse a GPU that has none.
+  transports::Launcher(spec.device).load();
+  constants = {spec, config.emulation.constants, bootstrap.stream};
+  experts = layer::pack_experts(plan, weights, bootstrap.stream);
+  named_kernel = kernels::make_kernel(spec);  // Packing may have changed the encoding.
+  bad_id = world::allocate_mapped_host(spec.device, sizeof(protocol::BadId));
+  if (fixed_top_k != 0 || shape.by_expert()) {
+    prepare(std::max<int64_t>(fixed_top_k, 1), bootstrap.stream);
+  }
+}
+
+void Experts::State::prepare(int64_t top_k, Stream stream) {
+  check_range("top_k", top_k, protocol::kMaxTopK);
+  if (fixed_top_k != 0 && top_k != fixed_top_k) {
+    refuse("topk_ids has ", top_k, " slots a token, but top_k is ", fixed_top_k,
+           ". Pass that many, with -1 in unused ones.");
+  }
+  kernels::KernelSpec spec = plan.spec;
+  if (shape.by_expert() && top_k > 1 && spec.route_weighting != RouteWeighting::kInCombine) {
+    refuse("top_k is ", top_k, ", but the expert-major layout can apply routing weights ",
+           spec.route_weighting, " only for a top_k of 1. Use the rank-major layout or the ",
+           "high-throughput algorithm.");
+  }
+  if (!shape.by_expert()) spec.geometry.top_k = static_cast<int>(top_k);
+  if (runners.contains(spec.geometry.top_k)) return;
+
+  const gpu::DeviceGuard guard(spec.device);
+  gpu::refuse_capture("The first call with each top_k", spec.device, stream);
+  Runner runner{kernels::make_kernel(spec)};
+  alone.stream = stream;
+  world::Rendezvous::run(alone, "Experts", [&](world::Rendezvous& rendezvous) {
+    runner.workspace = layer::Workspace::acquire(rendezvous, spec).item;
+  });
+  runners.emplace(spec.geometry.top_k, std::move(runner));
+}
+
+// The kernel may read rows that lie in `results`: it writes a row only once it has read it.
+kernels::Batch Experts::State::bind_rows(const Received& received, Stream stream) {
+  const kernels::KernelSpec& spec = plan.spec;
+  const bool wants_fp8 = spec.geometry.activation_format == ActivationFormat::kFp8;
+  const bool plain = received.format == DispatchFormat::kAsGiven;
+  const bool blocks = !plain && received.format != DispatchFormat::kMxfp8;
+  const bool ready = wants_fp8 ? blocks : plain && !spec.emulation.rounds_activations();
+  kernels::Batch batch{.x = received.rows.data,
+                       .y = received.results.data,
+                       .bad_id = reinterpret_cast<protocol::BadId*>(bad_id.get()),
+                       .x_scales = received.scales ? received.scales->data : nullptr,
+                       .row_stride = shape.hidden * (plain ? 2 : 1)};
+  if (ready && batch.row_stride % kRowUnit == 0) return batch;
+
+  Convert step{.rules = spec.emulation};
+  if (ready) {
+    step.target = Convert::Target::kCodes;
+  } else if (wants_fp8) {
+    if (!row_scales) {
+      gpu::refuse_capture("The first call that quantises rows", spec.device, stream);
+      const size_t bytes =
+          sizeof(float) * shape.rows() * ceil_div(shape.hidden, formats::kScaleBlock);
+      row_scales = world::allocate({spec.device, bytes, 0, stream, "the rows' scales",
+                                    "Quantise the rows in their dispatch."});
+    }
+    step.target = Convert::Target::kFp8;
+    batch.x_scales = step.to_scales = row_scales.get();
+  }
+  convert(received, step, stream);
+  batch.x = received.results.data;
+  batch.row_stride = 2 * shape.hidden;
+  return batch;
+}
+
+void Experts::State::run(const Received& received, Stream stream) {
+  const kernels::KernelSpec& spec = plan.spec;
+  if (received.layout != shape.layout) {
+    refuse("The rows are in the ", received.layout, " layout, but the experts were built for ",
+           shape.layout, ". Use one layout for both.");
+  }
+  const int64_t rows = shape.rows();
+  check_rows(received, {shape.counts(), rows / shape.counts(), shape.hidden}, spec.device);
+  int top_k = 1;
+  if (!shape.by_expert()) {
+    top_k = static_cast<int>(received.topk_ids ? received.topk_ids->shape[1] : 1);
+    check_view("recv_topk_idx", received.topk_ids, {rows, top_k},
+               std::array{DType::kInt32, DType::kInt64}, spec.device);
+    prepare(top_k, stream);
+  }
+  if (!shape.by_expert() || spec.route_weighting != RouteWeighting::kInCombine) {
+    check_view("recv_topk_weights", received.topk_weights, {rows, top_k},
+               std::array{DType::kFloat32}, spec.device);
+  }
+
+  const gpu::DeviceGuard guard(spec.device);
+  kernels::Batch batch = bind_rows(received, stream);
+  constants.bind(spec, {}, batch);
+  if (received.topk_weights) batch.topk_weights = static_cast<float*>(received.topk_weights->data);
+  const Runner& runner = runners.at(top_k);
+  const auto launch = [&] {
+    runner.workspace->launch(*runner.kernel, experts.memory.get(), batch, kTimeoutSeconds, stream);
+  };
+  if (shape.by_expert()) {
+    batch.row_counts = static_cast<const int32_t*>(received.counts.data);
+    return launch();
+  }
+  const TensorView& ids = received.topk_ids.value();
+  batch.topk_ids = ids.data;
+  batch.ids_are_int64 = ids.dtype == DType::kInt64;
+  for (int64_t left = std::min(received.row_bound, rows); left > 0; left -= batch.num_tokens) {
+    batch.num_tokens = static_cast<int>(std::min<int64_t>(left, kRowsAtOnce));
+    launch();
+    const auto taken = static_cast<size_t>(batch.num_tokens);
+    batch.x = static_cast<const std::byte*>(batch.x) + taken * batch.row_stride;
+    batch.y = static_cast<uint16_t*>(batch.y) + taken * shape.hidden;
+    batch.topk_ids =
+        static_cast<const std::byte*>(batch.topk_ids) + taken * top_k * element_bytes(ids.dtype);
+    batch.topk_weights += taken * top_k;
+    if (batch.x_scales == nullptr) continue;
+    batch.x_scales = static_cast<const float*>(batch.x_scales) +
+                     taken * ceil_div(shape.hidden, formats::kScaleBlock);
+  }
+}
+
+Experts::Experts(const Bootstrap& bootstrap, const FleetParams& fleet, const FleetOptions& options,
+                 const WeightPack& weights, const MegaConfig& config)
+    : state_(std::make_unique<State>(bootstrap, fleet, options, weights, config)) {}
+
+Experts::~Experts() {
+  try {
+    const gpu::DeviceGuard guard(state_->plan.spec.device);
+    for (const auto& [top_k, runner] : state_->runners) runner.workspace->wait();
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): a lost GPU runs nothing.
+  }
+}
+
+void Experts::run(const Received& received, Stream stream) { state_->run(received, stream); }
+
+LayerInfo Experts::describe() const {
+  LayerInfo info = layer::describe(state_->plan, *state_->named_kernel, state_->experts);
+  info.workspace_bytes = 0;
+  for (const auto& [top_k, runner] : state_->runners)
+    info.workspace_bytes += runner.workspace->bytes();
+  info.peak_build_bytes =
+      state_->experts.bytes + std::max(state_->experts.scratch_bytes, info.workspace_bytes);
+  return info;
+}
+
+TensorView identity_experts(const Received& received, Stream stream) {
+  if (received.format == DispatchFormat::kAsGiven) return received.rows;
+  if (received.rows.ndim != 3) {
+    refuse("expert_tensors has shape ", shape_of(received.rows), ". Pass three dimensions.");
+  }
+  check_width("The rows' width", received.rows.shape[2], protocol::kWidthMultiple,
+              protocol::kMaxWidth);
+  check_rows(received, shape_of(received.rows), received.rows.device);
+  const gpu::DeviceGuard guard(received.rows.device);
+  convert(received, {}, stream);
+  return received.results;
+}
+
+}  // namespace moe_ep

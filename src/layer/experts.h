@@ -1,0 +1,46 @@
+// The split path's experts: one-rank calls of the fused kernel on rows that have been received.
+#pragma once
+
+#include <map>
+#include <memory>
+#include <mutex>
+
+#include "layer/emulation.h"
+#include "layer/packed_experts.h"
+#include "layer/workspace.h"
+#include "moe_ep/split_layer.h"
+#include "transports/round.h"
+
+namespace moe_ep {
+
+struct Experts::State {
+  State(const Bootstrap& bootstrap, const FleetParams& fleet, const FleetOptions& options,
+        const WeightPack& weights, const MegaConfig& config);
+
+  /// Throws ConfigError unless calls with this top-k can run. Allocates for the first of them.
+  void prepare(int64_t top_k, Stream stream);
+
+  void run(const Received& received, Stream stream);
+
+  /// A kernel, and buffers that a rank's like experts share.
+  struct Runner {
+    std::unique_ptr<kernels::Kernel> kernel;
+    std::shared_ptr<layer::Workspace> workspace;
+  };
+
+  transports::FleetShape shape;
+  Bootstrap alone;  ///< This rank, as a group of its own.
+  int64_t fixed_top_k;
+  layer::Plan plan;
+  layer::Constants constants;
+  layer::PackedExperts experts;
+  std::unique_ptr<kernels::Kernel> named_kernel;  ///< For `describe`, before any call.
+  world::Buffer bad_id;                           ///< Never read: received ids are local or -1.
+  world::Buffer row_scales;                       ///< Once rows have had to be quantised here.
+  std::map<int, Runner> runners;                  ///< By top-k; sorted rows have one, under 1.
+
+ private:
+  [[nodiscard]] kernels::Batch bind_rows(const Received& received, Stream stream);
+};
+
+}  // namespace moe_ep

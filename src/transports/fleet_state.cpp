@@ -1,0 +1,238 @@
+#include "transports/fleet_state.h"
+
+#include <utility>
+
+#include "core/arena.h"
+#include "core/text.h"
+#include "moe_ep/libraries.h"
+#include "transports/arguments.h"
+#include "world/launch_gate.h"
+
+namespace moe_ep::transports {
+namespace {
+
+using Staged = HandleState::Staged;
+
+struct Reports {
+  protocol::Failure failure;
+  protocol::BadId bad_id;
+};
+
+/// Byte offsets of `Tables`. Those up to `marks` start as zeros.
+struct TableLayout {
+  size_t failed, total, counts, marks, earlier, first_rows, places, received, bytes;
+
+  explicit TableLayout(const FleetShape& shape) {
+    const auto buckets = static_cast<size_t>(shape.buckets());
+    const size_t words = ceil_div(shape.max_tokens, kWordTokens) * buckets;
+    Arena arena;
+    failed = arena.take(sizeof(uint32_t));
+    total = arena.take(sizeof(uint32_t));
+    counts = arena.take(shape.counts() * sizeof(int));
+    marks = arena.take(words * sizeof(uint32_t));
+    earlier = arena.take(words * sizeof(int));
+    first_rows = arena.take(buckets * sizeof(int));
+    places = arena.take(shape.max_tokens * sizeof(Place) * protocol::kMaxTopK);
+    received = arena.take(buckets * sizeof(Segment));
+    bytes = arena.size();
+  }
+
+  [[nodiscard]] Tables in(std::byte* memory) const {
+    return {reinterpret_cast<uint32_t*>(memory + failed),
+            reinterpret_cast<uint32_t*>(memory + total),
+            reinterpret_cast<int*>(memory + counts),
+            reinterpret_cast<uint32_t*>(memory + marks),
+            reinterpret_cast<int*>(memory + earlier),
+            reinterpret_cast<int*>(memory + first_rows),
+            reinterpret_cast<Place*>(memory + places),
+            reinterpret_cast<Segment*>(memory + received)};
+  }
+};
+
+void require_library(TransportKind transport) {
+  if (transport == TransportKind::kPeer) return;
+  const LibraryStatus status =
+      probe(transport == TransportKind::kNcclEp ? Library::kNccl : Library::kNixl);
+  if (!status.available) throw NotBuiltError(status.detail);
+}
+
+}  // namespace
+
+void FleetState::agree(world::Rendezvous& rendezvous, const FleetParams& params, Device device,
+                       const FleetOptions& options) {
+  validate_fleet(params, options, rendezvous.world_size());
+  gpu::require_device(device);
+  require_library(options.transport);
+  gpu::refuse_capture("Building a fleet", device, rendezvous.bootstrap().stream);
+  require_agreement(rendezvous, params, options, device);
+  world::LaunchGate::reset(rendezvous.bootstrap());
+}
+
+FleetState::FleetState(world::Rendezvous& rendezvous, const FleetParams& params, Device device,
+                       const FleetOptions& options)
+    : spec_{shape_of(params, options, rendezvous.world_size()), options, device,
+            rendezvous.bootstrap().stream},
+      layout_(spec_.shape),
+      reports_(world::allocate_mapped_host(device, sizeof(Reports))),
+      waiting_stream_(gpu::borrow_stream(device)),
+      order_(device) {
+  Launcher(device).load();
+  // One rank has nothing to put on a wire.
+  const bool wired = options.transport != TransportKind::kPeer && rendezvous.world_size() > 1;
+  transport_ = (wired ? make_wired_transport : make_peer_transport)(rendezvous, spec_);
+  const TableLayout tables(spec_.shape);
+  table_bytes_ = tables.bytes;
+  tables_ = world::allocate(spec_.request(tables.bytes, tables.marks));
+  views_memory_ =
+      std::make_shared<std::pair<world::Buffer, world::Buffer>>(tables_, transport_->delivery());
+  auto* reports = reinterpret_cast<Reports*>(reports_.get());
+  blank_ = {.shape = spec_.shape,
+            .rank = rendezvous.rank(),
+            .tables = tables.in(tables_.get()),
+            .failure = &reports->failure,
+            .bad_id = &reports->bad_id,
+            .delivery = transport_->delivery().get()};
+}
+
+void FleetState::require_alive(const char* function) const {
+  if (!transport_) refuse(function, " was called, but the fleet is destroyed. Build a new one.");
+}
+
+void FleetState::require_usable(const char* function) const {
+  require_alive(function);
+  if (error_) std::rethrow_exception(error_);
+  protocol::throw_if_recorded(*blank_.failure, function, spec_.options.timeout_s, "fleet");
+}
+
+void FleetState::require_idle(const char* function) const {
+  require_usable(function);
+  if (has_staged_call_) {
+    refuse(function, " was called while a staged call of this fleet is under way. Call complete ",
+           "on its handle first.");
+  }
+}
+
+template <class Call>
+void FleetState::run(const char* function, Stream stream, Call call) {
+  const gpu::DeviceGuard guard(spec_.device);
+  const bool capturing = gpu::is_capturing(spec_.device, stream);
+  if (capturing && !transport_->is_queued()) {
+    refuse(function, " is being captured in a CUDA graph, but backend ", spec_.options.transport,
+           " waits for the host in the ", spec_.shape.layout,
+           " layout. Use the backend \"peer\", or call it outside the capture.");
+  }
+  if (!capturing) order_.before_call(stream);
+  try {
+    call();
+  } catch (...) {
+    error_ = std::current_exception();  // The ranks are no longer in step.
+    throw;
+  }
+  if (!capturing) order_.after_call(stream);
+}
+
+HandleState FleetState::begin(const TensorView& topk_ids, const HandleOptions& options) const {
+  require_usable("create_handle");
+  HandleState handle{
+      .round = blank_, .stages = options.staged, .weights_in_combine = options.weights_in_combine};
+  bind_routing(handle.round, spec_.device, topk_ids, options);
+  return handle;
+}
+
+void FleetState::dispatch(HandleState& handle, const TensorView& tokens, Half half, Stream stream) {
+  require_idle("dispatch");
+  Round round = handle.round;
+  bind_tokens(round, spec_.device, layout_, tokens);
+  run("dispatch", stream, [&] { transport_->dispatch(round, half, stream); });
+  handle.round = round;
+  handle.dispatch_number = ++dispatches_;
+  has_staged_call_ = half == Half::kSend;
+  handle.staged = has_staged_call_ ? Staged::kDispatch : Staged::kNothing;
+  handle.staged_stream = stream;
+}
+
+void FleetState::combine(HandleState& handle, const TensorView& results, const TensorView& output,
+                         Half half, Stream stream) {
+  require_idle("combine");
+  if (handle.dispatch_number == 0) {
+    refuse("combine was called before dispatch. Dispatch on this handle first.");
+  }
+  if (handle.dispatch_number != dispatches_) {
+    refuse("combine was called on a handle whose rows a later dispatch has replaced. A fleet ",
+           "carries one round at a time: combine first, or use a fleet for each.");
+  }
+  handle.results = check_results(handle.round, spec_.device, layout_, results, output);
+  handle.results.weighted = spec_.shape.by_expert() && handle.weights_in_combine;
+  run("combine", stream, [&] { transport_->combine(handle.round, handle.results, half, stream); });
+  has_staged_call_ = half == Half::kSend;
+  handle.staged = has_staged_call_ ? Staged::kCombine : Staged::kNothing;
+  handle.staged_stream = stream;
+}
+
+void FleetState::complete(HandleState& handle, Stream stream) {
+  require_usable("complete");
+  if (handle.staged == Staged::kNothing) return;
+  run("complete", stream, [&] {
+    if (handle.staged == Staged::kDispatch) {
+      transport_->dispatch(handle.round, Half::kReceive, stream);
+    } else {
+      transport_->combine(handle.round, handle.results, Half::kReceive, stream);
+    }
+  });
+  has_staged_call_ = false;
+  handle.staged = Staged::kNothing;
+}
+
+Received FleetState::received(const HandleState& handle) const {
+  Received views = views_of(handle.round, spec_.device, layout_);
+  views.memory = views_memory_;
+  return views;
+}
+
+void FleetState::wait() {
+  order_.before_call(waiting_stream_.get());
+  transport_->synchronize(waiting_stream_.get());
+}
+
+void FleetState::check(Stream stream, protocol::BadId* bad_id) {
+  require_alive("check");
+  if (error_) std::rethrow_exception(error_);
+  const gpu::DeviceGuard guard(spec_.device);
+  gpu::refuse_capture("check", spec_.device, stream);
+  run("check", stream, [&] { transport_->synchronize(stream); });
+  require_usable("check");
+  protocol::throw_and_clear(bad_id != nullptr ? *bad_id : *blank_.bad_id, spec_.shape.num_experts);
+}
+
+bool FleetState::is_reusable() noexcept {
+  if (!transport_ || error_) return false;
+  try {
+    const gpu::DeviceGuard guard(spec_.device);
+    wait();
+  } catch (...) {
+    error_ = std::current_exception();
+  }
+  return !error_ && !protocol::is_recorded(*blank_.failure);
+}
+
+// Peers keep this rank's shared block alive for as long as they may address it.
+void FleetState::destroy() noexcept {
+  if (!transport_) return;
+  std::ignore = is_reusable();
+  try {
+    const gpu::DeviceGuard guard(spec_.device);
+    transport_.reset();
+  } catch (const TransportError&) {
+    transport_.reset();  // The GPU is lost.
+  }
+  views_memory_.reset();
+  tables_.reset();
+  reports_.reset();
+}
+
+size_t FleetState::bytes() const {
+  require_alive("bytes");
+  return table_bytes_ + transport_->bytes();
+}
+
+}  // namespace moe_ep::transports

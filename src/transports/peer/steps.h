@@ -1,0 +1,139 @@
+// The steps of `peer` in which ranks wait for each other. Each is one block.
+//
+// Ranks keep step through meetings: each raises a flag in every other's mailbox, and awaits all of
+// its own. No rank can be two meetings ahead, so two flags, by the parity of the epoch, suffice.
+// Steps that move rows never wait, so they can fill a GPU that other ranks share.
+#pragma once
+
+#include <cstdint>
+
+#include "protocol/signals.h"
+#include "transports/steps/route.h"
+#include "transports/steps/sum.h"
+
+namespace moe_ep::transports::peer {
+
+using protocol::Awaited;
+
+/// What one peer has told this rank. A flag is {epoch, signature}.
+struct alignas(64) Mailbox {
+  uint64_t flags[2];
+  uint64_t failure;
+};
+
+/// Beside a combine's signature: the results lie in the delivered rows.
+inline constexpr uint32_t kResultsInRows = 1U << 31;
+
+/// The ranks' shared blocks, which open with Mailbox[W]. See protocol/signals.h.
+struct Link {
+  int rank = 0;
+  int ranks = 1;
+  Blocks blocks;
+  size_t sent = 0;  ///< In a block: int [W][B], every rank's rows for every bucket.
+  uint32_t* finished_epoch = nullptr;
+  uint32_t* failed_word = nullptr;
+  protocol::Failure* failure = nullptr;
+  uint64_t timeout_ns = 0;
+
+  [[nodiscard]] MOE_EP_HD int world_size() const { return ranks; }
+  [[nodiscard]] MOE_EP_HD uint32_t& failed() const { return *failed_word; }
+  [[nodiscard]] MOE_EP_HD Mailbox& mailbox(int owner, int source) const {
+    return reinterpret_cast<Mailbox*>(blocks.of(owner))[source];
+  }
+  [[nodiscard]] MOE_EP_HD int* sent_rows(int owner) const {
+    return reinterpret_cast<int*>(blocks.of(owner) + sent);
+  }
+};
+
+struct Meeting {
+  Awaited step = Awaited::kRouting;
+  uint32_t signature = 0;
+  bool raises = true;  ///< A staged call makes the two halves in separate steps.
+  bool awaits = true;
+
+  /// Releases the block's writes and all earlier steps', and acquires those of every rank. Calls
+  /// `heard(peer, signature)` for each.
+  template <class Block, class Heard>
+  MOE_EP_HD void hold(const Link& link, const Block& block, Heard heard) const {
+    const uint32_t epoch = *link.finished_epoch + 1;
+    const bool failed = protocol::has_failed(link);
+    block.sync();
+    // A lane that spins must not hold back its neighbour's flag, so all are raised first.
+    for (int peer = block.index(); raises && !failed && peer < link.ranks; peer += block.size()) {
+      protocol::release_fence();
+      protocol::store_after_fence(link.mailbox(peer, link.rank).flags[epoch & 1U],
+                                  uint64_t{epoch} << 32 | signature);
+    }
+    if (!awaits) return;
+    block.sync();
+    for (int peer = block.index(); !failed && peer < link.ranks; peer += block.size()) {
+      if (peer == link.rank) continue;
+      const auto theirs = static_cast<uint32_t>(
+          protocol::await_word(link, link.mailbox(link.rank, peer).flags[epoch & 1U], epoch, step,
+                               peer, link.timeout_ns));
+      if (((theirs ^ signature) & ~kResultsInRows) != 0) {
+        protocol::give_up(link, {Awaited::kSameCall, peer, link.rank}, epoch, epoch);
+      }
+      heard(peer, theirs);
+    }
+    block.sync();
+    if (block.index() == 0) *link.finished_epoch = epoch;
+  }
+};
+
+/// Opens a dispatch. Every rank learns every count, and so where its own rows go. Once a rank has
+/// come here, its peers may overwrite its delivery.
+struct Plan {
+  static constexpr int kThreads = kPlanThreads;
+  Round round;
+  Link link;
+  Meeting meeting;
+
+  template <class Block>
+  MOE_EP_HD void operator()(const Block& block) const {
+    const FleetShape& shape = round.shape;
+    const int buckets = shape.buckets();
+    const int local_buckets = shape.local_buckets();
+    const int told = protocol::has_failed(link) ? 0 : link.ranks;
+    count_sent(round, block, [&](int bucket, int rows) {
+      for (int peer = 0; peer < told; ++peer)
+        link.sent_rows(peer)[link.rank * buckets + bucket] = rows;
+    });
+    if (link.ranks > 1) meeting.hold(link, block, [](int /*peer*/, uint32_t /*signature*/) {});
+
+    const bool failed = link.ranks > 1 && protocol::has_failed(link);
+    const int* sent = link.sent_rows(link.rank);
+    for (int bucket = block.index(); !failed && bucket < buckets; bucket += block.size()) {
+      const int earlier = scan(
+          link.rank, [&](int source) { return sent[source * buckets + bucket]; },
+          [](int /*source*/, int /*earlier*/, int /*rows*/) {});
+      round.tables.first_rows[bucket] = shape.first_row(bucket % local_buckets, link.rank, earlier);
+    }
+    count_received(round, block, [&](int source, int bucket) {
+      return failed ? 0 : sent[source * buckets + link.rank * local_buckets + bucket];
+    });
+  }
+};
+
+/// Any other meeting: the rows have arrived, the results are ready, or all have read them.
+struct Meet {
+  static constexpr int kThreads = kWideThreads;
+  Round round;
+  Link link;
+  Meeting meeting;
+  Results results;
+  size_t* result_offsets = nullptr;  ///< [W]: filled in with one of these two.
+  size_t rows_offset = 0;
+  size_t results_offset = 0;
+
+  template <class Block>
+  MOE_EP_HD void operator()(const Block& block) const {
+    meeting.hold(link, block, [&](int peer, uint32_t signature) {
+      if (meeting.step != Awaited::kResults) return;
+      result_offsets[peer] = (signature & kResultsInRows) != 0 ? rows_offset : results_offset;
+    });
+    if (meeting.step == Awaited::kReading) spoil_if_failed(round, results, block);
+  }
+};
+
+}  // namespace moe_ep::transports::peer

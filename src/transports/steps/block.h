@@ -1,0 +1,126 @@
+// How steps divide their work.
+//
+// A step is a function object with `kThreads`. It is called with a `Block`: a thread block on the
+// GPU, and one thread on the CPU. That has:
+//   index(), size(), sync()   as a team of protocol/call.h
+//   number(), count()         this block, of how many
+//   Lanes                     its warps; see kernels/lanes.h
+#pragma once
+
+#include <cstddef>
+
+#include "kernels/lanes.h"
+#include "transports/round.h"
+
+namespace moe_ep::transports {
+
+/// For steps that fill the GPU. A warp takes a piece of a row at a time.
+inline constexpr int kWideThreads = 256;
+inline constexpr int kPieceBytes = 2048;
+
+template <class Block>
+MOE_EP_HD int thread_in_grid(const Block& block) {
+  return block.number() * block.size() + block.index();
+}
+template <class Block>
+MOE_EP_HD int threads_in_grid(const Block& block) {
+  return block.count() * block.size();
+}
+
+/// Calls `body(segment, index, row, piece)` for this warp's share of the pieces of all rows.
+/// `segment_at(index)` is called for each index in turn; `row` counts from the segment's first.
+template <class Block, class SegmentAt, class Body>
+MOE_EP_HD void for_each_piece(const Block& block, int segments, int pieces, SegmentAt segment_at,
+                              Body body) {
+  const int warps = threads_in_grid(block) / Block::Lanes::kCount;
+  int next = thread_in_grid(block) / Block::Lanes::kCount;
+  MOE_EP_NO_UNROLL
+  for (int index = 0; index < segments; ++index) {
+    const Segment segment = segment_at(index);
+    const int items = segment.rows * pieces;
+    MOE_EP_NO_UNROLL
+    for (; next < items; next += warps) body(segment, index, next / pieces, next % pieces);
+    next -= items;
+  }
+}
+
+/// Calls `body(token, piece)` likewise.
+template <class Block, class Body>
+MOE_EP_HD void for_each_token_piece(const Block& block, int tokens, int pieces, Body body) {
+  for_each_piece(
+      block, 1, pieces, [&](int /*index*/) { return Segment{0, tokens}; },
+      [&](Segment /*all*/, int /*index*/, int token, int piece) { body(token, piece); });
+}
+
+/// One thread sums `load(i)` below `count`, and calls `visit(i, earlier_sum, value)` for each.
+/// Loads go out in batches, since stores between them would expose each one's latency.
+template <class Load, class Visit>
+MOE_EP_HD int scan(int count, Load load, Visit visit) {
+  constexpr int kBatch = 16;
+  int sum = 0;
+  MOE_EP_NO_UNROLL
+  for (int first = 0; first < count; first += kBatch) {
+    int values[kBatch];
+    MOE_EP_UNROLL
+    for (int i = 0; i < kBatch; ++i) values[i] = first + i < count ? load(first + i) : 0;
+    MOE_EP_UNROLL
+    for (int i = 0; i < kBatch; ++i) {
+      if (first + i >= count) break;
+      visit(first + i, sum, values[i]);
+      sum += values[i];
+    }
+  }
+  return sum;
+}
+
+/// A value for each slot of a token, spread over a warp. All lanes make every call.
+template <class Lanes, class T>
+struct BySlot {
+  T at[protocol::kMaxTopK / Lanes::kCount];
+
+  /// `value_of(slot)` may be asked about slots from `top_k` on.
+  template <class ValueOf>
+  MOE_EP_HD static BySlot of(int top_k, ValueOf value_of) {
+    BySlot result{};
+    if constexpr (Lanes::kCount == 1) {
+      for (int slot = 0; slot < top_k; ++slot) result.at[slot] = value_of(slot);
+    } else {
+      result.at[0] = value_of(Lanes::index());
+    }
+    return result;
+  }
+  /// For one of this lane's slots.
+  [[nodiscard]] MOE_EP_HD T own(int slot) const { return at[Lanes::kCount == 1 ? slot : 0]; }
+  [[nodiscard]] MOE_EP_HD T operator[](int slot) const { return Lanes::from(slot, own(slot)); }
+};
+
+/// A lane's chunks of a piece of a row.
+template <class Lanes, int kBytes = kPieceBytes>
+struct Piece {
+  static constexpr int kChunks = kBytes / kChunkBytes / Lanes::kCount;
+
+  Chunk at[kChunks];
+
+  /// Calls `body(i, offset)` for each of them that lies within the row.
+  template <class Body>
+  MOE_EP_HD static void for_each_chunk(int piece, int row_bytes, Body body) {
+    MOE_EP_UNROLL
+    for (int i = 0; i < kChunks; ++i) {
+      const int offset = piece * kBytes + (i * Lanes::kCount + Lanes::index()) * kChunkBytes;
+      if (offset < row_bytes) body(i, offset);
+    }
+  }
+  MOE_EP_HD static Piece load(const std::byte* row, int piece, int row_bytes) {
+    Piece result{};
+    for_each_chunk(piece, row_bytes, [&](int i, int offset) {
+      result.at[i] = *reinterpret_cast<const Chunk*>(row + offset);
+    });
+    return result;
+  }
+  MOE_EP_HD void store(std::byte* row, int piece, int row_bytes) const {
+    for_each_chunk(piece, row_bytes,
+                   [&](int i, int offset) { *reinterpret_cast<Chunk*>(row + offset) = at[i]; });
+  }
+};
+
+}  // namespace moe_ep::transports

@@ -1,0 +1,108 @@
+// Rows in e4m3, with the scales of a `DispatchFormat`. They round as the fused kernel's tokens do.
+#pragma once
+
+#include <cstdint>
+
+#include "kernels/emulation/rules.h"
+#include "transports/round.h"
+
+namespace moe_ep::transports {
+
+using kernels::emulation::Run;
+
+/// The codes and scales of a lane's run of channels.
+template <class Lanes>
+struct Codes {
+  /// Rows are a multiple of this many channels.
+  struct alignas(8) Eight {
+    uint32_t words[2];
+  };
+
+  Eight codes[Lanes::kChannels / 8];
+  float scales[ceil_div(Lanes::kChannels, kernels::emulation::kMxChannels)];
+
+  MOE_EP_HD static Codes of(DispatchFormat format, Run<Lanes> run) {
+    Codes result{};
+    int blocks = 0;
+    if (format == DispatchFormat::kMxfp8) {
+      run.template round_blocks<kernels::emulation::kMxChannels>([&](float amax) {
+        const uint8_t byte = kernels::emulation::mx_scale(false, amax);
+        result.scales[blocks++] = formats::from_e8m0(byte);
+        const float inverse = formats::from_e8m0(static_cast<uint8_t>(254 - byte));
+        return [=](float value) { return value * inverse; };
+      });
+    } else {
+      run.template round_blocks<formats::kScaleBlock>([&](float amax) {
+        float scale = amax == 0 ? 1 : kernels::fp8_scale(amax);
+        if (format == DispatchFormat::kFp8PowerOfTwo) {
+          scale = formats::from_e8m0(formats::to_e8m0(scale));
+        }
+        result.scales[0] = scale;
+#ifdef __CUDA_ARCH__
+        return [divisor = kernels::Divisor::of(scale)](float v) { return divisor.divide(v); };
+#else
+        return [=](float value) { return value / scale; };
+#endif
+      });
+    }
+    MOE_EP_UNROLL
+    for (int i = 0; i < Lanes::kChannels; i += 2) {
+      result.codes[i / 8].words[i / 4 % 2] |= two_codes(run.at[i], run.at[i + 1]) << (i % 4 * 8);
+    }
+    return result;
+  }
+
+  /// The run begins at channel `first` of a row of `width`.
+  MOE_EP_HD void store(DispatchFormat format, std::byte* row, std::byte* row_scales, int first,
+                       int width) const {
+    const int block = scale_channels(format);
+    MOE_EP_UNROLL
+    for (int i = 0; i < Lanes::kChannels; i += 8) {
+      const int channel = first + i;
+      if (channel >= width) break;
+      *reinterpret_cast<Eight*>(row + channel) = codes[i / 8];
+      if ((channel & (block - 1)) != 0) continue;
+      const float scale = scales[i / kernels::emulation::kMxChannels];
+      if (format == DispatchFormat::kMxfp8) {
+        row_scales[channel / kernels::emulation::kMxChannels] = std::byte{formats::to_e8m0(scale)};
+      } else {
+        reinterpret_cast<float*>(row_scales)[channel / formats::kScaleBlock] = scale;
+      }
+    }
+  }
+
+  /// The values of the run that `store` wrote, with zeros past the row's end.
+  MOE_EP_HD static Run<Lanes> decode(DispatchFormat format, const std::byte* row,
+                                     const std::byte* row_scales, int first, int width) {
+    Run<Lanes> run{};
+    MOE_EP_UNROLL
+    for (int i = 0; i < Lanes::kChannels; i += 8) {
+      const int channel = first + i;
+      if (channel >= width) break;
+      const Eight eight = *reinterpret_cast<const Eight*>(row + channel);
+      const int block = channel / scale_channels(format);
+      const float scale = format == DispatchFormat::kMxfp8
+                              ? formats::from_e8m0(static_cast<uint8_t>(row_scales[block]))
+                              : reinterpret_cast<const float*>(row_scales)[block];
+      MOE_EP_UNROLL
+      for (int j = 0; j < 8; ++j) {
+        const auto code = static_cast<uint8_t>(eight.words[j / 4] >> (j % 4 * 8));
+        run.at[i + j] = formats::from_e4m3(code) * scale;
+      }
+    }
+    return run;
+  }
+
+ private:
+  MOE_EP_HD static uint32_t two_codes(float low, float high) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 890
+    uint16_t pair = 0;
+    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+    return pair;
+#else
+    return formats::to_e4m3(low) | uint32_t{formats::to_e4m3(high)} << 8;
+#endif
+  }
+};
+
+}  // namespace moe_ep::transports

@@ -1,0 +1,187 @@
+// From expert ids to the place of every row.
+//
+// A row's place is its bucket's start plus the number of earlier tokens in that bucket. Counting
+// those in bitmaps, and not by atomic tickets, gives the same order in every run.
+#pragma once
+
+#include <bit>
+#include <cstdint>
+
+#include "protocol/atomics.h"
+#include "transports/steps/block.h"
+
+namespace moe_ep::transports {
+
+/// What one block marks. A batch no larger is marked by the block that goes on to count it.
+inline constexpr int kMarkTokens = 256;
+
+/// For steps of one block.
+inline constexpr int kPlanThreads = 512;
+
+MOE_EP_HD int count_bits(uint32_t word) {
+#ifdef __CUDA_ARCH__
+  return __popc(word);
+#else
+  return std::popcount(word);
+#endif
+}
+
+template <class Block>
+MOE_EP_HD void mark_tokens(const Round& round, const Block& block, int first) {
+  const int end = smaller(round.tokens, first + kMarkTokens);
+  const int buckets = round.shape.buckets();
+  uint32_t* marks = round.tables.marks;
+  MOE_EP_NO_UNROLL
+  for (int i = first / kWordTokens * buckets + block.index();
+       i < ceil_div(end, kWordTokens) * buckets; i += block.size()) {
+    marks[i] = 0;
+  }
+  block.sync();
+  MOE_EP_NO_UNROLL
+  for (int position = first * round.top_k + block.index(); position < end * round.top_k;
+       position += block.size()) {
+    const int64_t id = round.id_at(position);
+    if (id < -1 || id >= round.shape.num_experts) protocol::store_relaxed(round.bad_id->id, id);
+    const int bucket = round.shape.bucket_of(id);
+    if (bucket < 0) continue;
+    const int token = position / round.top_k;
+    uint32_t& word = marks[token / kWordTokens * buckets + bucket];
+#ifdef __CUDA_ARCH__
+    atomicOr(&word, 1U << token % kWordTokens);
+#else
+    word |= 1U << token % kWordTokens;
+#endif
+  }
+}
+
+struct Mark {
+  static constexpr int kThreads = kPlanThreads;
+  Round round;
+
+  template <class Block>
+  MOE_EP_HD void operator()(const Block& block) const {
+    for (int first = block.number() * kMarkTokens; first < round.tokens;
+         first += block.count() * kMarkTokens) {
+      mark_tokens(round, block, first);
+    }
+  }
+};
+
+/// One block, after `Mark` if the batch needs it. Calls `emit(bucket, rows)` once for each bucket.
+template <class Block, class Emit>
+MOE_EP_HD void count_sent(const Round& round, const Block& block, Emit emit) {
+  if (round.tokens <= kMarkTokens) mark_tokens(round, block, 0);
+  block.sync();
+  const int buckets = round.shape.buckets();
+  MOE_EP_NO_UNROLL
+  for (int bucket = block.index(); bucket < buckets; bucket += block.size()) {
+    emit(bucket,
+         scan(
+             ceil_div(round.tokens, kWordTokens),
+             [&](int word) { return count_bits(round.tables.marks[word * buckets + bucket]); },
+             [&](int word, int earlier, int /*rows*/) {
+               round.tables.earlier[word * buckets + bucket] = earlier;
+             }));
+  }
+}
+
+/// One block. Fills in the tables of received rows from `rows_of(source, local_bucket)`.
+template <class Block, class RowsOf>
+MOE_EP_HD void count_received(const Round& round, const Block& block, RowsOf rows_of) {
+  const FleetShape& shape = round.shape;
+  const Tables& tables = round.tables;
+  const int buckets = shape.local_buckets();
+  if (block.index() == 0) *tables.total = 0;
+  block.sync();
+  MOE_EP_NO_UNROLL
+  for (int bucket = block.index(); bucket < buckets; bucket += block.size()) {
+    const int all = scan(
+        shape.world_size, [&](int source) { return rows_of(source, bucket); },
+        [&](int source, int earlier, int rows) {
+          tables.received[source * buckets + bucket] = {shape.first_row(bucket, source, earlier),
+                                                        rows};
+          if (!shape.by_expert()) tables.counts[source] = rows;
+        });
+    if (shape.by_expert()) tables.counts[bucket] = all;
+    if (all > 0) protocol::fetch_add_relaxed(*tables.total, all);
+  }
+  block.sync();
+  if (block.index() != 0 || round.total_copy == nullptr) return;
+  const uint32_t total = protocol::load_relaxed(*tables.total);
+  if (round.total_is_int64) {
+    *static_cast<int64_t*>(round.total_copy) = total;
+  } else {
+    *static_cast<uint32_t*>(round.total_copy) = total;
+  }
+}
+
+/// The places of one token's rows, in a warp.
+template <class Lanes>
+struct Places {
+  BySlot<Lanes, int> owners;  ///< -1 also for a slot that shares an earlier one's row.
+  BySlot<Lanes, int> rows;
+
+  /// With `keep`, also writes them down for the combine.
+  MOE_EP_HD static Places of(const Round& round, int token, bool keep) {
+    const FleetShape& shape = round.shape;
+    const int top_k = round.top_k;
+    const auto buckets = BySlot<Lanes, int>::of(top_k, [&](int slot) {
+      return slot < top_k ? shape.bucket_of(round.id_at(token * top_k + slot)) : -1;
+    });
+    Places places{};
+    places.rows = BySlot<Lanes, int>::of(top_k, [&](int slot) {
+      const int bucket = buckets.own(slot);
+      if (bucket < 0) return 0;
+      const int word = token / kWordTokens * shape.buckets() + bucket;
+      const uint32_t lower = round.tables.marks[word] & ((1U << token % kWordTokens) - 1);
+      return round.tables.first_rows[bucket] + round.tables.earlier[word] + count_bits(lower);
+    });
+    places.owners = BySlot<Lanes, int>::of(top_k, [&](int slot) {
+      const int bucket = buckets.own(slot);
+      bool repeats = false;
+      for (int other = 0; other < top_k; ++other) {
+        const bool same = buckets[other] == bucket;
+        repeats = repeats || (same && other < slot);
+      }
+      const int owner = bucket < 0 ? -1 : bucket / shape.local_buckets();
+      if (keep && slot < top_k) {
+        // An expert's result counts for each slot that names it; a rank's counts once.
+        round.tables.places[token * top_k + slot] = {repeats && !shape.by_expert() ? -1 : owner,
+                                                     places.rows.own(slot)};
+      }
+      return repeats ? -1 : owner;
+    });
+    return places;
+  }
+};
+
+/// Writes slot `slot` of a row's routing, in the columns that exist.
+MOE_EP_HD void store_route(const Round& round, const Columns& columns, std::byte* block, int row,
+                           int slot, int local_expert, float weight) {
+  if (columns.weights.bytes > 0) {
+    reinterpret_cast<float*>(columns.weights.at(block, row))[slot] = weight;
+  }
+  if (round.shape.layout == DispatchLayout::kRankMajor) {
+    reinterpret_cast<int32_t*>(columns.ids.at(block, row))[slot] = local_expert;
+  } else if (round.shape.layout == DispatchLayout::kHighThroughput) {
+    reinterpret_cast<int64_t*>(columns.ids.at(block, row))[slot] = local_expert;
+  }
+}
+
+/// Leaves no expert in the delivered rows that are not in use, so experts can skip them unaided.
+template <class Block>
+MOE_EP_HD void clear_unused_routes(const Round& round, const Block& block) {
+  const FleetShape& shape = round.shape;
+  if (shape.by_expert()) return;
+  const bool packed = shape.layout == DispatchLayout::kHighThroughput;
+  for (int64_t position = thread_in_grid(block); position < int64_t{shape.rows()} * round.top_k;
+       position += threads_in_grid(block)) {
+    const auto row = static_cast<int>(position / round.top_k);
+    const bool used = packed ? row < static_cast<int>(*round.tables.total)
+                             : row % shape.max_tokens < round.tables.counts[row / shape.max_tokens];
+    const auto slot = static_cast<int>(position % round.top_k);
+    if (!used) store_route(round, round.delivered, round.delivery, row, slot, -1, 0);
+  }
+}
+
+}  // namespace moe_ep::transports

@@ -1,0 +1,127 @@
+// Fetches each token's results and sums them, in slot order and float32, as the fused kernel does.
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+
+#include "protocol/signals.h"
+#include "transports/steps/block.h"
+
+namespace moe_ep::transports {
+
+/// The values in a word of a row.
+template <DType kDtype>
+struct Word {
+  static constexpr int kValues = kDtype == DType::kFloat32 ? 1 : 2;
+
+  MOE_EP_HD static float value(uint32_t word, int index) {
+    if constexpr (kDtype == DType::kFloat32) return formats::bits_float(word);
+    const auto half = static_cast<uint16_t>(word >> (16 * index));
+    return kDtype == DType::kBFloat16 ? formats::from_bf16(half) : formats::from_fp16(half);
+  }
+  MOE_EP_HD static uint32_t of(const float* values) {
+    if constexpr (kDtype == DType::kFloat32) {
+      return formats::float_bits(values[0]);
+    } else if constexpr (kDtype == DType::kBFloat16) {
+      return formats::to_bf16(values[0]) | uint32_t{formats::to_bf16(values[1])} << 16;
+    } else {
+      return formats::to_fp16(values[0]) | uint32_t{formats::to_fp16(values[1])} << 16;
+    }
+  }
+};
+
+/// Where the rows that a rank's `Place`s name are to be found.
+struct Sources {
+  const std::byte* own = nullptr;
+  Blocks others;
+  const size_t* offsets = nullptr;  ///< [W]: within those blocks. Null: 0.
+};
+
+inline constexpr int kSumBytes = 1024;
+
+template <DType kDtype>
+struct Sum {
+  static constexpr int kThreads = kWideThreads;
+  Round round;
+  Results results;
+  Sources sources;
+
+  template <class Block>
+  MOE_EP_HD void operator()(const Block& block) const {
+    if (protocol::has_failed(round)) return;
+    for_each_token_piece(
+        block, round.tokens, ceil_div(results.row_bytes, kSumBytes),
+        [&](int token, int piece) { sum_piece<typename Block::Lanes>(token, piece); });
+  }
+
+ private:
+  /// 0 if the slot has none.
+  [[nodiscard]] MOE_EP_HD uintptr_t row_of(int position) const {
+    const Place place = round.tables.places[position];
+    if (place.owner < 0) return 0;
+    const std::byte* rows = sources.own;
+    if (place.owner != round.rank) {
+      rows = sources.others.of(place.owner) +
+             (sources.offsets == nullptr ? 0 : sources.offsets[place.owner]);
+    }
+    return reinterpret_cast<uintptr_t>(rows + static_cast<size_t>(place.row) * results.row_bytes);
+  }
+
+  template <class Lanes>
+  MOE_EP_HD void sum_piece(int token, int piece) const {
+    using Chunks = Piece<Lanes, kSumBytes>;
+    constexpr int kSlotsAtOnce = 4;
+    constexpr int kValues = Word<kDtype>::kValues;
+    constexpr int kWords = Chunks::kChunks * 4;
+    const int top_k = round.top_k;
+    const auto rows = BySlot<Lanes, uintptr_t>::of(
+        top_k, [&](int slot) { return slot < top_k ? row_of(token * top_k + slot) : 0; });
+    const auto weights = BySlot<Lanes, float>::of(top_k, [&](int slot) {
+      return slot < top_k && results.weighted ? round.weight_at(token * top_k + slot) : 1.0F;
+    });
+    float sums[kWords * kValues] = {};
+    MOE_EP_NO_UNROLL
+    for (int first = 0; first < top_k; first += kSlotsAtOnce) {
+      Chunks loaded[kSlotsAtOnce];
+      bool used[kSlotsAtOnce];
+      MOE_EP_UNROLL
+      for (int k = 0; k < kSlotsAtOnce; ++k) {
+        const uintptr_t row = rows[first + k];
+        used[k] = row != 0;
+        // NOLINTNEXTLINE(performance-no-int-to-ptr): lanes can pass only numbers.
+        loaded[k] = Chunks::load(reinterpret_cast<const std::byte*>(row), piece,
+                                 used[k] ? results.row_bytes : 0);
+      }
+      MOE_EP_UNROLL
+      for (int k = 0; k < kSlotsAtOnce; ++k) {
+        if (!used[k]) continue;
+        const float weight = weights[first + k];
+        MOE_EP_UNROLL
+        for (int i = 0; i < kWords * kValues; ++i) {
+          const int word = i / kValues;
+          sums[i] +=
+              weight * Word<kDtype>::value(loaded[k].at[word / 4].words[word % 4], i % kValues);
+        }
+      }
+    }
+    Chunks output{};
+    MOE_EP_UNROLL
+    for (int i = 0; i < kWords; ++i) {
+      output.at[i / 4].words[i % 4] = Word<kDtype>::of(&sums[size_t{kValues} * i]);
+    }
+    output.store(results.output + static_cast<size_t>(token) * results.row_bytes, piece,
+                 results.row_bytes);
+  }
+};
+
+/// One block, last in a combine. Leaves NaN, of any float type, if a wait has failed.
+template <class Block>
+MOE_EP_HD void spoil_if_failed(const Round& round, const Results& results, const Block& block) {
+  if (!protocol::has_failed(round)) return;
+  const int64_t chunks = int64_t{round.tokens} * (results.row_bytes / kChunkBytes);
+  for (int64_t i = block.index(); i < chunks; i += block.size()) {
+    reinterpret_cast<Chunk*>(results.output)[i] = {{~0U, ~0U, ~0U, ~0U}};
+  }
+}
+
+}  // namespace moe_ep::transports

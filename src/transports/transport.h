@@ -1,0 +1,66 @@
+// The seam between a fleet, which checks and orders calls, and what carries its rows.
+#pragma once
+
+#include <cstddef>
+#include <memory>
+
+#include "transports/config.h"
+#include "transports/launcher.h"
+#include "transports/round.h"
+#include "world/buffer.h"
+#include "world/rendezvous.h"
+
+namespace moe_ep::transports {
+
+/// Which parts of a call to make. A staged call makes `kSend`, and later `kReceive`.
+enum class Half : uint8_t { kSend, kReceive, kBoth };
+
+struct TransportSpec {
+  FleetShape shape;
+  FleetOptions options;
+  Device device;
+  Stream stream = nullptr;
+
+  [[nodiscard]] world::Allocation request(size_t bytes, size_t zeroed) const {
+    return {.device = device,
+            .bytes = bytes,
+            .zeroed = zeroed,
+            .stream = stream,
+            .what = "the fleet",
+            .remedy = shape.by_expert()
+                          ? "Lower max_tokens_per_rank, or use the high-throughput algorithm, "
+                            "whose buffers do not grow with the experts."
+                          : "Lower max_tokens_per_rank."};
+  }
+};
+
+/// The device is current in every call, and the arguments have been checked. One that throws
+/// TransportError is not called again.
+class Transport {
+ public:
+  Transport() = default;
+  Transport(const Transport&) = delete;
+  Transport& operator=(const Transport&) = delete;
+  virtual ~Transport() = default;
+
+  /// This rank's block of `DeliveryLayout`. A copy keeps it valid.
+  [[nodiscard]] virtual world::Buffer delivery() const = 0;
+  [[nodiscard]] virtual size_t bytes() const = 0;
+
+  /// Whether calls only queue work, so that a graph can capture them.
+  [[nodiscard]] virtual bool is_queued() const = 0;
+
+  virtual void dispatch(const Round& round, Half half, Stream stream) = 0;
+  virtual void combine(const Round& round, const Results& results, Half half, Stream stream) = 0;
+
+  /// Blocks the host until the work on `stream` has ended.
+  virtual void synchronize(Stream stream) = 0;
+};
+
+/// Collective.
+[[nodiscard]] std::unique_ptr<Transport> make_peer_transport(world::Rendezvous& rendezvous,
+                                                             const TransportSpec& spec);
+[[nodiscard]] std::unique_ptr<Transport> make_wired_transport(world::Rendezvous& rendezvous,
+                                                              const TransportSpec& spec);
+
+}  // namespace moe_ep::transports

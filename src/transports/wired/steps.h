@@ -1,0 +1,151 @@
+// The steps on either side of a wire.
+//
+// What one rank sends another lies in a slot: a header, then a record for each row, by bucket and
+// token. Results come back in the order of the records. A rank reads its own slot in the outbox.
+#pragma once
+
+#include <cstdint>
+
+#include "protocol/signals.h"
+#include "transports/steps/move.h"
+#include "transports/steps/sum.h"
+
+namespace moe_ep::transports::wired {
+
+using protocol::Awaited;
+
+struct Slots {
+  std::byte* outbox = nullptr;
+  std::byte* inbox = nullptr;
+  size_t stride = 0;
+
+  [[nodiscard]] MOE_EP_HD std::byte* to(int owner) const { return outbox + owner * stride; }
+  [[nodiscard]] MOE_EP_HD std::byte* from(int source, int rank) const {
+    return (source == rank ? outbox : inbox) + source * stride;
+  }
+};
+
+/// A header is the signature, then the rows of each of the owner's buckets.
+MOE_EP_HD uint32_t& signature_in(std::byte* slot) { return *reinterpret_cast<uint32_t*>(slot); }
+MOE_EP_HD int* counts_in(std::byte* slot) { return reinterpret_cast<int*>(slot) + 1; }
+
+/// One block. Fails the rank unless every header is new and has this signature.
+template <class Block>
+MOE_EP_HD void check_headers(const Round& round, const Slots& slots, const Block& block,
+                             Awaited step, uint32_t signature) {
+  for (int source = block.index(); source < round.shape.world_size; source += block.size()) {
+    uint32_t& theirs = signature_in(slots.from(source, round.rank));
+    if (source != round.rank && theirs != signature) {
+      protocol::record_failure(round, {theirs == 0 ? step : Awaited::kSameCall, source, round.rank},
+                               0, 0);
+    }
+    theirs = 0;  // So that an exchange that was aborted cannot pass for the next one.
+  }
+  block.sync();
+}
+
+/// Writes the headers of a dispatch.
+struct Announce {
+  static constexpr int kThreads = kPlanThreads;
+  Round round;
+  Slots slots;
+  uint32_t signature = 0;
+  int* records = nullptr;  ///< [W], for the host: how many go to each rank.
+
+  template <class Block>
+  MOE_EP_HD void operator()(const Block& block) const {
+    const int buckets = round.shape.local_buckets();
+    count_sent(round, block, [&](int bucket, int rows) {
+      counts_in(slots.to(bucket / buckets))[bucket % buckets] = rows;
+    });
+    block.sync();
+    for (int owner = block.index(); owner < round.shape.world_size; owner += block.size()) {
+      signature_in(slots.to(owner)) = signature;
+      records[owner] = scan(
+          buckets, [&](int bucket) { return counts_in(slots.to(owner))[bucket]; },
+          [&](int bucket, int earlier, int /*rows*/) {
+            round.tables.first_rows[owner * buckets + bucket] = earlier;
+          });
+    }
+  }
+};
+
+/// Reads them.
+struct Admit {
+  static constexpr int kThreads = kPlanThreads;
+  Round round;
+  Slots slots;
+  uint32_t signature = 0;
+  int* records = nullptr;  ///< [W], for the host: how many come from each rank.
+
+  template <class Block>
+  MOE_EP_HD void operator()(const Block& block) const {
+    check_headers(round, slots, block, Awaited::kRouting, signature);
+    const bool failed = protocol::has_failed(round);
+    const auto rows_of = [&](int source, int bucket) {
+      return failed ? 0 : counts_in(slots.from(source, round.rank))[bucket];
+    };
+    for (int source = block.index(); source < round.shape.world_size; source += block.size()) {
+      records[source] = scan(
+          round.shape.local_buckets(), [&](int bucket) { return rows_of(source, bucket); },
+          [](int /*bucket*/, int /*earlier*/, int /*rows*/) {});
+    }
+    count_received(round, block, rows_of);
+  }
+};
+
+/// Copies records into the delivery.
+struct Unpack {
+  static constexpr int kThreads = kWideThreads;
+  Round round;
+  Slots slots;
+  Columns records;
+
+  template <class Block>
+  MOE_EP_HD void operator()(const Block& block) const {
+    using Lanes = typename Block::Lanes;
+    const Columns& delivered = round.delivered;
+    const int bytes = records.values.bytes;
+    for_each_received(round, block, bytes, [&](int source, int record, int row, int piece) {
+      const std::byte* slot = slots.from(source, round.rank);
+      Piece<Lanes>::load(records.values.at(slot, record), piece, bytes)
+          .store(delivered.values.at(round.delivery, row), piece, bytes);
+      if (piece != 0) return;
+      const auto copy = [&](const Column& from, const Column& to) {
+        for (int i = Lanes::index(); i < from.bytes; i += Lanes::kCount) {
+          to.at(round.delivery, row)[i] = from.at(slot, record)[i];
+        }
+      };
+      copy(records.scales, delivered.scales);
+      copy(records.ids, delivered.ids);
+      copy(records.weights, delivered.weights);
+    });
+    clear_unused_routes(round, block);
+  }
+};
+
+/// Writes the headers of a combine, or checks them once it has been summed.
+struct Seal {
+  static constexpr int kThreads = kWideThreads;
+  Round round;
+  Slots slots;
+  uint32_t signature = 0;
+  Results results;
+  bool checks = false;
+
+  template <class Block>
+  MOE_EP_HD void operator()(const Block& block) const {
+    if (checks) {
+      check_headers(round, slots, block, Awaited::kResults, signature);
+      spoil_if_failed(round, results, block);
+      return;
+    }
+    // A failed rank has no results, and its peers must not take stale ones.
+    const uint32_t word = protocol::has_failed(round) ? 0 : signature;
+    for (int owner = block.index(); owner < round.shape.world_size; owner += block.size()) {
+      signature_in(slots.to(owner)) = word;
+    }
+  }
+};
+
+}  // namespace moe_ep::transports::wired

@@ -1,0 +1,158 @@
+// Ranks that reach each other through a communication library.
+//
+// If its exchanges can be queued, the low-latency layouts send slots of a fixed size, and the host
+// never waits. Otherwise the headers go first, and the host then sends the records in use alone.
+#include "transports/transport.h"
+
+#include <vector>
+
+#include "transports/launches.h"
+#include "transports/wire.h"
+#include "transports/wired/steps.h"
+
+namespace moe_ep::transports {
+namespace {
+
+using wired::Awaited;
+
+size_t header_bytes(const FleetShape& shape) {
+  return round_up<size_t>((1 + static_cast<size_t>(shape.local_buckets())) * sizeof(int), 256);
+}
+
+/// Places the fields of a row side by side, in the records after a header.
+Columns as_records(const FleetShape& shape, Columns columns) {
+  const auto fields = {&columns.values, &columns.ids, &columns.weights, &columns.scales};
+  int bytes = 0;
+  for (Column* column : fields) {
+    column->offset = header_bytes(shape) + bytes;
+    bytes += column->bytes;
+  }
+  for (Column* column : fields) column->stride = round_up(bytes, kChunkBytes);
+  return columns;
+}
+
+size_t slot_bytes(const FleetShape& shape) {
+  const int record = as_records(shape, DeliveryLayout(shape).most).values.stride;
+  const size_t records =
+      static_cast<size_t>(shape.max_tokens) * std::min(protocol::kMaxTopK, shape.local_buckets());
+  return header_bytes(shape) + round_up<size_t>(records * std::max(record, shape.row_room), 256);
+}
+
+class WiredTransport final : public Transport {
+ public:
+  WiredTransport(world::Rendezvous& rendezvous, const TransportSpec& spec)
+      : spec_(spec),
+        ranks_(spec.shape.world_size),
+        header_bytes_(header_bytes(spec.shape)),
+        box_bytes_(ranks_ * slot_bytes(spec.shape)),
+        delivery_bytes_(DeliveryLayout(spec.shape).bytes),
+        launcher_(spec.device) {
+    world::require_free_memory(spec.request(delivery_bytes_ + 2 * box_bytes_, 0));
+    delivery_ = world::allocate(spec.request(delivery_bytes_, 0));
+    outbox_ = world::allocate(spec.request(box_bytes_, 0));
+    inbox_ = world::allocate(spec.request(box_bytes_, 0));
+    records_ = world::allocate_mapped_host(spec.device, 2 * ranks_ * sizeof(int));
+    slots_ = {outbox_.get(), inbox_.get(), box_bytes_ / ranks_};
+    const uint32_t no_signature = 0;
+    for (size_t source = 0; source < ranks_; ++source) {
+      gpu::copy(spec.device, inbox_.get() + source * slots_.stride, &no_signature,
+                sizeof(no_signature), spec.stream);
+    }
+    const WireSpec wire{spec.device, spec.options, outbox_.get(), inbox_.get(), box_bytes_};
+    wire_ = spec.options.transport == TransportKind::kNcclEp ? make_nccl_wire(rendezvous, wire)
+                                                             : make_nixl_wire(rendezvous, wire);
+  }
+
+  [[nodiscard]] world::Buffer delivery() const override { return delivery_; }
+  [[nodiscard]] size_t bytes() const override { return delivery_bytes_ + 2 * box_bytes_; }
+  [[nodiscard]] bool is_queued() const override {
+    return wire_->is_queued() && spec_.shape.layout != DispatchLayout::kHighThroughput;
+  }
+
+  void dispatch(const Round& round, Half half, Stream stream) override {
+    const int row_bytes = round.delivered.values.bytes;
+    const uint32_t signature = signature_of(Awaited::kRouting, round.top_k, row_bytes, round.dtype);
+    const Columns records = as_records(round.shape, round.delivered);
+    const wired::Admit admit{round, slots_, signature, received_records()};
+    if (half != Half::kReceive) {
+      launch_mark(launcher_, round, stream);
+      launcher_.run(wired::Announce{round, slots_, signature, sent_records()}, stream);
+      launch_send(launcher_, round, {slots_.stride, {slots_.outbox}}, records, false, stream);
+      if (!is_queued()) {
+        begin(round, 0, nullptr, nullptr, stream);
+        wire_->finish(stream);
+        launcher_.run(admit, stream);
+        wire_->synchronize(stream);
+        protocol::throw_if_recorded(*round.failure, "dispatch", spec_.options.timeout_s, "fleet");
+      }
+      begin(round, records.values.stride, sent_records(), received_records(), stream);
+    }
+    if (half == Half::kSend) return;
+    wire_->finish(stream);
+    if (is_queued()) launcher_.run(admit, stream);
+    launcher_.run_wide(wired::Unpack{round, slots_, records}, stream,
+                       expected_pieces(round, row_bytes));
+  }
+
+  void combine(const Round& round, const Results& results, Half half, Stream stream) override {
+    wired::Seal seal{round, slots_,
+                     signature_of(Awaited::kResults, round.top_k, results.row_bytes, results.dtype),
+                     results};
+    if (half != Half::kReceive) {
+      launcher_.run(seal, stream);
+      launch_return(launcher_, round, results, slots_.outbox + header_bytes_, slots_.stride,
+                    stream);
+      begin(round, results.row_bytes, received_records(), sent_records(), stream);
+    }
+    if (half == Half::kSend) return;
+    wire_->finish(stream);
+    const Sources sources{slots_.to(round.rank) + header_bytes_,
+                          {slots_.stride, {slots_.inbox + header_bytes_}}};
+    launch_sum(launcher_, round, results, sources, stream);
+    seal.checks = true;
+    launcher_.run(seal, stream);
+  }
+
+  void synchronize(Stream stream) override { wire_->synchronize(stream); }
+
+ private:
+  [[nodiscard]] int* sent_records() const { return reinterpret_cast<int*>(records_.get()); }
+  [[nodiscard]] int* received_records() const { return sent_records() + ranks_; }
+
+  /// Exchanges the headers, and records of this size: `out[p]` to rank p and `in[p]` from it, or
+  /// all that there could be.
+  void begin(const Round& round, size_t record_bytes, const int* out, const int* in,
+             Stream stream) {
+    const auto sizes = [&](const int* counts) {
+      std::vector<size_t> bytes(ranks_, header_bytes_);
+      for (size_t peer = 0; record_bytes > 0 && peer < ranks_; ++peer) {
+        bytes[peer] += record_bytes * (is_queued() ? round.most_rows_sent() : counts[peer]);
+      }
+      bytes[round.rank] = 0;
+      return bytes;
+    };
+    wire_->begin({slots_.stride, sizes(out), sizes(in)}, stream);
+  }
+
+  TransportSpec spec_;
+  size_t ranks_;
+  size_t header_bytes_;
+  size_t box_bytes_;
+  size_t delivery_bytes_;
+  Launcher launcher_;
+  world::Buffer delivery_;
+  world::Buffer outbox_;
+  world::Buffer inbox_;
+  world::Buffer records_;  ///< In host memory: int [2][W], those of the last dispatch.
+  wired::Slots slots_;
+  std::unique_ptr<Wire> wire_;  ///< Last, so that it goes before its boxes.
+};
+
+}  // namespace
+
+std::unique_ptr<Transport> make_wired_transport(world::Rendezvous& rendezvous,
+                                                const TransportSpec& spec) {
+  return std::make_unique<WiredTransport>(rendezvous, spec);
+}
+
+}  // namespace moe_ep::transports
