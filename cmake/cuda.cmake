@@ -31,5 +31,38 @@ set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
 set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
 set(CMAKE_CUDA_STANDARD 20)
 set(CMAKE_CUDA_ARCHITECTURES OFF)
-string(APPEND CMAKE_CUDA_FLAGS " -gencode arch=compute_90a,code=sm_90a")
 set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
+
+set(known_architectures 80 89)
+if(CUDAToolkit_VERSION VERSION_GREATER_EQUAL 12.8)
+  list(APPEND known_architectures 100 120)
+endif()
+set(MOE_EP_CUDA_ARCHITECTURES "${known_architectures}" CACHE STRING
+    "GPUs besides Hopper that get machine code. The driver compiles PTX for any other")
+
+# Every GPU but Hopper gets code that is assembled from one compute_80 PTX.
+function(set_cuda_architectures)
+  get_target_property(sources moe_ep_core SOURCES)
+  list(FILTER sources INCLUDE REGEX "\\.cu$")
+  set(hopper -gencode=arch=compute_90a,code=sm_90a)
+  list(TRANSFORM MOE_EP_CUDA_ARCHITECTURES PREPEND -gencode=arch=compute_80,code=sm_
+       OUTPUT_VARIABLE portable)
+  list(APPEND portable -gencode=arch=compute_80,code=compute_80)
+  # Machine code for sm_80 runs on its whole family.
+  list(TRANSFORM portable REPLACE "sm_8.$" sm_80 OUTPUT_VARIABLE families)
+  list(REMOVE_DUPLICATES families)
+  foreach(source IN LISTS sources)
+    if(source MATCHES "/kernels/sm90/[^/]*$")
+      set(flags ${hopper})
+    elseif(source MATCHES "/kernels/cuda/[^/]*$")
+      set(flags ${portable}) # None for Hopper, which thus tests the PTX.
+    elseif(source MATCHES "/kernels/pack\\.cu$")
+      # A second PTX would take 20 s to compile, and gain nothing.
+      set(flags ${families} -gencode=arch=compute_80,code=sm_90)
+    else()
+      set(flags ${families} ${hopper})
+    endif()
+    set_property(SOURCE ${source} APPEND PROPERTY COMPILE_OPTIONS ${flags})
+  endforeach()
+endfunction()
+cmake_language(DEFER CALL set_cuda_architectures)

@@ -32,9 +32,9 @@ compiled cpp | tidy -p build/lint --extra-arg=-Wno-unknown-warning-option
 # clang does not take nvcc's flags. A build without CUDA has no such files.
 cuda=(-x cuda --cuda-device-only --cuda-gpu-arch=sm_90a -Wno-unknown-cuda-version
   --cuda-path="$(cache CUDAToolkit_BIN_DIR)/.." -std=c++20 -DMOE_EP_WITH_CUDA -Iinclude -Isrc)
-compiled cu | sed '\|/sm90/|d' | tidy -- "${cuda[@]}"
+compiled cu | sed '\|/fused/|d' | tidy -- "${cuda[@]}"
 # The build generates a file for each variant of the fused kernel. One parse covers them all.
 variants=()
-for file in build/lint/src/kernels/sm90/*.cu; do variants+=(-include "$file"); done
-compiled cu | sed -n '\|/sm90/|p' | tidy -- "${cuda[@]}" "${variants[@]}"
+for file in build/lint/src/kernels/{sm90,cuda}/*.cu; do variants+=(-include "$file"); done
+compiled cu | sed -n '\|/fused/|p' | tidy -- "${cuda[@]}" "${variants[@]}"
 echo "Lint passed."

@@ -78,6 +78,15 @@ int processor_count(Device device) {
   return sms;
 }
 
+int compute_capability(Device device) {
+  if (is_cpu(device)) return 0;
+  int major = 0;
+  int minor = 0;
+  MOE_EP_CUDA(cudaDeviceGetAttribute, &major, cudaDevAttrComputeCapabilityMajor, device.index);
+  MOE_EP_CUDA(cudaDeviceGetAttribute, &minor, cudaDevAttrComputeCapabilityMinor, device.index);
+  return 10 * major + minor;
+}
+
 bool is_capturing(Device device, Stream stream) {
   if (is_cpu(device)) return false;
   const DeviceGuard guard(device);
@@ -143,6 +152,11 @@ DeviceGuard::~DeviceGuard() = default;
 int processor_count(Device device) {
   require_device(device);
   return core_count();
+}
+
+int compute_capability(Device device) {
+  require_device(device);
+  return 0;
 }
 
 bool is_capturing(Device device, Stream /*stream*/) {

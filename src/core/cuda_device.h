@@ -33,6 +33,9 @@ class DeviceGuard {
 /// The GPU's SMs, or the cores that this process may use.
 [[nodiscard]] int processor_count(Device device);
 
+/// 90 for 9.0, and 0 for the CPU.
+[[nodiscard]] int compute_capability(Device device);
+
 [[nodiscard]] bool is_capturing(Device device, Stream stream);
 
 /// Throws ConfigError, naming `function`, if `stream` is being captured.

@@ -56,9 +56,19 @@ MOE_EP_HD uint32_t mask_or(uint32_t value, uint32_t mask, uint32_t extra) {
 #endif
 }
 
+#ifdef __CUDA_ARCH__
+/// On pairs of bf16, for which sm_80 has no other arithmetic. It keeps subnormals.
+MOE_EP_HD uint32_t multiply_add(uint32_t pair, uint32_t factors, uint32_t addends) {
+  asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(pair) : "r"(factors), "r"(addends));
+  return pair;
+}
+#endif
+
 /// Both bf16 values of `pair`, times value `which` of `scales`.
 MOE_EP_HD uint32_t scale_pair(uint32_t pair, uint32_t scales, int which) {
-#ifdef __CUDA_ARCH__
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 900
+  return multiply_add(pair, permute(scales, 0, which == 0 ? 0x1010 : 0x3232), 0x80008000U);
+#elif defined(__CUDA_ARCH__)
   // Written as a move of halves, the choice of scale folds into the product.
   if (which == 0) {
     asm("{.reg .b16 s, t; .reg .b32 both; mov.b32 {s, t}, %1; mov.b32 both, {s, s};"
@@ -81,7 +91,9 @@ MOE_EP_HD uint32_t scale_pair(uint32_t pair, uint32_t scales, int which) {
 
 /// Both bf16 values of `pair`, less 136.
 MOE_EP_HD uint32_t less_136(uint32_t pair) {
-#ifdef __CUDA_ARCH__
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 900
+  return multiply_add(pair, 0x3f803f80U, 0xc308c308U);
+#elif defined(__CUDA_ARCH__)
   asm("sub.rn.bf16x2 %0, %0, %1;" : "+r"(pair) : "r"(0x43084308U));
   return pair;
 #else

@@ -2,9 +2,12 @@
 
 #include <algorithm>
 #include <array>
+#include <cstdlib>
 
 #include "core/cuda_device.h"
+#include "core/text.h"
 #include "kernels/cpu/kernel.h"
+#include "kernels/cuda/kernel.h"
 #include "kernels/job.h"
 #include "kernels/sm90/kernel.h"
 
@@ -60,10 +63,30 @@ void bind_call(Job& job, const WorkspaceView& workspace, const std::byte* packed
   protocol::derive_work(job.call);
 }
 
+GpuKernel choose_gpu_kernel(Device device, int compute_capability, std::string_view request) {
+  if (!request.empty() && request != "auto" && request != "portable") {
+    refuse("MOE_EP_KERNEL is \"", request, "\". Set it to \"auto\" or \"portable\", or unset it.");
+  }
+  if (compute_capability < 80) {
+    throw ArchError(
+        concat("device ", device, " has compute capability ", compute_capability / 10, ".",
+               compute_capability % 10,
+               ", but the GPU kernels need 8.0 or later. Use an A100 or a newer GPU, or "
+               "keep the weights on the CPU."));
+  }
+  return compute_capability == 90 && request != "portable" ? GpuKernel::kHopper
+                                                           : GpuKernel::kPortable;
+}
+
 std::unique_ptr<Kernel> make_kernel(const KernelSpec& spec) {
   gpu::require_device(spec.device);
 #ifdef MOE_EP_WITH_CUDA
-  if (spec.device.type == DeviceType::kCuda) return sm90::make_kernel(spec);
+  if (spec.device.type == DeviceType::kCuda) {
+    const char* request = std::getenv("MOE_EP_KERNEL");  // NOLINT(concurrency-mt-unsafe)
+    const GpuKernel chosen = choose_gpu_kernel(spec.device, gpu::compute_capability(spec.device),
+                                               request == nullptr ? "" : request);
+    return chosen == GpuKernel::kHopper ? sm90::make_kernel(spec) : cuda::make_kernel(spec);
+  }
 #endif
   return cpu::make_kernel(spec);
 }

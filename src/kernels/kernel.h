@@ -17,6 +17,7 @@
 #include "protocol/call.h"
 #include "protocol/geometry.h"
 #include "protocol/report.h"
+#include "protocol/schedule.h"
 
 namespace moe_ep::kernels {
 
@@ -61,8 +62,11 @@ class Kernel {
   Kernel& operator=(const Kernel&) = delete;
   virtual ~Kernel() = default;
 
-  /// The back end and the encoding, such as "sm90_fp8_block" or "cpu_mxfp4_to_bf16".
+  /// The back end and the encoding, such as "sm90_fp8_block", "portable_bf16" or "cpu_bf16".
   [[nodiscard]] virtual std::string name() const = 0;
+
+  /// How later launches cut their work. Results do not depend on it.
+  [[nodiscard]] virtual protocol::Tiling& tiling() = 0;
 
   /// Runs one call: queued on `stream` on the GPU, to its end on the CPU. Allocates nothing on the
   /// GPU. The spec's device must be current.
@@ -104,6 +108,12 @@ struct EncodingError {
 /// which must be current. `source` is in the spec's weight format. A missing bias is zeros.
 void pack_weights(const KernelSpec& spec, const WeightPack& source, std::byte* packed,
                   Stream stream);
+
+enum class GpuKernel : uint8_t { kHopper, kPortable };
+
+/// `request` is the value of MOE_EP_KERNEL. Throws ArchError for a GPU that has no kernel.
+[[nodiscard]] GpuKernel choose_gpu_kernel(Device device, int compute_capability,
+                                          std::string_view request);
 
 /// Picks and loads the kernel. Throws ArchError for a GPU that has none, NotBuiltError without
 /// CUDA.

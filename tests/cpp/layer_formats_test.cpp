@@ -120,7 +120,7 @@ TEST_P(FormatLayer, ComputesEveryActivation) {
     run_ranks(
         [&, on = device, encoding = form.encoding](const Bootstrap& rank) {
           MegaLayer layer = model.build(rank, on);
-          EXPECT_EQ(layer.describe().kernel, concat(on == kHost ? "cpu_" : "sm90_", encoding));
+          EXPECT_EQ(layer.describe().kernel, concat(kernel_prefix(on), encoding));
           EXPECT_TRUE(computes(layer, model, model.tokens(16, rank.rank), rank.stream));
         },
         ranks, device);

@@ -238,8 +238,7 @@ TEST_P(OneRankLayer, TakesTransposedFloat32Weights) {
 TEST_P(OneRankLayer, DescribesItself) {
   const LayerInfo info = make_model().build({}, device()).describe();
   const bool fp8 = GetParam().format == WeightFormat::kFp8Block;
-  EXPECT_EQ(info.kernel, std::string(device() == kHost ? "cpu_" : "sm90_") +
-                             std::string(name_of(GetParam().format)));
+  EXPECT_EQ(info.kernel, kernel_prefix(device()) + std::string(name_of(GetParam().format)));
   EXPECT_EQ(info.device, device());
   EXPECT_EQ(info.weight_format, GetParam().format);
   EXPECT_EQ(info.activation_format, fp8 ? ActivationFormat::kFp8 : ActivationFormat::kBf16);

@@ -4,6 +4,7 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <cstdlib>
 #include <functional>
 #include <string>
 #include <vector>
@@ -19,6 +20,14 @@ inline constexpr Device kHost{};
 inline constexpr Device kGpu{DeviceType::kCuda, 0};
 
 inline bool is_missing(Device device) { return device != kHost && gpu::device_count() == 0; }
+
+/// How the name of the kernel that runs there begins.
+inline std::string kernel_prefix(Device device) {
+  if (device == kHost) return "cpu_";
+  const char* request = std::getenv("MOE_EP_KERNEL");  // NOLINT(concurrency-mt-unsafe)
+  const bool asked = request != nullptr && std::string(request) == "portable";
+  return asked || gpu::compute_capability(device) != 90 ? "portable_" : "sm90_";
+}
 
 /// A copy of dense host memory.
 inline Tensor upload(const void* data, DType dtype, const Shape& shape, Device device,

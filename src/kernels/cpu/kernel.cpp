@@ -96,6 +96,8 @@ class CpuKernel final : public Kernel {
     return "cpu_" + std::string(name_of(encoding_));
   }
 
+  [[nodiscard]] protocol::Tiling& tiling() override { return job_.tiling; }
+
   void launch(const WorkspaceView& workspace, const std::byte* packed_weights, const Batch& batch,
               Stream /*stream*/) const override {
     Job job = job_;

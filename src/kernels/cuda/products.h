@@ -87,10 +87,11 @@ class Bf16Products {
         const int depth = i / 4;
         const int eight = i / 2 % 2;
         const int half = i % 2;
+        const int low = depth % 2 * 2;
         const Fragment& pair = columns[eight][depth / 2];
         warp.template multiply<OperandType::kBf16>(&sums[half][first / 2 + 4 * eight],
-                                                   weights_[half][depth], pair.at[depth % 2 * 2],
-                                                   pair.at[depth % 2 * 2 + 1]);
+                                                   weights_[half][depth], pair.at[low],
+                                                   pair.at[low + 1]);
       }
     }
   }
@@ -220,9 +221,10 @@ class Fp8Products {
     MOE_EP_UNROLL
     for (int i = 0; i < 2 * kChunks; ++i) {
       const int chunk = i % kChunks;
+      const int low = chunk % 2 * 2;
       const Fragment& from = codes[i / kChunks][chunk / 2];
-      const Widened first = kWiden(from.at[chunk % 2 * 2]);
-      const Widened second = kWiden(from.at[chunk % 2 * 2 + 1]);
+      const Widened first = kWiden(from.at[low]);
+      const Widened second = kWiden(from.at[low + 1]);
       weights_[i / kChunks][chunk] = {{first.even, second.even, first.odd, second.odd}};
     }
   }

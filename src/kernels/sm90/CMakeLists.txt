@@ -1,4 +1,4 @@
-target_sources(moe_ep_core PRIVATE kernel.cu)
+target_sources(moe_ep_core PRIVATE kernel.cpp)
 
 function(instantiate function)
   foreach(encoding IN LISTS ARGN)

@@ -1,7 +1,7 @@
 // bf16 weights and activations. Tokens are always columns, up to 192 of them.
 #pragma once
 
-#include "kernels/sm90/fused.cuh"
+#include "kernels/sm90/engine.cuh"
 
 namespace moe_ep::kernels::sm90 {
 

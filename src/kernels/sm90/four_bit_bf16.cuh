@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kernels/four_bit.h"
-#include "kernels/sm90/fused.cuh"
+#include "kernels/sm90/engine.cuh"
 
 namespace moe_ep::kernels::sm90 {
 

@@ -6,7 +6,7 @@
 // and warpgroups taking turns all measured the same or worse.
 #pragma once
 
-#include "kernels/sm90/fused.cuh"
+#include "kernels/sm90/engine.cuh"
 #include "kernels/sm90/wide.cuh"
 
 namespace moe_ep::kernels::sm90 {

@@ -1,19 +1,12 @@
-// The compiled instances of the fused kernel, one for each format.
+// The compiled instances of the Hopper kernel, one for each format.
 #pragma once
 
 #include "kernels/encoding.h"
+#include "kernels/fused/variant.h"
 
 namespace moe_ep::kernels::sm90 {
 
-/// What the host needs to know of one. See `Format` in fused.cuh.
-struct Variant {
-  const void* entry;
-  int control_bytes;
-  int most_tokens;
-  int least_capacity;
-  int block_step;
-  int (*stage_bytes)(int tokens);
-};
+using fused::Variant;
 
 /// Defined in variants.cuh.
 template <Encoding kEncoding>

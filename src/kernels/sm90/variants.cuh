@@ -1,27 +1,38 @@
 // Each encoding's format. The build instantiates each in a file of its own, side by side.
 #pragma once
 
+#include "kernels/fused/emulator.cuh"
 #include "kernels/sm90/bf16.cuh"
-#include "kernels/sm90/emulator.cuh"
 #include "kernels/sm90/four_bit_bf16.cuh"
 #include "kernels/sm90/four_bit_fp8.cuh"
 #include "kernels/sm90/fp8_blocks.cuh"
+#include "kernels/sm90/variant.h"
 
 namespace moe_ep::kernels::sm90 {
+
+template <class Format>
+Variant tuned() {
+  return variant_of<Format, Engine<Format>, NoEmulator>();
+}
+
+template <class Format>
+Variant emulating() {
+  return variant_of<Format, Engine<Format>, Emulating<Format>>();
+}
 
 template <Encoding kEncoding>
 Variant variant_for() {
   using enum Encoding;
   // clang-format off
-  if constexpr (kEncoding == kBf16)            return variant_of<Bf16>();
-  if constexpr (kEncoding == kE4m3Blocks)      return variant_of<Fp8Block<false>>();
-  if constexpr (kEncoding == kE5m2Blocks)      return variant_of<Fp8Block<true>>();
-  if constexpr (kEncoding == kMxfp4ToBf16)     return variant_of<FourBitBf16<Mxfp4ToBf16>>();
-  if constexpr (kEncoding == kNvfp4ToBf16)     return variant_of<FourBitBf16<Nvfp4ToBf16>>();
-  if constexpr (kEncoding == kInt4By32ToBf16)  return variant_of<FourBitBf16<Int4ToBf16<2>>>();
-  if constexpr (kEncoding == kInt4By128ToBf16) return variant_of<FourBitBf16<Int4ToBf16<1>>>();
-  if constexpr (kEncoding == kMxfp4ToFp8)      return variant_of<FourBitFp8<Mxfp4ToFp8>>();
-  if constexpr (kEncoding == kInt4By128ToFp8)  return variant_of<FourBitFp8<Int4ToFp8>>();
+  if constexpr (kEncoding == kBf16)            return tuned<Bf16>();
+  if constexpr (kEncoding == kE4m3Blocks)      return tuned<Fp8Block<false>>();
+  if constexpr (kEncoding == kE5m2Blocks)      return tuned<Fp8Block<true>>();
+  if constexpr (kEncoding == kMxfp4ToBf16)     return tuned<FourBitBf16<Mxfp4ToBf16>>();
+  if constexpr (kEncoding == kNvfp4ToBf16)     return tuned<FourBitBf16<Nvfp4ToBf16>>();
+  if constexpr (kEncoding == kInt4By32ToBf16)  return tuned<FourBitBf16<Int4ToBf16<2>>>();
+  if constexpr (kEncoding == kInt4By128ToBf16) return tuned<FourBitBf16<Int4ToBf16<1>>>();
+  if constexpr (kEncoding == kMxfp4ToFp8)      return tuned<FourBitFp8<Mxfp4ToFp8>>();
+  if constexpr (kEncoding == kInt4By128ToFp8)  return tuned<FourBitFp8<Int4ToFp8>>();
   // clang-format on
 }
 
@@ -29,10 +40,10 @@ template <Encoding kEncoding>
 Variant emulating_variant_for() {
   using enum Encoding;
   // clang-format off
-  if constexpr (kEncoding == kBf16)        return Emulating<SmallBlocks<Bf16>>::variant();
-  if constexpr (kEncoding == kE4m3Blocks)  return Emulating<Fp8Block<false>>::variant();
-  if constexpr (kEncoding == kMxfp4ToBf16) return Emulating<SmallBlocks<FourBitBf16<Mxfp4ToBf16>>>::variant();
-  if constexpr (kEncoding == kNvfp4ToBf16) return Emulating<SmallBlocks<FourBitBf16<Nvfp4ToBf16>>>::variant();
+  if constexpr (kEncoding == kBf16)        return emulating<SmallBlocks<Bf16>>();
+  if constexpr (kEncoding == kE4m3Blocks)  return emulating<Fp8Block<false>>();
+  if constexpr (kEncoding == kMxfp4ToBf16) return emulating<SmallBlocks<FourBitBf16<Mxfp4ToBf16>>>();
+  if constexpr (kEncoding == kNvfp4ToBf16) return emulating<SmallBlocks<FourBitBf16<Nvfp4ToBf16>>>();
   // clang-format on
 }
 

@@ -6,7 +6,7 @@
 
 #include <cstdint>
 
-#include "kernels/sm90/ptx.cuh"
+#include "kernels/fused/ptx.cuh"
 
 namespace moe_ep::kernels::sm90::wgmma {
 

@@ -4,9 +4,7 @@
 // scales a step where a tile of columns needs one for every other sum.
 #pragma once
 
-#include "kernels/sm90/block.cuh"
-#include "kernels/sm90/epilogue.cuh"
-#include "kernels/sm90/wgmma.cuh"
+#include "kernels/sm90/engine.cuh"
 
 namespace moe_ep::kernels::sm90 {
 

@@ -1,10 +1,10 @@
 // The compute warps' work before and after the tiles: sending tokens and combining results.
 #pragma once
 
-#include "kernels/sm90/block.cuh"
-#include "kernels/sm90/epilogue.cuh"
+#include "kernels/fused/block.cuh"
+#include "kernels/fused/epilogue.cuh"
 
-namespace moe_ep::kernels::sm90 {
+namespace moe_ep::kernels::fused {
 
 inline constexpr int kLaneChannels = kChunkBytes / 2;
 inline constexpr int kWarpChannels = kWarpThreads * kLaneChannels;
@@ -194,4 +194,4 @@ MOE_EP_DEVICE void combine(const Job& job, protocol::Range pieces, const Wait& w
   }
 }
 
-}  // namespace moe_ep::kernels::sm90
+}  // namespace moe_ep::kernels::fused

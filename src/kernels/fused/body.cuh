@@ -1,33 +1,39 @@
-// The fused kernel: one launch sends, multiplies and combines.
+// The body of every fused kernel: one launch sends, multiplies and combines.
 //
 // A `Format` says how weights of one kind are multiplied:
 //   kActivation                        what the tokens are sent and multiplied as
-//   kSlabStepBytes, kSlabScaleBytes    what is loaded for one step of one slab
+//   kSlabStepBytes                     a slab's room in a stage
 //   kMostTokens, kMostColumns          tokens in a block, and in one with tokens as columns
 //   kLeastCapacity, kBlockStep         how the host may cut blocks; see protocol::Tiling
 //   kMostStages, stage_bytes(tokens)   the ring
 //   Scratch                            shared memory of its own
-//   multiply_columns<N>                the main loop
-//   run_wide_tile                      for blocks past kMostColumns, if there are any
+//
+// An `Engine` (sm90/engine.cuh, cuda/engine.cuh) holds what depends on the instruction set:
+//   kCopiesInBulk                      whether weights come by bulk copies, on the stage's barrier
+//   init_barriers(), shape_ring        before the first tile
+//   begin_loading(), begin_tiles()     where the roles part
+//   load_tile_weights, WeightCursor    the weight warp's work on a tile, and its place
+//   copy_middle                        the token warps' work on an fc2 tile
+//   run_tile, Cursor                   the compute warps' work on a tile, and their place
 //
 // An `Emulator` (emulator.cuh) takes over steps of a call, in kernels of its own.
 #pragma once
 
-#include "kernels/sm90/block.cuh"
-#include "kernels/sm90/columns.cuh"
-#include "kernels/sm90/exchange.cuh"
-#include "kernels/sm90/load.cuh"
-#include "kernels/sm90/trace.cuh"
-#include "kernels/sm90/variant.h"
+#include "kernels/fused/block.cuh"
+#include "kernels/fused/columns.cuh"
+#include "kernels/fused/exchange.cuh"
+#include "kernels/fused/load.cuh"
+#include "kernels/fused/trace.cuh"
+#include "kernels/fused/variant.h"
 #include "protocol/progress.h"
 
-namespace moe_ep::kernels::sm90 {
+namespace moe_ep::kernels::fused {
 
-template <class Format>
+template <class Format, class Engine>
 MOE_EP_DEVICE void init_barriers() {
   Control<Format>& control = control_block<Format>();
   if (thread_id() < Format::kMostStages) {
-    control.full[thread_id()].init(1 + kTokenThreads);
+    control.full[thread_id()].init((Engine::kCopiesInBulk ? 1 : 0) + kTokenThreads);
     control.empty[thread_id()].init(kComputeWarps);
   }
   if (thread_id() < 2) {
@@ -35,14 +41,14 @@ MOE_EP_DEVICE void init_barriers() {
     control.slots[thread_id()].finished.init(kComputeWarps + 1);
   }
   if (thread_id() < protocol::kRoles) control.traced_events[thread_id()] = 0;
-  ptx::fence_async_shared();
+  Engine::init_barriers();
   __syncthreads();
 }
 
 /// Waits for each announced tile's steps. Its stores are released by the publish warp.
-template <class Format, class Emulator>
+template <class Format, class Engine, class Emulator>
 MOE_EP_DEVICE void run_tiles(const Params& params) {
-  RingCursor<Format> ring(params);
+  typename Engine::Cursor ring(params);
   for (TileCursor<Format> tiles;; tiles.advance()) {
     trace_compute<Format>(params, Activity::kAwaitTile);
     tiles.wait_announced();
@@ -52,11 +58,7 @@ MOE_EP_DEVICE void run_tiles(const Params& params) {
       ring.wait_full();
       trace_compute<Format>(params, Activity::kMultiply, &slot.tile);
     }
-    if (Format::kMostColumns == Format::kMostTokens || slot.tile.tokens <= Format::kMostColumns) {
-      run_column_tile<Emulator>(params, slot, ring);
-    } else if constexpr (Format::kMostColumns < Format::kMostTokens) {
-      Format::run_wide_tile(params, slot, ring);
-    }
+    Engine::template run_tile<Emulator>(params, slot, ring);
     __syncwarp();
     if (lane_id() == 0) slot.finished.arrive();
   }
@@ -80,7 +82,7 @@ MOE_EP_DEVICE void prefetch_first_touches(const Params& params) {
   prefetch(call.local, spread, call.layout.middle);
 }
 
-template <class Format, class Emulator>
+template <class Format, class Engine, class Emulator>
 __global__ void __launch_bounds__(kThreads, 1) fused_moe(const __grid_constant__ Params params) {
   const Call& call = params.job.call;
   Control<Format>& control = control_block<Format>();
@@ -92,19 +94,19 @@ __global__ void __launch_bounds__(kThreads, 1) fused_moe(const __grid_constant__
   int ticket = 0;
   if (thread_id() == 0) ticket = protocol::take_ticket(call.counters().input_ticket);
   if (thread_id() == kComputeThreads) ticket = protocol::take_ticket(call.counters().tile_ticket);
-  init_barriers<Format>();
+  init_barriers<Format, Engine>();
 
   const int warp = warp_id();
   if (warp >= kComputeWarps) {
     trace<Format>(params, Role::kWeights, Activity::kPlan);
-    plan_call<Format>(params, epoch);
-    ptx::lower_registers<kLoadRegisters>();
+    plan_call<Format, Engine>(params, epoch);
+    Engine::begin_loading();
     if (warp == kWeightWarp) {
-      load_weights<Format>(params, ticket);
+      load_weights<Format, Engine>(params, ticket);
     } else if (warp == kPublishWarp) {
       publish_tiles<Format>(params, epoch);
     } else {
-      load_tokens<Format>(params, epoch);
+      load_tokens<Format, Engine>(params, epoch);
     }
   } else {
     const ComputeTeam team{&control.compute_slot};
@@ -122,8 +124,8 @@ __global__ void __launch_bounds__(kThreads, 1) fused_moe(const __grid_constant__
     ptx::barrier_sync<kPlanReadyBarrier, kThreads>();
     protocol::build_lists(call, epoch, team, control.plan, ticket);
     ptx::barrier_arrive<kListedBarrier, kComputeThreads + kWarpThreads>();
-    ptx::raise_registers<kComputeRegisters>();
-    run_tiles<Format, Emulator>(params);
+    Engine::begin_tiles();
+    run_tiles<Format, Engine, Emulator>(params);
     trace_compute<Format>(params, Activity::kCombine);
     protocol::combine_results(call, epoch, team, control.plan,
                               [&](protocol::Range pieces, const auto& wait) {
@@ -138,9 +140,9 @@ __global__ void __launch_bounds__(kThreads, 1) fused_moe(const __grid_constant__
   }
 }
 
-template <class Format, class Emulator = NoEmulator>
+template <class Format, class Engine, class Emulator>
 Variant variant_of() {
-  return {.entry = reinterpret_cast<const void*>(&fused_moe<Format, Emulator>),
+  return {.entry = reinterpret_cast<const void*>(&fused_moe<Format, Engine, Emulator>),
           .control_bytes = sizeof(Control<Format>),
           .most_tokens = Format::kMostTokens,
           .least_capacity = Format::kLeastCapacity,
@@ -148,4 +150,4 @@ Variant variant_of() {
           .stage_bytes = &Format::stage_bytes};
 }
 
-}  // namespace moe_ep::kernels::sm90
+}  // namespace moe_ep::kernels::fused

@@ -8,9 +8,9 @@
 
 #include <type_traits>
 
-#include "kernels/sm90/block.cuh"
+#include "kernels/fused/block.cuh"
 
-namespace moe_ep::kernels::sm90 {
+namespace moe_ep::kernels::fused {
 
 /// Where a compute thread stands.
 struct Seat {
@@ -28,7 +28,7 @@ struct Seat {
   }
 };
 
-/// The `Emulator` of the tuned kernels, which have none. See fused.cuh.
+/// The `Emulator` of the tuned kernels, which have none. See body.cuh.
 struct NoEmulator {
   static constexpr bool kRoundsTiles = false;
 };
@@ -84,4 +84,4 @@ MOE_EP_DEVICE uint32_t to_e4m3x4(const float* values, Divisor divisor) {
                         divisor.divide(values[2]), divisor.divide(values[3]));
 }
 
-}  // namespace moe_ep::kernels::sm90
+}  // namespace moe_ep::kernels::fused

@@ -3,11 +3,11 @@
 
 #include <cstdint>
 
+#include "kernels/fused/ptx.cuh"
 #include "kernels/job.h"
-#include "kernels/sm90/ptx.cuh"
 #include "protocol/plan.h"
 
-namespace moe_ep::kernels::sm90 {
+namespace moe_ep::kernels::fused {
 
 using protocol::Activity;
 using protocol::Call;
@@ -26,10 +26,6 @@ inline constexpr int kWeightWarp = kComputeWarps;
 inline constexpr int kPublishWarp = kComputeWarps + 1;
 inline constexpr int kFirstTokenThread = (kComputeWarps + 2) * kWarpThreads;
 inline constexpr int kTokenThreads = kThreads - kFirstTokenThread;
-
-// A thread starts with 168 registers. Fewer than 56 would slow the token gather.
-inline constexpr int kComputeRegisters = 224;
-inline constexpr int kLoadRegisters = 56;
 
 inline constexpr int kOperandAlignment = 1024;
 
@@ -208,4 +204,4 @@ class TileCursor {
   uint32_t turn_ = 0;
 };
 
-}  // namespace moe_ep::kernels::sm90
+}  // namespace moe_ep::kernels::fused

@@ -6,12 +6,11 @@
 // channels.
 #pragma once
 
-#include "kernels/sm90/block.cuh"
-#include "kernels/sm90/epilogue.cuh"
-#include "kernels/sm90/trace.cuh"
-#include "kernels/sm90/wgmma.cuh"
+#include "kernels/fused/block.cuh"
+#include "kernels/fused/epilogue.cuh"
+#include "kernels/fused/trace.cuh"
 
-namespace moe_ep::kernels::sm90 {
+namespace moe_ep::kernels::fused {
 
 /// Epilogues take this many tokens at a time: enough independent work to hide latencies.
 inline constexpr int kBatchTokens = 32;
@@ -19,31 +18,6 @@ inline constexpr int kBatchOctets = kBatchTokens / 8;
 
 template <class Format>
 using ColumnSums = float[2][Format::kMostColumns / 2];
-
-/// Runs `Format::multiply_columns` at the least width that holds the tile's tokens.
-template <class Format, int kLeast = 0, int kMost = Format::kMostColumns / 16>
-MOE_EP_DEVICE void multiply_at_width(int tokens, ColumnSums<Format>& sums, RingCursor<Format>& ring,
-                                     int steps, bool gathered) {
-  constexpr auto kWidthOf = [](int sixteens) { return sixteens == 0 ? 8 : 16 * sixteens; };
-  if constexpr (kLeast == kMost) {
-    constexpr int kColumns = kWidthOf(kLeast);
-    wgmma::clear<kColumns / 2>(sums[0]);
-    wgmma::clear<kColumns / 2>(sums[1]);
-    Format::template multiply_columns<kColumns>(sums, ring, steps, gathered);
-    if constexpr (Format::kActivation == ActivationFormat::kFp8) {
-      // Sums that are never set hold registers through the loop, where partial sums need them.
-#pragma unroll
-      for (int i = kColumns / 2; i < Format::kMostColumns / 2; ++i) sums[0][i] = sums[1][i] = 0;
-    }
-  } else {
-    constexpr int kMiddle = (kLeast + kMost) / 2;
-    if (tokens <= kWidthOf(kMiddle)) {
-      multiply_at_width<Format, kLeast, kMiddle>(tokens, sums, ring, steps, gathered);
-    } else {
-      multiply_at_width<Format, kMiddle + 1, kMost>(tokens, sums, ring, steps, gathered);
-    }
-  }
-}
 
 /// Calls `body(batch)` for each batch that holds a token, with a constant.
 template <class Format, class Body>
@@ -247,30 +221,12 @@ MOE_EP_DEVICE void return_columns(const Call& call, const TileSlot<Format>& slot
   }
 }
 
-/// All eight warps: multiplies one tile as its steps arrive, and stores the result.
+/// All eight warps: finishes a tile's sums and stores them.
 template <class Emulator, class Format>
-MOE_EP_DEVICE void run_column_tile(const Params& params, const TileSlot<Format>& slot,
-                                   RingCursor<Format>& ring) {
+MOE_EP_DEVICE void store_column_tile(const Params& params, const TileSlot<Format>& slot,
+                                     ColumnSums<Format>& sums, bool has_slab) {
   constexpr bool kFp8 = Format::kActivation == ActivationFormat::kFp8;
   const Job& job = params.job;
-  const int steps = job.weight_layout.of(slot.tile.phase).steps;
-  const bool has_slab = Seat::here().group < slot.tile.slabs;
-  ColumnSums<Format> sums;
-  wgmma::leave_undefined(sums[0]);
-  wgmma::leave_undefined(sums[1]);
-  if (has_slab) {
-    multiply_at_width<Format>(slot.tile.tokens, sums, ring, steps, slot.tile.phase == Phase::kFc1);
-  } else {
-#pragma unroll 1
-    for (int step = 0; step < steps; ++step, ring.advance()) {
-      ring.wait_full();
-      ring.release(ring.stage());
-    }
-    if constexpr (kFp8) {
-      wgmma::clear<Format::kMostColumns / 2>(sums[0]);
-      wgmma::clear<Format::kMostColumns / 2>(sums[1]);
-    }
-  }
   trace_compute<Format>(params, Activity::kStore, &slot.tile);
   if (has_slab) finish_sums<Emulator>(job, slot, ColumnFragments<Format>{sums, slot.tile.tokens});
   if constexpr (Emulator::kRoundsTiles) {
@@ -287,4 +243,4 @@ MOE_EP_DEVICE void run_column_tile(const Params& params, const TileSlot<Format>&
   }
 }
 
-}  // namespace moe_ep::kernels::sm90
+}  // namespace moe_ep::kernels::fused

@@ -199,5 +199,20 @@ TEST(PortableProducts, WideningKeepsEveryCodeAndNaN) {
   }
 }
 
+TEST(PortableKernel, IsChosenOffHopperOrOnRequest) {
+  using enum kernels::GpuKernel;
+  for (const char* unset : {"", "auto"}) {
+    EXPECT_EQ(kernels::choose_gpu_kernel(kGpu, 90, unset), kHopper);
+    for (const int other : {80, 86, 89, 100, 103, 120}) {
+      EXPECT_EQ(kernels::choose_gpu_kernel(kGpu, other, unset), kPortable);
+    }
+  }
+  EXPECT_EQ(kernels::choose_gpu_kernel(kGpu, 90, "portable"), kPortable);
+  EXPECT_TRUE(refuses([] { (void)kernels::choose_gpu_kernel(kGpu, 90, "hopper"); },
+                      {"MOE_EP_KERNEL", "hopper", "portable"}));
+  EXPECT_TRUE(raises<ArchError>([] { (void)kernels::choose_gpu_kernel(kGpu, 75, ""); },
+                                {"cuda:0", "7.5", "8.0"}));
+}
+
 }  // namespace
 }  // namespace moe_ep::test

@@ -1,14 +1,14 @@
 // The roles of the third warpgroup: planning, loading weights and tokens, publishing tiles.
 #pragma once
 
-#include "kernels/sm90/block.cuh"
-#include "kernels/sm90/trace.cuh"
+#include "kernels/fused/block.cuh"
+#include "kernels/fused/trace.cuh"
 #include "protocol/progress.h"
 
-namespace moe_ep::kernels::sm90 {
+namespace moe_ep::kernels::fused {
 
 /// Waits for every rank's routing. Publishes the plan and the ring's shape to the whole block.
-template <class Format>
+template <class Format, class Engine>
 MOE_EP_DEVICE void plan_call(const Params& params, uint32_t epoch) {
   const Call& call = params.job.call;
   Control<Format>& control = control_block<Format>();
@@ -17,68 +17,19 @@ MOE_EP_DEVICE void plan_call(const Params& params, uint32_t epoch) {
   if (PlanTeam::index() < kWarpThreads) {
     protocol::make_plan(call, params.job.tiling, WarpTeam{}, tables, control.plan);
   }
-  if (PlanTeam::index() == 0) {
-    // Small blocks leave room for more stages. A format's limit keeps about 100 KB of weights in
-    // flight: more gained nothing, and delayed the first tokens by up to 5 us.
-    control.stage_bytes = Format::stage_bytes(control.plan.schedule.most_tokens);
-    control.stages = smaller(Format::kMostStages, params.ring_bytes / control.stage_bytes);
-  }
+  if (PlanTeam::index() == 0) Engine::shape_ring(params);
   PlanTeam::sync();
   ptx::barrier_arrive<kPlanReadyBarrier, kThreads>();
-}
-
-/// Loads a tile's weights, and returns the next ticket. The whole warp runs the loop, which lets
-/// the compiler keep it in uniform registers: at 4 bits it has only 600 cycles a step.
-template <class Format>
-MOE_EP_DEVICE int load_tile_weights(const Job& job, const Tile& tile, RingCursor<Format>& ring) {
-  const auto agreed = [](auto value) { return __shfl_sync(kAllLanes, value, 0); };
-  const MatrixLayout& matrix = job.weight_layout.of(tile.phase);
-  const auto expert = reinterpret_cast<uint64_t>(job.weights_of(tile));
-  uint64_t codes = agreed(expert + matrix.codes_at(tile.first_slab, 0));
-  uint64_t scales = agreed(expert + matrix.scales_at(tile.first_slab, 0));
-  const int steps = agreed(matrix.steps);
-  const int slabs = agreed(tile.slabs);
-  const int scale_stride = agreed(matrix.slabs) * Format::kSlabScaleBytes;
-  const uint64_t policy =
-      agreed(tile.shares_weights ? ptx::evict_normal_policy() : ptx::evict_first_policy());
-  int ticket = 0;
-#pragma unroll 1
-  for (int step = 0; step < steps; ++step, ring.advance()) {
-    // Early enough to hide the round trip, and no earlier, which would unbalance the SMs.
-    if (step == steps - 1 && lane_id() == 0) {
-      ticket = protocol::take_ticket(job.call.counters().tile_ticket);
-    }
-    __syncwarp();
-    ring.wait_empty();
-    if (ptx::elect_one()) {
-      ring.full().arrive_expecting_bytes(slabs *
-                                         (Format::kSlabStepBytes + Format::kSlabScaleBytes));
-      ptx::copy_bulk(ring.weights(), codes, Format::kSlabStepBytes, ring.full(), policy);
-      if (slabs == 2) {
-        ptx::copy_bulk(ring.weights() + Format::kSlabStepBytes,
-                       codes + steps * Format::kSlabStepBytes, Format::kSlabStepBytes, ring.full(),
-                       policy);
-      }
-      if constexpr (Format::kSlabScaleBytes > 0) {
-        const auto* to = control_block<Format>().scratch.weight_scales[ring.stage()];
-        ptx::copy_bulk(ptx::shared_address(to), scales, slabs * Format::kSlabScaleBytes,
-                       ring.full(), ptx::evict_normal_policy());
-      }
-    }
-    codes += Format::kSlabStepBytes;
-    scales += scale_stride;
-  }
-  return ticket;
 }
 
 /// One warp. Takes tiles, announces them to the other roles and loads their weights. It waits for
 /// room, never for a tile's inputs, so weights stream while fc2 still waits for fc1.
 /// Lane 0 holds the first `ticket`.
-template <class Format>
+template <class Format, class Engine>
 MOE_EP_DEVICE void load_weights(const Params& params, int ticket) {
   const Job& job = params.job;
   Control<Format>& control = control_block<Format>();
-  RingCursor<Format> ring(params);
+  typename Engine::WeightCursor ring(params);
   TileCursor<Format> tiles;
   // An SM serves its requests in order, and every SM waits for the lists that this one may build.
   ptx::barrier_sync<kListedBarrier, kComputeThreads + kWarpThreads>();
@@ -103,8 +54,9 @@ MOE_EP_DEVICE void load_weights(const Params& params, int ticket) {
     tiles.advance();
     if (ends) break;
     trace<Format>(params, Role::kWeights, Activity::kLoad, &tile);
-    ticket = load_tile_weights(job, tile, ring);
+    ticket = Engine::load_tile_weights(job, tile, ring);
   }
+  if constexpr (!Engine::kCopiesInBulk) ptx::wait_copies();
   trace<Format>(params, Role::kWeights, Activity::kDone);
 }
 
@@ -187,35 +139,6 @@ MOE_EP_DEVICE void gather_tokens(const Params& params, const Tile& tile, RingCur
   }
 }
 
-/// Loads an fc2 tile's tokens, which fc1 left in order and swizzled.
-template <class Format>
-MOE_EP_DEVICE void copy_middle(const Params& params, const Tile& tile, RingCursor<Format>& ring) {
-  const Call& call = params.job.call;
-  const int tokens = tile.tokens;
-  const bool first_warp = warp_id() == kFirstTokenThread / kWarpThreads;
-  size_t line = protocol::middle_line(tile, call.layout.middle_lines, 0);
-#pragma unroll 1
-  for (int step = 0; step < call.layout.middle_lines; ++step, ring.advance(), line += tokens) {
-    ring.wait_empty();
-    if (first_warp && ptx::elect_one()) {
-      ring.full().expect_bytes(tokens * kLineBytes);
-      ptx::copy_bulk(
-          ring.tokens(),
-          reinterpret_cast<uint64_t>(call.local + call.layout.middle + line * kLineBytes),
-          tokens * kLineBytes, ring.full(), ptx::evict_normal_policy());
-    }
-    if constexpr (Format::kActivation == ActivationFormat::kFp8) {
-      float* scales = control_block<Format>().scratch.token_scales[ring.stage()];
-#pragma unroll 1
-      for (int token = TokenTeam::index(); token < tokens; token += kTokenThreads) {
-        ptx::copy_4(ptx::shared_address(scales + token),
-                    call.local_at<float>(call.layout.middle_scales) + line + token);
-      }
-    }
-    ring.full().arrive_after_copies();
-  }
-}
-
 /// Copies what the epilogue needs, which would otherwise wait for it behind the weights.
 template <class Format>
 MOE_EP_DEVICE void fill_slot(const Job& job, TileSlot<Format>& slot) {
@@ -234,7 +157,7 @@ MOE_EP_DEVICE void fill_slot(const Job& job, TileSlot<Format>& slot) {
 }
 
 /// Two warps. For each announced tile, waits for its inputs and loads its routes and tokens.
-template <class Format>
+template <class Format, class Engine>
 MOE_EP_DEVICE void load_tokens(const Params& params, uint32_t epoch) {
   const Call& call = params.job.call;
   const protocol::Plan& plan = control_block<Format>().plan;
@@ -248,7 +171,8 @@ MOE_EP_DEVICE void load_tokens(const Params& params, uint32_t epoch) {
     if (tile.phase == Phase::kFc2) {
       if (TokenTeam::index() == 0) protocol::await_fc2_inputs(call, plan, tile.block);
       TokenTeam::sync();
-      ptx::fence_async_global();  // fc1 wrote with ordinary stores.
+      // fc1 wrote with ordinary stores.
+      if constexpr (Engine::kCopiesInBulk) ptx::fence_async_global();
     } else if (!has_fc1_inputs) {
       protocol::await_fc1_inputs(call, epoch, TokenTeam{}, plan);
       has_fc1_inputs = true;
@@ -259,7 +183,7 @@ MOE_EP_DEVICE void load_tokens(const Params& params, uint32_t epoch) {
     if (tile.phase == Phase::kFc1) {
       gather_tokens(params, tile, ring);
     } else {
-      copy_middle(params, tile, ring);
+      Engine::copy_middle(params, tile, ring);
     }
     trace<Format>(params, Role::kTokens, Activity::kAwaitTile);
   }
@@ -291,4 +215,4 @@ MOE_EP_DEVICE void publish_tiles(const Params& params, uint32_t epoch) {
   trace<Format>(params, Role::kPublish, Activity::kDone);
 }
 
-}  // namespace moe_ep::kernels::sm90
+}  // namespace moe_ep::kernels::fused

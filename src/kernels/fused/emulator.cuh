@@ -1,11 +1,11 @@
 // The kernels that emulate narrow formats: a tuned format's products, between the steps of
-// kernels/emulation/, which the CPU back end runs too. See `Emulator` in fused.cuh.
+// kernels/emulation/, which the CPU back end runs too. See `Emulator` in body.cuh.
 #pragma once
 
 #include "kernels/emulation/steps.h"
-#include "kernels/sm90/fused.cuh"
+#include "kernels/fused/body.cuh"
 
-namespace moe_ep::kernels::sm90 {
+namespace moe_ep::kernels::fused {
 
 /// A format with bf16 activations, in small blocks. That leaves registers for the rounding, and
 /// room to stage a tile.
@@ -15,7 +15,7 @@ struct SmallBlocks : Tuned {
   static constexpr int kMostColumns = kMostTokens;
   static constexpr int kLeastCapacity = kMostTokens;
 
-  struct Scratch {
+  struct Scratch : Tuned::Scratch {
     float staged[2][kMostTokens][kFc1SlabChannels];  ///< An fc1 tile's activations, by warpgroup.
   };
 };
@@ -24,8 +24,6 @@ template <class Format>
 struct Emulating {
   /// With FP8 activations the tiles are the tuned ones.
   static constexpr bool kRoundsTiles = Format::kActivation == ActivationFormat::kBf16;
-
-  static Variant variant() { return variant_of<Format, Emulating>(); }
 
   /// These three return false where the layer's rules leave the step as it is.
   MOE_EP_DEVICE static bool send_rows(const Job& job, protocol::Range pieces) {
@@ -103,4 +101,4 @@ struct Emulating {
   }
 };
 
-}  // namespace moe_ep::kernels::sm90
+}  // namespace moe_ep::kernels::fused

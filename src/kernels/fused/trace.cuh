@@ -1,9 +1,9 @@
 // Records a call's timeline, if the call brings a buffer for it.
 #pragma once
 
-#include "kernels/sm90/block.cuh"
+#include "kernels/fused/block.cuh"
 
-namespace moe_ep::kernels::sm90 {
+namespace moe_ep::kernels::fused {
 
 MOE_EP_DEVICE bool is_traced(const Params& params) {
   return __builtin_expect(params.job.call.batch.trace.events != nullptr, 0);
@@ -39,4 +39,4 @@ MOE_EP_DEVICE void trace_compute(const Params& params, Activity activity,
                 tile);
 }
 
-}  // namespace moe_ep::kernels::sm90
+}  // namespace moe_ep::kernels::fused

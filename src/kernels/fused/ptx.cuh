@@ -1,11 +1,14 @@
-// One PTX instruction each. Shared memory is addressed by its 32-bit offset.
+// One PTX instruction each. Shared memory is addressed by its 32-bit offset. Bulk copies, proxy
+// fences and register limits need sm_90; the rest also runs on sm_80.
 #pragma once
 
 #include <cstdint>
 
+#include "formats/numbers.h"
+
 #define MOE_EP_DEVICE __device__ __forceinline__
 
-namespace moe_ep::kernels::sm90::ptx {
+namespace moe_ep::kernels::fused::ptx {
 
 inline constexpr int kWarpThreads = 32;
 inline constexpr uint32_t kAllLanes = 0xffffffffU;
@@ -30,6 +33,7 @@ MOE_EP_DEVICE uint32_t cycles() {
 
 /// True in one lane. The whole warp must call it.
 MOE_EP_DEVICE bool elect_one() {
+#if __CUDA_ARCH__ >= 900
   uint32_t elected = 0;
   asm volatile(
       "{\n"
@@ -39,6 +43,9 @@ MOE_EP_DEVICE bool elect_one() {
       "}"
       : "=r"(elected));
   return elected != 0;
+#else
+  return thread_index() % kWarpThreads == 0;
+#endif
 }
 
 template <int kBarrier, int kThreads>
@@ -92,7 +99,11 @@ struct Mbarrier {
         "{\n"
         ".reg .pred done;\n"
         "retry:\n"
+#if __CUDA_ARCH__ >= 900
         "mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1, 0x989680;\n"
+#else
+        "mbarrier.test_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+#endif
         "@!done bra retry;\n"
         "}" ::"r"(address()),
         "r"(parity)
@@ -147,6 +158,10 @@ MOE_EP_DEVICE void copy_16(uint32_t to, const void* from, int valid_bytes, bool 
       "}" ::"r"(to),
       "l"(from), "r"(valid_bytes), "r"(wanted ? 1 : 0)
       : "memory");
+}
+
+MOE_EP_DEVICE void copy_16(uint32_t to, const void* from) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
 }
 
 MOE_EP_DEVICE void copy_4(uint32_t to, const void* from, bool wanted = true) {
@@ -205,6 +220,7 @@ MOE_EP_DEVICE float high_bf16(uint32_t pair) { return __uint_as_float(pair & 0xf
 
 /// Saturates. `a` lands in the lowest byte.
 MOE_EP_DEVICE uint32_t to_e4m3x4(float a, float b, float c, float d) {
+#if __CUDA_ARCH__ >= 890
   uint32_t codes = 0;
   asm("{\n"
       ".reg .b16 low, high;\n"
@@ -215,6 +231,10 @@ MOE_EP_DEVICE uint32_t to_e4m3x4(float a, float b, float c, float d) {
       : "=r"(codes)
       : "f"(a), "f"(b), "f"(c), "f"(d));
   return codes;
+#else
+  const auto code = [](float value) { return uint32_t{formats::to_e4m3(value)}; };
+  return code(a) | code(b) << 8 | code(c) << 16 | code(d) << 24;
+#endif
 }
 
-}  // namespace moe_ep::kernels::sm90::ptx
+}  // namespace moe_ep::kernels::fused::ptx

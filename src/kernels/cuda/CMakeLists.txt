@@ -1,0 +1,12 @@
+target_sources(moe_ep_core PRIVATE kernel.cpp)
+
+foreach(instance kBf16 kEmulatingBf16 kFp8)
+  set(source ${CMAKE_CURRENT_BINARY_DIR}/variant_for_${instance}.cu)
+  file(CONFIGURE OUTPUT ${source} CONTENT [[
+#include "kernels/cuda/variants.cuh"
+namespace moe_ep::kernels::cuda {
+template Variant variant_for<Instance::@instance@>();
+}
+]] @ONLY)
+  target_sources(moe_ep_core PRIVATE ${source})
+endforeach()

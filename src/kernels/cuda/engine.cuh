@@ -1,0 +1,296 @@
+// How any GPU from sm_80 on moves and multiplies a tile: cp.async and mma.sync. See `Engine` in
+// fused/body.cuh.
+//
+// 99 KB would hold only two stages with both slabs' weights. So the stages hold tokens alone, and
+// weights pass through a ring of their own, one step of one slab to a bay.
+#pragma once
+
+#include <type_traits>
+
+#include "kernels/cuda/products.h"
+#include "kernels/fused/body.cuh"
+
+namespace moe_ep::kernels::cuda {
+
+using namespace fused;
+
+/// See products.h.
+struct Warp {
+  MOE_EP_DEVICE static Fragment load_matrices(const std::byte* row) {
+    Fragment to;
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(to.at[0]), "=r"(to.at[1]), "=r"(to.at[2]), "=r"(to.at[3])
+                 : "r"(ptx::shared_address(row))
+                 : "memory");
+    return to;
+  }
+
+  template <OperandType kType>
+  MOE_EP_DEVICE static void multiply(float* sums, Fragment rows, uint32_t low, uint32_t high) {
+#define MOE_EP_MMA(type)                                                     \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])           \
+      : "r"(rows.at[0]), "r"(rows.at[1]), "r"(rows.at[2]), "r"(rows.at[3]), "r"(low), "r"(high))
+    if constexpr (kType == OperandType::kBf16) {
+      MOE_EP_MMA("bf16");
+    } else {
+      MOE_EP_MMA("f16");
+    }
+#undef MOE_EP_MMA
+  }
+};
+
+/// Only 4-bit steps are small enough to reach this.
+inline constexpr int kMostBays = 16;
+
+struct Bays {
+  ptx::Mbarrier full[kMostBays];   ///< By the weight warp's lanes.
+  ptx::Mbarrier empty[kMostBays];  ///< By the compute warps.
+  int count;
+  int bytes;  ///< Of each.
+};
+
+/// Every encoding that meets one kind of activations. Which one is a run-time value.
+template <class StepProducts>
+struct AnyFormat {
+  using Products = StepProducts;
+
+  static constexpr ActivationFormat kActivation = Products::kActivation;
+  static constexpr int kSlabStepBytes = 0;
+  static constexpr int kMostTokens = kBlockTokens;
+  static constexpr int kMostColumns = kMostTokens;
+  static constexpr int kLeastCapacity = kMostTokens;
+  static constexpr int kBlockStep = 16;
+  static constexpr int kMostStages = 8;
+
+  struct Bf16Scratch {
+    Bays bays;
+  };
+  struct alignas(16) Fp8Scratch {
+    float token_scales[kMostStages][kMostTokens];
+    float maxima[2][kMostColumns / kBatchTokens][kComputeWarps][kWarpThreads];  ///< By tile slot.
+    Bays bays;
+  };
+  using Scratch =
+      std::conditional_t<kActivation == ActivationFormat::kFp8, Fp8Scratch, Bf16Scratch>;
+
+  MOE_EP_HD static int stage_bytes(int tokens) {
+    return round_up(larger(tokens, 1), 16) * kLineBytes;
+  }
+};
+
+/// A step's codes, and then its scales if it is in FP8 blocks.
+MOE_EP_HD constexpr int bay_bytes(int step_bytes) { return step_bytes + kLineBytes; }
+
+/// One role's place among the bays, which follow the stages.
+template <class Format>
+class BayCursor {
+ public:
+  MOE_EP_DEVICE explicit BayCursor(const Params& params)
+      : start_(ptx::shared_address(&control_block<Format>()) + params.ring_offset +
+               control_block<Format>().stages * control_block<Format>().stage_bytes),
+        count_(bays().count),
+        bytes_(bays().bytes) {}
+
+  [[nodiscard]] MOE_EP_DEVICE uint32_t address() const { return start_ + bay_ * bytes_; }
+  [[nodiscard]] MOE_EP_DEVICE PackedStep step() const {
+    const auto* codes = static_cast<const std::byte*>(__cvta_shared_to_generic(address()));
+    return {codes, reinterpret_cast<const float*>(codes + kOperandStepBytes)};
+  }
+
+  MOE_EP_DEVICE void wait_empty() const { bays().empty[bay_].wait(parity_ ^ 1); }
+  MOE_EP_DEVICE void wait_full() const { bays().full[bay_].wait(parity_); }
+
+  /// These two move on to the next bay.
+  MOE_EP_DEVICE void fill() {
+    bays().full[bay_].arrive_after_copies();
+    advance();
+  }
+  MOE_EP_DEVICE void release() {
+    __syncwarp();
+    if (lane_id() == 0) bays().empty[bay_].arrive();
+    advance();
+  }
+
+  /// For the other warpgroup's slab. A warp that skipped a phase could mistake its parity.
+  MOE_EP_DEVICE void pass() {
+    wait_full();
+    release();
+  }
+
+ private:
+  MOE_EP_DEVICE static Bays& bays() { return control_block<Format>().scratch.bays; }
+
+  MOE_EP_DEVICE void advance() {
+    if (++bay_ == count_) {
+      bay_ = 0;
+      parity_ ^= 1;
+    }
+  }
+
+  uint32_t start_;
+  int count_;
+  int bytes_;
+  int bay_ = 0;
+  uint32_t parity_ = 0;
+};
+
+template <class Format>
+struct Engine {
+  using WeightCursor = BayCursor<Format>;
+
+  struct Cursor : RingCursor<Format> {
+    MOE_EP_DEVICE explicit Cursor(const Params& params)
+        : RingCursor<Format>(params), bays(params) {}
+
+    BayCursor<Format> bays;
+  };
+
+  static constexpr bool kCopiesInBulk = false;
+  static constexpr bool kFp8 = Format::kActivation == ActivationFormat::kFp8;
+
+  MOE_EP_DEVICE static void init_barriers() {
+    Bays& bays = control_block<Format>().scratch.bays;
+    if (thread_id() < kMostBays) {
+      bays.full[thread_id()].init(kWarpThreads);
+      bays.empty[thread_id()].init(kComputeWarps);
+    }
+  }
+  MOE_EP_DEVICE static void begin_loading() {}
+  MOE_EP_DEVICE static void begin_tiles() {}
+
+  /// Tokens reach at least as far ahead as a whole tile's weights, and get what the bays leave.
+  MOE_EP_DEVICE static void shape_ring(const Params& params) {
+    Control<Format>& control = control_block<Format>();
+    const int room = params.ring_bytes;
+    const int stage = Format::stage_bytes(control.plan.schedule.most_tokens);
+    const int bay = bay_bytes(params.job.weight_layout.matrices[0].step_bytes);
+    const int least_stages = smaller(room / (2 * bay + stage) + 1, Format::kMostStages);
+    const int bays = smaller((room - least_stages * stage) / bay, kMostBays);
+    control.stage_bytes = stage;
+    control.stages = smaller((room - bays * bay) / stage, Format::kMostStages);
+    control.scratch.bays.count = bays;
+    control.scratch.bays.bytes = bay;
+  }
+
+  /// Loads a tile's weights, and returns the next ticket.
+  MOE_EP_DEVICE static int load_tile_weights(const Job& job, const Tile& tile, WeightCursor& bays) {
+    const MatrixLayout& matrix = job.weight_layout.of(tile.phase);
+    const int own = lane_id() * kChunkBytes;
+    const int steps = matrix.steps;
+    const int step_bytes = matrix.step_bytes;
+    const std::byte* codes = job.weights_of(tile) + matrix.codes_at(tile.first_slab, 0) + own;
+    const std::byte* scales = job.weights_of(tile) + matrix.scales_at(tile.first_slab, 0);
+    int ticket = 0;
+#pragma unroll 1
+    for (int step = 0; step < steps; ++step) {
+      if (step == steps - 1 && own == 0) {
+        ticket = protocol::take_ticket(job.call.counters().tile_ticket);
+      }
+#pragma unroll 1
+      for (int slab = 0; slab < tile.slabs; ++slab) {
+        const std::byte* from = codes + slab * steps * step_bytes;
+        const uint32_t to = bays.address() + own;
+        bays.wait_empty();
+        __syncwarp();
+        if (step_bytes == kOperandStepBytes) {
+          copy_lines<kOperandStepBytes>(to, from);
+          if (kFp8 && own == 0) ptx::copy_16(to + kOperandStepBytes, scales + slab * kScaleBytes);
+        } else {
+          // The scales follow the codes, and are one copy at most.
+          constexpr int kCodeBytes = kFp8 ? sizeof(Fp8Step::codes) : sizeof(Bf16Step<4>::codes);
+          copy_lines<kCodeBytes>(to, from);
+          if (kCodeBytes + own < step_bytes) ptx::copy_16(to + kCodeBytes, from + kCodeBytes);
+        }
+        bays.fill();
+      }
+      codes += step_bytes;
+      scales += matrix.slabs * kScaleBytes;
+    }
+    return ticket;
+  }
+
+  /// Loads an fc2 tile's tokens, which fc1 left in order and swizzled.
+  MOE_EP_DEVICE static void copy_middle(const Params& params, const Tile& tile,
+                                        RingCursor<Format>& ring) {
+    const Call& call = params.job.call;
+    const int thread = TokenTeam::index();
+    const int tokens = tile.tokens;
+    const std::byte* lines = middle_at(call, tile, 0);
+    const float* scales = middle_scales_at(call, tile, 0);
+#pragma unroll 1
+    for (int step = 0; step < call.layout.middle_lines; ++step, ring.advance()) {
+      ring.wait_empty();
+#pragma unroll 1
+      for (int byte = thread * kChunkBytes; byte < tokens * kLineBytes;
+           byte += kTokenThreads * kChunkBytes) {
+        ptx::copy_16(ring.tokens() + byte, lines + byte);
+      }
+      if constexpr (kFp8) {
+        static_assert(Format::kMostTokens <= kTokenThreads);
+        float* to = control_block<Format>().scratch.token_scales[ring.stage()];
+        ptx::copy_4(ptx::shared_address(to + thread), scales + thread, thread < tokens);
+      }
+      ring.full().arrive_after_copies();
+      lines += tokens * kLineBytes;
+      scales += tokens;
+    }
+  }
+
+  template <class Emulator>
+  MOE_EP_DEVICE static void run_tile(const Params& params, const TileSlot<Format>& slot,
+                                     Cursor& ring) {
+    const WeightLayout& layout = params.job.weight_layout;
+    const Seat seat = Seat::here();
+    const int thread = kWarpThreads * seat.warp + seat.lane();
+    const int steps = layout.of(slot.tile.phase).steps;
+    const int tokens = slot.tile.tokens;
+    const int slabs = slot.tile.slabs;
+    const bool has_slab = seat.group < slabs;
+    Sums sums = {};
+#pragma unroll 1
+    for (int step = 0; step < steps; ++step, ring.advance()) {
+      if (seat.group == 1) ring.bays.pass();
+      if (has_slab) {
+        Warp warp;
+        typename Format::Products products;
+        ring.bays.wait_full();
+        __syncwarp();
+        products.load(warp, layout.encoding, ring.bays.step(), thread);
+        ring.bays.release();
+        if (seat.group + 1 < slabs) ring.bays.pass();
+        ring.wait_full();
+        __syncwarp();
+        products.add_to(sums, warp, tokens_in(ring, tokens), thread);
+      } else {
+        ring.wait_full();
+      }
+      ring.release(ring.stage());
+    }
+    store_column_tile<Emulator>(params, slot, sums, has_slab);
+  }
+
+ private:
+  static constexpr int kScaleBytes = kScalesPerStep * sizeof(float);
+  static constexpr int kCopyBytes = kWarpThreads * kChunkBytes;
+  static_assert(sizeof(Fp8Step::scales) <= kCopyBytes && sizeof(Bf16Step<4>::scales) <= kCopyBytes);
+
+  /// Both addresses are of this lane's first chunk.
+  template <int kBytes>
+  MOE_EP_DEVICE static void copy_lines(uint32_t to, const std::byte* from) {
+#pragma unroll
+    for (int byte = 0; byte < kBytes; byte += kCopyBytes) ptx::copy_16(to + byte, from + byte);
+  }
+
+  MOE_EP_DEVICE static TokenStep tokens_in(const Cursor& ring, int count) {
+    const auto* lines = static_cast<const std::byte*>(__cvta_shared_to_generic(ring.tokens()));
+    if constexpr (kFp8) {
+      return {lines, control_block<Format>().scratch.token_scales[ring.stage()], count};
+    } else {
+      return {lines, nullptr, count};
+    }
+  }
+};
+
+}  // namespace moe_ep::kernels::cuda

@@ -1,0 +1,20 @@
+// The compiled instances of the portable kernel.
+#pragma once
+
+#include <cstdint>
+
+#include "kernels/fused/variant.h"
+
+namespace moe_ep::kernels::cuda {
+
+/// The most that sm_86, sm_89 and sm_120 give a block.
+inline constexpr int kSharedBytes = 99 * 1024;
+
+/// By activations. With FP8, an emulation leaves the tiles as they are, so one instance does both.
+enum class Instance : uint8_t { kBf16, kEmulatingBf16, kFp8 };
+
+/// Defined in variants.cuh.
+template <Instance kInstance>
+fused::Variant variant_for();
+
+}  // namespace moe_ep::kernels::cuda

@@ -1,0 +1,33 @@
+// The portable kernel's instances. Each has a file of its own, since a GPU without machine code for
+// it compiles a whole file when it first needs one.
+#pragma once
+
+#include "kernels/cuda/engine.cuh"
+#include "kernels/cuda/variant.h"
+#include "kernels/fused/emulator.cuh"
+
+namespace moe_ep::kernels::cuda {
+
+template <class Format, class Emulator>
+Variant checked_variant() {
+  constexpr int kMostTableBytes = 4 * (protocol::kMaxRanks + 2 * (protocol::kMaxExperts + 1));
+  static_assert(round_up<int>(sizeof(Control<Format>) + kMostTableBytes, kOperandAlignment) +
+                    bay_bytes(kOperandStepBytes) + kBlockTokens * kLineBytes <=
+                kSharedBytes);
+  return variant_of<Format, Engine<Format>, Emulator>();
+}
+
+template <Instance kInstance>
+Variant variant_for() {
+  using Bf16 = AnyFormat<Bf16Products>;
+  using Fp8 = AnyFormat<Fp8Products>;
+  if constexpr (kInstance == Instance::kBf16) {
+    return checked_variant<Bf16, NoEmulator>();
+  } else if constexpr (kInstance == Instance::kEmulatingBf16) {
+    return checked_variant<SmallBlocks<Bf16>, Emulating<SmallBlocks<Bf16>>>();
+  } else {
+    return checked_variant<Fp8, Emulating<Fp8>>();
+  }
+}
+
+}  // namespace moe_ep::kernels::cuda

@@ -1,0 +1,83 @@
+// Launches a variant of the fused kernel.
+#include <string>
+
+#include "core/cuda_check.h"
+#include "core/cuda_device.h"
+#include "kernels/fused/block.cuh"
+#include "kernels/fused/variant.h"
+
+namespace moe_ep::kernels::fused {
+
+namespace {
+
+/// With fewer stages than this, loads no longer cover their own latency.
+constexpr int kWantedStages = 4;
+
+Params make_params(const KernelSpec& spec, const Variant& variant, int shared_bytes) {
+  const protocol::Geometry& geometry = spec.geometry;
+  const int table_ints =
+      protocol::PlanTables::size(geometry.world_size, geometry.num_experts / geometry.world_size);
+  Params params;
+  params.ring_offset = round_up<int>(variant.control_bytes + table_ints * 4, kOperandAlignment);
+  params.ring_bytes = shared_bytes - params.ring_offset;
+  params.job = make_job(spec);
+
+  protocol::Tiling& tiling = params.job.tiling;
+  tiling.block_step = variant.block_step;
+  tiling.block_capacity = variant.most_tokens;
+  while (tiling.block_capacity > variant.least_capacity &&
+         kWantedStages * variant.stage_bytes(tiling.block_capacity) > params.ring_bytes) {
+    tiling.block_capacity -= variant.block_step;
+  }
+  // A line of FP8 takes both slabs of a tile, which share its scale.
+  const bool whole_lines = geometry.activation_format == ActivationFormat::kFp8;
+  tiling.narrow_fc1_below = whole_lines ? 0 : spec.workers / 2;
+  // Each of these three is on a plateau on Hopper: see docs/kernel.md.
+  tiling.narrow_tail = spec.workers / 2;
+  tiling.patch_blocks = 16;
+  tiling.fc2_lag_tiles = 2 * spec.workers;
+  return params;
+}
+
+class FusedKernel final : public Kernel {
+ public:
+  FusedKernel(const KernelSpec& spec, const Variant& variant, std::string_view family,
+              int shared_bytes)
+      : entry_(variant.entry),
+        shared_bytes_(shared_bytes),
+        params_(make_params(spec, variant, shared_bytes)),
+        name_(std::string(family) + "_" + std::string(name_of(spec.encoding))) {
+    const gpu::DeviceGuard guard(spec.device);
+    // This also loads the kernel, which at its first launch could stall behind a peer's.
+    MOE_EP_CUDA(cudaFuncSetAttribute, entry_, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                shared_bytes_);
+  }
+
+  [[nodiscard]] std::string name() const override { return name_; }
+
+  [[nodiscard]] protocol::Tiling& tiling() override { return params_.job.tiling; }
+
+  void launch(const WorkspaceView& workspace, const std::byte* packed_weights, const Batch& batch,
+              Stream stream) const override {
+    Params params = params_;
+    bind_call(params.job, workspace, packed_weights, batch);
+    void* arguments[] = {&params};
+    MOE_EP_CUDA(cudaLaunchKernel, entry_, dim3(params.job.call.workers), dim3(kThreads), arguments,
+                shared_bytes_, static_cast<cudaStream_t>(stream));
+  }
+
+ private:
+  const void* entry_;
+  int shared_bytes_;
+  Params params_;
+  std::string name_;
+};
+
+}  // namespace
+
+std::unique_ptr<Kernel> make_kernel(const KernelSpec& spec, const Variant& variant,
+                                    std::string_view family, int shared_bytes) {
+  return std::make_unique<FusedKernel>(spec, variant, family, shared_bytes);
+}
+
+}  // namespace moe_ep::kernels::fused
