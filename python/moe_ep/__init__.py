@@ -99,6 +99,7 @@ from moe_ep.errors import (
     MoEEpTransportError,
 )
 from moe_ep.formats import dequantize, quantize
+from moe_ep.integrations import on_import as _on_import
 from moe_ep.layer import MoEEpLayer
 from moe_ep.modes.config import AutoMegaMoeConfig, MegaConfig, SplitConfig
 from moe_ep.modes.mega_layer import MoEEpMegaLayer
@@ -115,6 +116,7 @@ from moe_ep.weights import (
 # queue. CUDA reads this when it starts; its default is 8 queues.
 os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
 _libraries.name_wheel_files()
+_on_import.register_with_transformers()
 
 __all__ = [
     "AlgoKnob",

@@ -15,7 +15,7 @@ from moe_ep.errors import MoEEpConfigError
 if TYPE_CHECKING:
     from moe_ep.weights import MoEWeightPack
 
-__all__ = ["ERROR_BOUNDS", "Accuracy", "compare", "reference_forward"]
+__all__ = ["ACTIVATIONS", "ERROR_BOUNDS", "Accuracy", "compare", "reference_forward"]
 
 ERROR_BOUNDS = {"bf16": 1e-2, "fp8": 7e-2}
 """Relative L2 error by activation format. Any one token may have twice as much."""
@@ -27,7 +27,7 @@ _GROUPS = (16, 32, 128)
 _OAI_CLAMP = 7.0
 
 # Of gate and up. Where there is no gate, both are the up values.
-_ACTIVATIONS: dict[str, Callable[[torch.Tensor, torch.Tensor], torch.Tensor]] = {
+ACTIVATIONS: dict[str, Callable[[torch.Tensor, torch.Tensor], torch.Tensor]] = {
     "swiglu": lambda g, u: silu(g) * u,
     "swiglu_oai": lambda g, u: g * (1.702 * g).sigmoid() * (u + 1),
     "relu2": lambda _, u: u.relu().square(),
@@ -100,8 +100,8 @@ def reference_forward(
     output. One matrix is dequantised at a time, by code that the layer does not share. The last
     three arguments are those of `AutoMegaMoeConfig`.
     """
-    if activation not in _ACTIVATIONS:
-        raise MoEEpConfigError(f"activation is {activation!r}; pass one of {[*_ACTIVATIONS]}.")
+    if activation not in ACTIVATIONS:
+        raise MoEEpConfigError(f"activation is {activation!r}; pass one of {[*ACTIVATIONS]}.")
     if activation == "swiglu_oai" and clamp is None:
         clamp = _OAI_CLAMP
     parts = 1 if activation == "relu2" else 2
@@ -118,7 +118,7 @@ def reference_forward(
         gate, up = halves[0], halves[-1]
         if clamp is not None:
             gate, up = gate.clamp(max=clamp), up.clamp(-clamp, clamp)
-        rows = _project(_ACTIVATIONS[activation](gate, up), weights, "w2", expert, 1)
+        rows = _project(ACTIVATIONS[activation](gate, up), weights, "w2", expert, 1)
         y.index_add_(0, tokens, rows if apply_weight_on_input else rows * route_weights)
     return y
 

@@ -47,16 +47,22 @@ _FAMILIES = {
 }
 
 
-def save_model(family, folder, dtype=torch.bfloat16, settings=None, **options):
-    """A randomly initialised model of a real architecture, saved by transformers."""
+def make_model(family, dtype=torch.bfloat16, settings=None, **options):
+    """A randomly initialised model of a real architecture."""
     from transformers import AutoConfig, AutoModelForCausalLM  # Slow, and few tests need it.
 
     torch.manual_seed(0)
     config = AutoConfig.for_model(family, **_COMMON | _FAMILIES[family] | (settings or {}))
-    model = AutoModelForCausalLM.from_config(config, dtype=dtype)
+    model = AutoModelForCausalLM.from_config(config, dtype=dtype, **options)
     for name, parameter in model.named_parameters():
         if name.endswith("_proj_bias"):  # They start as zeros.
             parameter.data.normal_()
+    return model
+
+
+def save_model(family, folder, dtype=torch.bfloat16, settings=None, **options):
+    """Such a model, saved by transformers."""
+    model = make_model(family, dtype, settings)
     model.save_pretrained(folder, **options)
     return model
 

@@ -11,6 +11,7 @@ import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
 from layer_problem import Problem, same_bits
+from manual import examples
 from moe_ep import MoEEpConfigError, MoEEpTensors
 from test_mega_preprocessors import Kernel
 
@@ -109,3 +110,9 @@ def test_other_libraries_without_torch(device):
     command = [sys.executable, script, device, *libraries]
     printed = subprocess.check_output(command, text=True, timeout=120)
     assert printed.split() == libraries
+
+
+def test_the_manuals_numpy_example():
+    (code,) = examples("frameworks.md", "NumPy, CuPy and JAX")
+    exec(code, names := {})
+    assert names["y"].shape == (2, 32)

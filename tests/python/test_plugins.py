@@ -3,7 +3,6 @@
 import gc
 import runpy
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -12,13 +11,13 @@ import torch.distributed as dist
 
 import moe_ep
 from layer_problem import Problem
+from manual import ROOT, run_two_ranks_on_the_cpu
 from moe_ep import BootstrapConfig, FleetParams, MegaConfig, MoEEpConfigError, MoEEpLayer, run_ranks
 from moe_ep.core.kernel import registry
 from moe_ep.core.kernel.base import MegaKernelBackend
 from moe_ep.core.kernel.workspace_pool import pooled_workspace_count
-from test_processes import run_to_end
 
-EXAMPLE = str(Path(__file__).parents[2] / "examples" / "mega_kernel.py")
+EXAMPLE = str(ROOT / "examples" / "mega_kernel.py")
 ALONE = BootstrapConfig(1, 0)
 BUILD = ["bind_ep_bootstrap", "runtime_requirements", "validate_init"]
 CALL = ["validate_forward", "stage_inputs", "compute"]
@@ -219,8 +218,4 @@ def test_the_example_against_the_reference(device):
 
 
 def test_the_example_under_torchrun():
-    torchrun = (
-        "-m torch.distributed.run --nnodes=1 --nproc-per-node=2 --rdzv-backend=c10d "
-        "--rdzv-endpoint=127.0.0.1:0 --local-addr=127.0.0.1"
-    )
-    run_to_end([([*torchrun.split(), EXAMPLE], {"CUDA_VISIBLE_DEVICES": ""})], 2, timeout_s=300)
+    run_two_ranks_on_the_cpu(EXAMPLE)

@@ -13,7 +13,7 @@ from moe_ep.modes.config import AutoMegaMoeConfig
 
 EXPERT_COUNT_KEYS = ("n_routed_experts", "num_local_experts", "num_experts", "moe_num_experts")
 _HIDDEN_KEYS = ("routed_expert_hidden_size", "moe_latent_size", "hidden_size")
-_TOP_K_KEYS = (
+TOP_K_KEYS = (
     *("num_experts_per_tok", "num_experts_per_token", "experts_per_token"),
     *("moe_topk", "moe_top_k", "moe_k", "top_k_experts"),
 )
@@ -76,7 +76,7 @@ def load_model_config(model: str | os.PathLike[str]) -> MoEModelConfig:
 def read_model_config(checkpoint: Checkpoint) -> MoEModelConfig:
     """`load_model_config` for a checkpoint that is open."""
     activation = _activation(checkpoint)
-    experts, top_k = read_size(checkpoint, *EXPERT_COUNT_KEYS), read_size(checkpoint, *_TOP_K_KEYS)
+    experts, top_k = read_size(checkpoint, *EXPERT_COUNT_KEYS), read_size(checkpoint, *TOP_K_KEYS)
     if top_k > experts:
         raise checkpoint.error(f"config.json gives top-k {top_k} of {experts} experts. Correct it.")
     return MoEModelConfig(

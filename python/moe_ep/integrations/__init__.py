@@ -1,0 +1,1 @@
+"""Serves other frameworks' MoE layers. Importing `moe_ep` imports none of those frameworks."""
