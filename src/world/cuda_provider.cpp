@@ -141,19 +141,19 @@ class CudaProvider final : public Provider {
       // A GPU hidden from this process could not be checked beforehand.
       throw TransportError(error.function(), error.code(),
                            concat(error.detail(), ". ", device_, " cannot map the memory of ",
-                                  peer_id, ". ", kPeerRemedy),
+                                  peer_id, ". ", kPeerRemedy, " ", kSplitPathRemedy),
                            error.code_name());
     }
   }
 
- private:
-  static void zero(const Buffer& memory, const Allocation& request) {
+  void zero(const Buffer& memory, const Allocation& request) const override {
     if (request.zeroed == 0) return;
     MOE_EP_CUDA(cudaMemsetAsync, memory.get(), 0, request.zeroed,
                 static_cast<cudaStream_t>(request.stream));
     gpu::synchronize(request.device, request.stream);
   }
 
+ private:
   /// The index of `peer_id`, if it is another GPU that this process sees. Throws if ours cannot
   /// reach it.
   [[nodiscard]] std::optional<int> checked_peer(const std::string& peer_id) const {
@@ -164,7 +164,7 @@ class CudaProvider final : public Provider {
       MOE_EP_CUDA(cudaDeviceCanAccessPeer, &reachable, device_.index, peer);
       if (reachable == 0) {
         refuse("device is ", device_, ", which has no peer access to another rank's cuda:", peer,
-               " (", peer_id, "). ", kPeerRemedy);
+               " (", peer_id, "). ", kPeerRemedy, " ", kSplitPathRemedy);
       }
       return peer;
     }

@@ -9,6 +9,7 @@
 #include <cstring>
 
 #include "core/text.h"
+#include "world/provider.h"
 
 namespace moe_ep::world {
 namespace {
@@ -66,11 +67,12 @@ File connect_to(int peer, const std::string& token) {
     throw_system_error(
         "connect", error,
         concat("Either rank ", peer, " has stopped, or it is in another network ",
-               "namespace. Run the ranks in one container, or on the host's network."));
+               "namespace. Run the ranks in one container, or on the host's network. ",
+               kSplitPathRemedy));
   }
   if (const uid_t user = user_behind(connection); user != geteuid()) {
     refuse("rank ", peer, " runs as user ", user, ", and this rank as user ", geteuid(),
-           ". Ranks share memory, so start all of them as one user.");
+           ". Ranks share memory, so start all of them as one user. ", kSplitPathRemedy);
   }
   return connection;
 }

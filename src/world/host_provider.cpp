@@ -48,6 +48,10 @@ class HostProvider final : public Provider {
     return map_pages(bytes, MAP_PRIVATE | MAP_ANONYMOUS, -1);
   }
 
+  void zero(const Buffer& memory, const Allocation& request) const override {
+    std::fill_n(memory.get(), request.zeroed, std::byte{0});
+  }
+
   [[nodiscard]] std::string device_id() const override { return "cpu"; }
 
   void reach_thread(const std::string& /*peer_id*/) const override {}

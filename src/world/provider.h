@@ -9,6 +9,12 @@
 
 namespace moe_ep::world {
 
+/// Ends the error of ranks that cannot map each other's memory.
+inline constexpr const char* kSplitPathRemedy =
+    "Or use the split path over a network library: SplitConfig(comm=NcclEpConfig(), "
+    "kernel=AutoExpertsConfig(intermediate_size)), or with comm=NvepConfig(), which also runs on "
+    "the CPU.";
+
 struct SharedBlock {
   Buffer memory;
   File file;  ///< Lets another process map it.
@@ -25,6 +31,9 @@ class Provider {
   [[nodiscard]] virtual size_t free_bytes() const = 0;
   [[nodiscard]] virtual Buffer allocate(const Allocation& request) const = 0;
   [[nodiscard]] virtual Buffer allocate_mapped_host(size_t bytes) const = 0;
+
+  /// Zeroes as much of `memory` as `request` asks, and waits.
+  virtual void zero(const Buffer& memory, const Allocation& request) const = 0;
 
   /// The same in every process of a host, whatever CUDA_VISIBLE_DEVICES says. Holds no spaces.
   [[nodiscard]] virtual std::string device_id() const = 0;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <climits>
+#include <cstdlib>
 #include <fstream>
 #include <map>
 #include <mutex>
@@ -11,6 +12,7 @@
 #include "core/cuda_device.h"
 #include "core/text.h"
 #include "world/file_exchange.h"
+#include "world/nvshmem_heap.h"
 #include "world/provider.h"
 
 namespace moe_ep::world {
@@ -19,11 +21,22 @@ namespace {
 /// Where a rank runs, and what it asks for.
 struct Member {
   size_t bytes = 0;
+  bool on_nvshmem = false;
   std::string device_id;
   std::string process_id;
   std::string boot_id;
   std::string host_name;
 };
+
+bool wants_nvshmem() {
+  // NOLINTNEXTLINE(concurrency-mt-unsafe): as safe as any library that reads the environment.
+  const char* setting = std::getenv("MOE_EP_MEMORY");
+  const std::string value = setting == nullptr ? "" : setting;
+  if (!value.empty() && value != "nvshmem") {
+    refuse("MOE_EP_MEMORY is \"", value, "\". Set it to nvshmem, or unset it.");
+  }
+  return !value.empty();
+}
 
 std::vector<Member> gather_members(Rendezvous& rendezvous, const Provider& provider, size_t bytes) {
   // Process ids repeat across containers, and a forked child inherits the token; the pair is
@@ -34,13 +47,13 @@ std::vector<Member> gather_members(Rendezvous& rendezvous, const Provider& provi
   std::array<char, HOST_NAME_MAX + 1> host_name{};
   gethostname(host_name.data(), HOST_NAME_MAX);
 
-  const std::string ours = concat(bytes, " ", provider.device_id(), " ", kProcessToken, getpid(),
-                                  " ", boot_id, " ", host_name.data());
+  const std::string ours = concat(bytes, " ", wants_nvshmem(), " ", provider.device_id(), " ",
+                                  kProcessToken, getpid(), " ", boot_id, " ", host_name.data());
   std::vector<Member> members;
   for (const std::string& text : rendezvous.all_gather(ours, "where it runs")) {
     Member& member = members.emplace_back();
-    std::istringstream(text) >> member.bytes >> member.device_id >> member.process_id >>
-        member.boot_id >> member.host_name;
+    std::istringstream(text) >> member.bytes >> member.on_nvshmem >> member.device_id >>
+        member.process_id >> member.boot_id >> member.host_name;
   }
   return members;
 }
@@ -54,17 +67,30 @@ void require_agreement(const std::vector<Member>& members) {
     if (other.host_name != first.host_name && other.boot_id != first.boot_id) {
       refuse("rank 0 runs on host ", first.host_name, " and rank ", rank, " on host ",
              other.host_name, ", so they cannot map each other's memory. Form the group from the ",
-             "ranks of one host.");
+             "ranks of one host. ", kSplitPathRemedy);
     }
     if ((other.device_id == "cpu") != (first.device_id == "cpu")) {
       refuse("device is ", first.device_id, " on rank 0, but ", other.device_id, " on rank ", rank,
              ". Put all ranks on the CPU, or all on GPUs.");
+    }
+    if (other.on_nvshmem != first.on_nvshmem) {
+      refuse("MOE_EP_MEMORY is set on only one of rank 0 and rank ", rank,
+             ". Set it on all ranks, or on none.");
     }
     if (other.bytes != first.bytes) {
       refuse("the shared memory has ", first.bytes, " bytes on rank 0, but ", other.bytes,
              " on rank ", rank, ". Use the same sizes on every rank.");
     }
   }
+}
+
+void require_gpu_processes(Device device, const std::vector<Member>& members) {
+  std::set<std::string> processes;
+  for (const Member& member : members) processes.insert(member.process_id);
+  if (device.type == DeviceType::kCuda && processes.size() == members.size()) return;
+  refuse("MOE_EP_MEMORY is \"nvshmem\", but the ranks ",
+         device.type == DeviceType::kCpu ? "are on the CPU" : "are threads",
+         ". Start a process with a GPU for each rank, or unset MOE_EP_MEMORY.");
 }
 
 int worker_share(Device device, const std::vector<Member>& members, const Member& self) {
@@ -175,6 +201,10 @@ SymmetricMemory::SymmetricMemory(Rendezvous& rendezvous, const Allocation& reque
   if (members.size() == 1) {
     provider_ = "single";
     blocks_ = {provider->allocate(request)};
+  } else if (self.on_nvshmem) {
+    require_gpu_processes(request.device, members);
+    provider_ = "nvshmem";
+    blocks_ = allocate_on_nvshmem(rendezvous, request);
   } else if (std::ranges::all_of(members, is_our_thread)) {
     provider_ = on_cpu ? "host_threads" : "cuda_threads";
     blocks_ = join_threads(rendezvous, *provider, members, request);

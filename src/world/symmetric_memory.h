@@ -22,7 +22,7 @@ class SymmetricMemory {
   /// Every rank's block, as this rank addresses it. The table itself is in host memory.
   [[nodiscard]] std::span<std::byte* const> peers() const { return peers_; }
 
-  /// "single", "host_threads", "host_memfd", "cuda_threads" or "cuda_vmm".
+  /// "single", "host_threads", "host_memfd", "cuda_threads", "cuda_vmm" or "nvshmem".
   [[nodiscard]] const std::string& provider() const { return provider_; }
 
   /// This rank's share of its device's SMs or cores, such that all ranks' kernels run at once.

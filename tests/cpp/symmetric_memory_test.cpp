@@ -3,7 +3,9 @@
 #include <algorithm>
 #include <csignal>
 #include <fstream>
+#include <set>
 
+#include "moe_ep/libraries.h"
 #include "ranks.h"
 
 namespace moe_ep::world {
@@ -86,6 +88,43 @@ TEST_P(Memory, ProcessesSeeEachOther) {
   const std::string provider = on_gpu() ? "cuda_vmm" : "host_memfd";
   test::run_processes([&](const Bootstrap& bootstrap) { exchange(bootstrap, provider); },
                       on_gpu() ? 2 : 5);
+}
+
+TEST_P(Memory, NvshmemServesGpuProcessesAndReusesDroppedBlocks) {
+  if (on_gpu() && !probe(Library::kNvshmem).available) GTEST_SKIP() << "no NVSHMEM";
+  const auto body = [](Bootstrap place) {
+    alarm(60);  // A hang fails the test.
+    place.timeout_s = 30;
+    // NOLINTBEGIN(concurrency-mt-unsafe): no other thread reads the environment now.
+    const auto make = [&] { make_memory(place, device()); };
+    setenv("MOE_EP_MEMORY", "nvshmen", 1);
+    EXPECT_TRUE(raises<ConfigError>(make, {"MOE_EP_MEMORY is \"nvshmen\"", "Set it to nvshmem"}));
+    setenv("MOE_EP_MEMORY", place.rank == 2 ? "" : "nvshmem", 1);
+    EXPECT_TRUE(raises<ConfigError>(make, {"only one of rank 0 and rank 2"}));
+    setenv("MOE_EP_MEMORY", "nvshmem", 1);
+    // NOLINTEND(concurrency-mt-unsafe)
+    exchange({}, "single");
+    if (!on_gpu()) {
+      EXPECT_TRUE(raises<ConfigError>(make, {"are on the CPU", "unset MOE_EP_MEMORY"}));
+      return;
+    }
+    exchange(place, "nvshmem");
+
+    std::optional<SymmetricMemory> first = make_memory(place, device());
+    const std::byte* const address = first->peers()[place.rank];
+    if (place.rank != 3) first.reset();
+    EXPECT_NE(make_memory(place, device()).peers()[place.rank], address);
+    first.reset();
+    EXPECT_EQ(make_memory(place, device()).peers()[place.rank], address);
+
+    Bootstrap reversed = place;
+    reversed.rank = 3 - place.rank;
+    reversed.group = "reversed";
+    exchange(reversed, "nvshmem");
+    const Bootstrap pair{2, place.rank % 2, place.store, concat("pair ", place.rank / 2)};
+    EXPECT_TRUE(raises<ConfigError>([&] { make_memory(pair, device()); }, {"other ranks"}));
+  };
+  test::run_processes(body, 4);
 }
 
 TEST_P(Memory, ThreadsShareOneAddressAndTheProcessors) {
@@ -190,6 +229,40 @@ TEST(HostMemory, ProcessesTouchNoPageAndKeepNoDescriptor) {
       2);
 }
 
+/// The names behind the writable memory that a process shares with others.
+std::multiset<std::string> shared_mappings(pid_t process) {
+  std::multiset<std::string> names;
+  std::ifstream maps(concat("/proc/", process, "/maps"));
+  for (std::string line; std::getline(maps, line);) {
+    const size_t name = line.find('/');
+    if (line.find(" rw-s ") != std::string::npos && name != std::string::npos) {
+      names.insert(line.substr(name));
+    }
+  }
+  return names;
+}
+
+TEST(HostMemory, AKilledRankLeavesNoFile) {
+  const auto body = [](const Bootstrap& place) {
+    const pid_t victim = fork();
+    const Bootstrap self{.world_size = 2, .rank = victim == 0 ? 1 : 0, .store = place.store};
+    const SymmetricMemory memory = make_memory(self, {});
+    if (victim == 0) {
+      pause();
+      _exit(1);
+    }
+    // Neither block has a name in any file system, so there is nothing to leave.
+    const std::string nameless = "/memfd:moe_ep (deleted)";
+    EXPECT_EQ(shared_mappings(victim), (std::multiset{nameless, nameless}));
+    kill(victim, SIGKILL);
+    int status = 0;
+    waitpid(victim, &status, 0);
+    EXPECT_TRUE(WIFSIGNALED(status));
+    EXPECT_EQ(memory.peers()[1][kBytes - 1], std::byte{0});
+  };
+  test::run_processes(body, 1);
+}
+
 /// Shows its rank as running on another machine.
 class OtherHostStore final : public Store {
  public:
@@ -213,7 +286,8 @@ TEST(HostMemory, RanksOnTwoHostsAreRefused) {
         if (self.rank == 1) self.store = std::make_shared<OtherHostStore>(self.store);
         const auto make = [&] { make_memory(self, {}); };
         // Rank 1 does not read its own entry back, so it hears of the refusal from rank 0.
-        const std::vector<std::string> parts{"rank 1 on host node7", "one host"};
+        const std::vector<std::string> parts{"rank 1 on host node7", "one host",
+                                             "SplitConfig(comm=NcclEpConfig()"};
         EXPECT_TRUE(self.rank == 0 ? raises<ConfigError>(make, parts)
                                    : raises<TransportError>(make, parts));
       },
