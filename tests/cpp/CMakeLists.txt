@@ -8,3 +8,13 @@ if(NOT MOE_EP_SANITIZE)
   target_link_options(moe_ep_tests PRIVATE -static-libstdc++ -static-libgcc)
 endif()
 add_test(NAME moe_ep_tests COMMAND moe_ep_tests)
+
+set(MPI_CXX_SKIP_MPICXX ON)
+find_package(MPI QUIET COMPONENTS CXX)
+if(MPI_FOUND AND NOT MOE_EP_SANITIZE)
+  add_executable(mpi_ranks mpi_ranks.cpp)
+  target_link_libraries(mpi_ranks PRIVATE moe_ep_internal GTest::gtest MPI::MPI_CXX)
+  add_dependencies(moe_ep_tests mpi_ranks)
+  set_source_files_properties(mpi_test.cpp PROPERTIES COMPILE_DEFINITIONS
+    "MOE_EP_MPIEXEC=\"${MPIEXEC_EXECUTABLE}\";MOE_EP_MPI_RANKS=\"$<TARGET_FILE:mpi_ranks>\"")
+endif()
