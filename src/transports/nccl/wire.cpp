@@ -29,7 +29,10 @@ Event make_event() {
 
 bool is_idle(Stream stream) {
   const cudaError_t status = cudaStreamQuery(static_cast<cudaStream_t>(stream));
-  if (status == cudaErrorNotReady) return false;
+  if (status == cudaErrorNotReady) {
+    cudaGetLastError();
+    return false;
+  }
   gpu::check(status, "cudaStreamQuery");
   return true;
 }
@@ -108,13 +111,6 @@ class NcclWire final : public Wire {
 std::shared_ptr<Communicator> open_communicator(world::Rendezvous& rendezvous,
                                                 const WireSpec& spec) {
   void* const given = spec.options.nccl_comm;
-  const auto lenders =
-      rendezvous.all_gather(given != nullptr ? "given" : "absent", "its nccl_comm");
-  for (int rank = 1; rank < rendezvous.world_size(); ++rank) {
-    if (lenders[rank] == lenders[0]) continue;
-    refuse("nccl_comm is ", lenders[0], " on rank 0, but ", lenders[rank], " on rank ", rank,
-           ". Pass it on every rank, or on none.");
-  }
   if (given == nullptr) return Communicator::create(rendezvous, spec.device, spec.options.channels);
   auto borrowed = Communicator::borrow(given, rendezvous.bootstrap());
   if (borrowed->device() != spec.device) {
