@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "bindings.h"
+#include "core/cuda_device.h"
 
 namespace moe_ep::python {
 
@@ -24,6 +25,9 @@ void bind_libraries(nb::module_& module) {
       },
       nb::arg("library"), nb::call_guard<nb::gil_scoped_release>());
   module.def("set_library_file", &set_library_file, nb::arg("library"), nb::arg("file"));
+  module.def(
+      "require_gpu", [](int index) { gpu::require_device({DeviceType::kCuda, index}); },
+      nb::arg("index"));
   module.def("package_of", &world::package_of, nb::arg("library"));
 }
 

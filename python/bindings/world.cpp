@@ -2,7 +2,9 @@
 #include "moe_ep/world.h"
 
 #include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
+#include <unistd.h>
 
 #include <bit>
 #include <cstdint>
@@ -14,6 +16,8 @@
 
 #include "bindings.h"
 #include "records.h"
+#include "transports/nccl/gather.h"
+#include "world/waiting.h"
 
 namespace moe_ep::python {
 namespace {
@@ -76,11 +80,28 @@ ThreadGroup& threads_of(const Bootstrap& bootstrap) {
   return *bootstrap.threads;
 }
 
+std::vector<std::string> gather_over_nccl(uintptr_t comm, int rank, int world_size,
+                                          double timeout_s, const std::string& text) {
+  return transports::gather_over_nccl(
+      std::bit_cast<void*>(comm), {.world_size = world_size, .rank = rank, .timeout_s = timeout_s},
+      text);
+}
+
+/// Python runs signal handlers only on its main thread, and only when asked.
+void raise_pending_signal() {
+  if (gettid() != getpid() || !nb::is_alive()) return;
+  const nb::gil_scoped_acquire locked;
+  if (PyErr_CheckSignals() != 0) throw nb::python_error();
+}
+
 }  // namespace
 
 void bind_world(nb::module_& module) {
   using Unlocked = nb::call_guard<nb::gil_scoped_release>;
+  world::set_interrupt_check(&raise_pending_signal);
   module.attr("PEER_FAILED") = kPeerFailed;
+  module.def("gather_over_nccl", &gather_over_nccl, nb::arg("comm"), nb::arg("rank"),
+             nb::arg("world_size"), nb::arg("timeout_s"), nb::arg("text"), Unlocked());
   nb::class_<Bootstrap>(module, "Bootstrap")
       .def(nb::init<>())
       .def_static("through_store", &through_store, nb::arg("callbacks"), nb::arg("group"))

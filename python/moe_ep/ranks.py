@@ -50,10 +50,14 @@ def run_ranks(
             place.leave(failed=True)
 
     threads = [threading.Thread(target=run, args=(r,), name=f"rank {r}") for r in range(world_size)]
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        thread.join()
+    try:
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join()
+    except BaseException:  # Ctrl-C reaches only this thread. The ranks must stop waiting too.
+        places[0].leave(failed=True)
+        raise
     if errors:
         try:
             raise min(errors, key=_is_echo)

@@ -1,5 +1,7 @@
 """One rank of test_processes.py. Usage: process_rank.py DEVICE SCENARIO..."""
 
+import ctypes
+import faulthandler
 import os
 import sys
 import time
@@ -10,6 +12,8 @@ import torch.distributed as dist
 from layer_problem import Problem, same_bits
 from moe_ep import BootstrapConfig, MoEEpConfigError, MoEEpTransportError
 from moe_ep.core.launcher import detect_launcher
+from moe_ep.core.stores import store_through
+from nccl_handles import make_communicator
 
 DEVICE = sys.argv[1]
 LAUNCHER = detect_launcher()
@@ -38,6 +42,10 @@ def error_of(call):
     raise AssertionError("nothing was raised")
 
 
+def shares_workspace(first, second):
+    return second.describe()["peak_build_bytes"] < first.describe()["peak_build_bytes"]
+
+
 def environment():
     for weight_format in ("bf16", "fp8_block"):
         problem = make_problem(weight_format)
@@ -63,11 +71,55 @@ def sub_groups():
     assert "process_group" in error_of(lambda: problem.layer(foreign))
 
 
+def torchrun_store():
+    return dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
+
+
 def given_store():
-    client = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
+    client = torchrun_store()
     problem, rank = make_problem(), RANKS - 1 - RANK
     bootstrap = BootstrapConfig(RANKS, rank, tcp_store=dist.PrefixStore("reversed", client))
     exercise(problem, problem.layer(bootstrap), rank)
+
+
+def only_a_gather():
+    """The store that ranks find over an NCCL communicator, here found over another channel."""
+    channel, problem = torchrun_store(), make_problem()
+
+    def gather(text):
+        turn = f"{dist.is_initialized()}/{channel.add(f'turns/{RANK}', 1)}"
+        channel.set(f"{turn}/{RANK}", text)
+        return [channel.get(f"{turn}/{rank}").decode() for rank in range(RANKS)]
+
+    stores = [store_through(gather, RANK, 60) for _ in range(2)]
+    layers = [problem.layer(BootstrapConfig(RANKS, RANK, tcp_store=store)) for store in stores]
+    assert shares_workspace(*layers)
+    exercise(problem, layers[1])
+
+
+def nccl_comm():
+    """Pairs in reversed order, which no process group or launcher describes."""
+    rank, name = 1 - RANK // 2, f"pair {RANK % 2} {dist.is_initialized()}"
+    comm = make_communicator(torchrun_store(), name, rank, 2)
+    problem = make_problem(seed=RANK % 2)
+    bootstrap = BootstrapConfig(2, rank, nccl_comm=comm, auto_bootstrap=False)
+    layers = [problem.layer(bootstrap) for _ in range(2)]
+    assert shares_workspace(*layers)
+    exercise(problem, layers[1], rank)
+    misplaced = BootstrapConfig(4, RANK, nccl_comm=comm)
+    assert f"in nccl_comm this is rank {rank} of 2" in error_of(lambda: problem.layer(misplaced))
+
+
+def nvshmem():
+    os.environ["MOE_EP_MEMORY"] = "nvshmem"
+    environment()
+    graph()
+    assert ctypes.CDLL("libnvshmem_host.so.3").nvshmem_n_pes() == RANKS
+
+
+def apart():
+    message = error_of(lambda: make_problem().layer(WORLD).warmup())
+    assert "network namespace" in message and "SplitConfig(comm=NcclEpConfig()" in message
 
 
 def disagreement():
@@ -104,6 +156,9 @@ def graph():
 if __name__ == "__main__":
     torch.set_num_threads(1)
     if DEVICE == "cuda":
+        faulthandler.dump_traceback_later(100, exit=True)
+        # NCCL refuses ranks that share a GPU, unless it takes them for different hosts.
+        os.environ.update(NCCL_HOSTID=f"rank{RANK}", NCCL_SOCKET_IFNAME="lo")
         torch.cuda.set_device(LAUNCHER.local_rank % torch.cuda.device_count())
     for scenario in sys.argv[2:]:
         globals()[scenario]()

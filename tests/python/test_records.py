@@ -114,6 +114,10 @@ def test_errors():
         ("OMPI_COMM_WORLD_RANK=1 OMPI_COMM_WORLD_SIZE=2", Launcher("mpirun", 1, 2, 1)),
         ("PMI_RANK=3 PMI_SIZE=4 MPI_LOCALRANKID=1", Launcher("mpirun", 3, 4, 1)),
         ("SLURM_PROCID=2 SLURM_STEP_NUM_TASKS=4 SLURM_LOCALID=0", Launcher("srun", 2, 4, 0)),
+        (
+            "PMI_RANK=2 PMI_SIZE=4 SLURM_PROCID=2 SLURM_STEP_NUM_TASKS=4 SLURM_LOCALID=0",
+            Launcher("srun", 2, 4, 0),
+        ),
         ("SLURM_PROCID=0 SLURM_NTASKS=4", None),  # A batch script, not a step.
         ("RANK=1 WORLD_SIZE=2 MEGA_NO_DIST=1", None),
     ],

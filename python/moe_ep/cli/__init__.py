@@ -21,6 +21,10 @@ def main(argv: Sequence[str] | None = None) -> int:
             from moe_ep.cli.run import run
 
             return run(args)
+        if args.command == "doctor":
+            from moe_ep.cli.doctor import doctor
+
+            return doctor(args)
         from moe_ep.cli.bench import bench
 
         return bench(args, argv)

@@ -19,6 +19,7 @@ _FORMATS = (
     "int4_fp8",
 )
 _ACTIVATIONS = ("swiglu", "swiglu_oai", "relu2", "situ", "geglu")
+_DOCTOR = "say what works here and, for what does not, why and the remedy"
 _MAX_RANKS = 64
 _MAX_TOKENS = 131072
 
@@ -59,7 +60,19 @@ def make_parser() -> argparse.ArgumentParser:
         command.add_argument(
             "--device", help="cpu, cuda or cuda:N (default: a GPU if there is one)"
         )
+    _add_doctor(commands.add_parser("doctor", help=_DOCTOR, description=_DOCTOR.capitalize() + "."))
     return parser
+
+
+def _add_doctor(command: argparse.ArgumentParser) -> None:
+    command.add_argument(
+        "--require",
+        action="append",
+        default=[],
+        choices=("cpu", "cuda", "peer", "nccl_ep", "nixl_ep", "nvshmem", "launcher"),
+        help="exit with 1 unless this part is available; may be repeated",
+    )
+    command.add_argument("--json", action="store_true", help="print JSON instead of a table")
 
 
 def _add_run(command: argparse.ArgumentParser) -> None:

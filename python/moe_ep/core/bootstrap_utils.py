@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import TYPE_CHECKING
 
 from moe_ep import _core
 from moe_ep.config import BootstrapConfig
 from moe_ep.core.launcher import detect_launcher, distribution_disabled
-from moe_ep.core.stores import StoreCallbacks, has_master_address, launcher_store
+from moe_ep.core.stores import StoreCallbacks, has_master_address, launcher_store, store_through
 from moe_ep.core.torch_support import HAVE_TORCH, has_process_group, torch
 from moe_ep.errors import MoEEpConfigError
 
@@ -40,6 +41,11 @@ def find_meeting_place(
         return _through(store, group)
     if group is not None:
         return _through(group.get_group_store(), group)
+    if config.nccl_comm:
+        gather = partial(
+            _core.gather_over_nccl, config.nccl_comm, config.rank, config.world_size, timeout_s
+        )
+        return _through(store_through(gather, config.rank, timeout_s), None)
     if has_process_group():
         group = torch.distributed.group.WORLD
         assert group is not None
@@ -61,8 +67,9 @@ def no_meeting_place(config: BootstrapConfig) -> MoEEpConfigError:
     launcher = "" if config.auto_bootstrap else " with auto_bootstrap=True"
     return MoEEpConfigError(
         f"world_size is {config.world_size}, but the ranks have no way to meet. Call "
-        "torch.distributed.init_process_group, pass process_group or tcp_store, start the ranks "
-        f"by torchrun, mpirun or srun{launcher}, or use the bootstrap that run_ranks passes."
+        "torch.distributed.init_process_group, pass process_group, tcp_store or nccl_comm, "
+        f"start the ranks by torchrun, mpirun or srun{launcher}, or use the bootstrap that "
+        "run_ranks passes."
     )
 
 

@@ -15,6 +15,11 @@ _VARIABLES = (
     ("mpirun", "PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID"),
     ("srun", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID"),
 )
+# The variables for the number of ranks on this host.
+_LOCAL_SIZES = {
+    "torchrun": ("LOCAL_WORLD_SIZE",),
+    "mpirun": ("OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS"),
+}
 
 
 @dataclass(frozen=True)
@@ -45,7 +50,17 @@ def detect_launcher() -> Launcher | None:
     if distribution_disabled():
         return None
     for name, rank, size, local_rank in _VARIABLES:
+        if rank == "PMI_RANK" and local_rank not in os.environ and "SLURM_LOCALID" in os.environ:
+            continue  # srun --mpi=pmi2 sets PMI's rank and size, but not its local rank.
         if rank in os.environ and size in os.environ:
             local = local_rank if local_rank in os.environ else rank
             return Launcher(name, *map(integer_variable, (rank, size, local)))
     return None
+
+
+def spans_hosts(launcher: Launcher) -> bool:
+    """Whether the launcher says that its ranks are on several hosts."""
+    if launcher.name == "srun":
+        return os.environ.get("SLURM_STEP_NUM_NODES", "1") != "1"
+    names = (name for name in _LOCAL_SIZES[launcher.name] if name in os.environ)
+    return any(integer_variable(name) < launcher.world_size for name in names)

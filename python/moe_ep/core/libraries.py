@@ -15,7 +15,7 @@ _TRANSPORTS = ("peer", "nccl_ep", "nixl_ep")
 def name_wheel_files() -> None:
     """Tells the core where the installed wheels keep their libraries. Loads none of them."""
     # The wheels for CUDA 12 and 13 share a folder, except NIXL's: there, this build's comes first.
-    wheel_files = {
+    wheel_files: dict[Library, list[str | None]] = {
         Library.NCCL: ["nvidia/nccl/lib/libnccl.so.2"],
         Library.NIXL: [_NIXL_FILES.get(_core.package_of(Library.NIXL)), *_NIXL_FILES.values()],
         Library.NVSHMEM: ["nvidia/nvshmem/lib/libnvshmem_host.so.3"],

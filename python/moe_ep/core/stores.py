@@ -1,20 +1,24 @@
-"""c10d stores: the one that a launcher's ranks share, and the adapter that the core calls."""
+"""c10d stores: for the ranks of a launcher or a communicator, and as the core calls them."""
 
 from __future__ import annotations
 
 import hashlib
 import os
+import secrets
 import socket
 import stat
 import tempfile
-from collections.abc import Iterator
+import threading
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from moe_ep.core.launcher import Launcher, integer_variable
-from moe_ep.core.torch_support import require_torch, torch
+from moe_ep.core.launcher import Launcher, integer_variable, spans_hosts
+from moe_ep.core.torch_support import has_process_group, require_torch, torch
 from moe_ep.errors import MoEEpConfigError, MoEEpTransportError
 
 if TYPE_CHECKING:
@@ -22,6 +26,7 @@ if TYPE_CHECKING:
 
 _LOOPBACK = "127.0.0.1"
 _JOB_VARIABLES = ("PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid", "SLURM_JOB_ID", "SLURM_STEP_ID")
+_PROCESS_TOKEN = secrets.token_hex(16)
 
 # Kept until the process ends: rank 0 may be serving the store to its peers.
 _launcher_stores: dict[Launcher, Store] = {}
@@ -82,6 +87,8 @@ def _tcp_store(launcher: Launcher, timeout_s: float) -> Any:
         listener = None
         if serves and host in ("localhost", _LOOPBACK):  # c10d would listen on every interface.
             listener = socket.create_server((_LOOPBACK, port)).detach()
+        if not serves:
+            _wait_for_server(host, port, timeout_s)
         return torch.distributed.TCPStore(
             host,
             port,
@@ -93,7 +100,25 @@ def _tcp_store(launcher: Launcher, timeout_s: float) -> Any:
         )
 
 
+def _wait_for_server(host: str, port: int, timeout_s: float) -> None:
+    """c10d would wait too, but past its deadline, and deaf to Ctrl-C."""
+    deadline = time.monotonic() + timeout_s
+    while True:
+        try:
+            return socket.create_connection((host, port), timeout=min(timeout_s, 10)).close()
+        except OSError as error:
+            if time.monotonic() >= deadline:
+                raise OSError(f"no store answered within {timeout_s:g} s ({error})") from error
+        time.sleep(0.05)
+
+
 def _file_store(launcher: Launcher) -> Any:
+    if spans_hosts(launcher):
+        raise MoEEpConfigError(
+            f"{launcher.name} spread the {launcher.world_size} ranks over several hosts, but gave "
+            "them no address to meet at. Set MASTER_ADDR to the host of rank 0 and MASTER_PORT to "
+            "a free port, on every rank."
+        )
     folder = Path(tempfile.gettempdir()) / f"moe_ep-{os.getuid()}"
     folder.mkdir(mode=0o700, exist_ok=True)
     status = folder.lstat()
@@ -106,3 +131,51 @@ def _file_store(launcher: Launcher) -> Any:
     name = hashlib.sha256(repr(job or os.getppid()).encode()).hexdigest()[:16]
     # The last rank to close the store removes its file.
     return torch.distributed.FileStore(str(folder / name), launcher.world_size)
+
+
+def store_through(gather: Callable[[str], list[str]], rank: int, timeout_s: float) -> Store:
+    """A store for ranks that share only `gather`, which gives every rank's text in rank order.
+
+    Collective. It is torch's default store if all have one, and otherwise one that rank 0 serves.
+    """
+    require_torch("Meeting through nccl_comm")
+    boot_id = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    network = f"{boot_id}/{os.stat('/proc/self/ns/net').st_ino}"
+    member = f"{_PROCESS_TOKEN}/{os.getpid()}/{threading.get_ident()}"
+    records = gather(f"{member} {network} {has_process_group()}")
+    members, networks, have_groups = zip(*map(str.split, records), strict=True)
+    if "False" not in have_groups:
+        store = torch.distributed.group.WORLD.get_group_store()
+    else:
+        host = _LOOPBACK if len(set(networks)) == 1 else socket.gethostname()
+        address = f"{host} {_server(host).port}" if rank == 0 else ""
+        host, port = gather(address)[0].split()
+        store = _client(host, int(port), members[0], timeout_s)
+    # The same members get the same keys, so that their layers share a workspace.
+    name = hashlib.sha256(repr(members).encode()).hexdigest()[:32]
+    prefixed: Store = torch.distributed.PrefixStore(name, store)
+    return prefixed
+
+
+@cache
+def _server(host: str) -> Any:
+    """Serves until the process ends. For peers on other hosts, it listens on every interface."""
+    with _as_transport_error("TCPStore", "Pass tcp_store or process_group."):
+        listener = socket.create_server((_LOOPBACK if host == _LOOPBACK else "", 0))
+        port = listener.getsockname()[1]
+        return torch.distributed.TCPStore(
+            _LOOPBACK,
+            port,
+            is_master=True,
+            wait_for_workers=False,
+            master_listen_fd=listener.detach(),
+        )
+
+
+@cache
+def _client(host: str, port: int, server: str, timeout_s: float) -> Any:
+    """`server` tells apart processes that came to use the same port."""
+    remedy = f"Check that this rank can reach {host}:{port}, or pass tcp_store or process_group."
+    with _as_transport_error("TCPStore", remedy):
+        _wait_for_server(host, port, timeout_s)
+        return torch.distributed.TCPStore(host, port, timeout=timedelta(seconds=timeout_s))

@@ -1,0 +1,147 @@
+"""`moe-ep doctor`: what works on this machine and, for what does not, why and the remedy."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import platform
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from functools import partial
+from itertools import combinations
+
+import rich.table
+import torch
+
+from moe_ep import (
+    AutoMegaMoeConfig,
+    BootstrapConfig,
+    FleetParams,
+    MegaConfig,
+    MoEEpLayer,
+    MoEEpTensors,
+    MoEWeightPack,
+    _core,
+)
+from moe_ep.cli.terminal import make_console
+from moe_ep.core.launcher import detect_launcher, spans_hosts
+from moe_ep.core.stores import has_master_address
+from moe_ep.reference import ERROR_BOUNDS
+
+
+@dataclass(frozen=True)
+class _Finding:
+    name: str
+    available: bool
+    detail: str
+
+
+def doctor(args: argparse.Namespace) -> int:
+    """Prints the findings. Returns 1 if a part that `--require` names is not available."""
+    gpus = _check_gpus()
+    findings = [
+        _check("cpu", partial(_run_layer, None)),
+        *gpus,
+        _check_peer(),
+        _check_library("nccl_ep", _core.Library.NCCL, can_run=gpus[0].available),
+        _check_library("nixl_ep", _core.Library.NIXL, can_run=True),
+        _check_library("nvshmem", _core.Library.NVSHMEM, can_run=gpus[0].available),
+        _check("launcher", _describe_launcher),
+    ]
+    versions = {
+        "python": platform.python_version(),
+        "torch": str(torch.__version__),
+        "built_with_cuda": _core.WITH_CUDA,
+    }
+    if args.json:
+        print(json.dumps({"version": 1, **versions, "parts": list(map(asdict, findings))}))
+    else:
+        _print_findings(findings)
+    lacking = {finding.name.partition(":")[0] for finding in findings if not finding.available}
+    return 1 if lacking.intersection(args.require) else 0
+
+
+def _print_findings(findings: list[_Finding]) -> None:
+    console = make_console()
+    build = "with" if _core.WITH_CUDA else "without"
+    console.print(
+        f"moe_ep, built {build} CUDA, on Python {platform.python_version()} "
+        f"and torch {torch.__version__}\n"
+    )
+    table = rich.table.Table(box=None, pad_edge=False)
+    for title in ("Part", "Available", "Detail"):
+        table.add_column(title, overflow="fold")
+    for finding in findings:
+        table.add_row(finding.name, "yes" if finding.available else "no", finding.detail)
+    with console.capture() as capture:
+        console.print(table)
+    print(*map(str.rstrip, capture.get().splitlines()), sep="\n")
+
+
+def _check(name: str, describe: Callable[[], str]) -> _Finding:
+    try:
+        return _Finding(name, True, describe())
+    except (ValueError, RuntimeError) as error:
+        return _Finding(name, False, " ".join(str(error).split()))
+
+
+def _check_gpus() -> list[_Finding]:
+    # Where torch finds no GPU, the library's own refusal of the first one says why.
+    count = max(torch.cuda.device_count(), 1)
+    return [_check(f"cuda:{index}", partial(_run_layer, index)) for index in range(count)]
+
+
+def _run_layer(gpu: int | None) -> str:
+    """Runs one token through one expert whose matrices average their input."""
+    if gpu is not None:
+        _core.require_gpu(gpu)
+        if not torch.cuda.is_available():
+            raise RuntimeError("This torch cannot use the GPU. Install a build of torch for CUDA.")
+    size = 128
+    weights = MoEWeightPack(
+        torch.full((1, 2 * size, size), 1 / size), torch.full((1, size, size), 1 / size)
+    )
+    layer = MoEEpLayer(
+        BootstrapConfig(1, 0, device=gpu),
+        FleetParams(num_experts=1, max_tokens_per_rank=1, token_hidden_size=size),
+        weights,
+        backend=MegaConfig(megakernel=AutoMegaMoeConfig(intermediate_size=size, top_k=1)),
+    )
+    device = "cpu" if gpu is None else f"cuda:{gpu}"
+    x = torch.ones(1, size, dtype=torch.bfloat16, device=device)
+    ids = torch.zeros(1, 1, dtype=torch.int32, device=device)
+    y = layer(MoEEpTensors(x, ids, torch.ones(1, 1, device=device)))
+    layer.check()
+    kernel = layer.describe()["kernel"]
+    layer.destroy()
+    error = float((y.float() / torch.sigmoid(torch.tensor(1.0)).item() - 1).abs().max())
+    if not error <= ERROR_BOUNDS["bf16"]:
+        raise RuntimeError(f"The kernel {kernel} is off by {error:.2g}. Please report this.")
+    name = platform.machine() if gpu is None else torch.cuda.get_device_name(gpu)
+    return f"{name}: a layer ran correctly on the kernel {kernel}"
+
+
+def _check_peer() -> _Finding:
+    pairs = combinations(range(torch.cuda.device_count() if _core.WITH_CUDA else 0), 2)
+    apart = [f"{a} and {b}" for a, b in pairs if not torch.cuda.can_device_access_peer(a, b)]
+    detail = "Built in, for the ranks of one host"
+    if apart:
+        detail += f". GPUs {', '.join(apart)} have no peer access: use nccl_ep between them"
+    return _Finding("peer", True, detail)
+
+
+def _check_library(name: str, library: _core.Library, *, can_run: bool) -> _Finding:
+    is_loaded, detail = _core.probe(library)
+    if is_loaded and not can_run:
+        return _Finding(name, False, f"{detail} loads, but needs a GPU: see cuda:0")
+    return _Finding(name, is_loaded, detail)
+
+
+def _describe_launcher() -> str:
+    launcher = detect_launcher()
+    if launcher is None:
+        return "None: ranks are threads, or meet through a group or store that the program gives"
+    place = f"Rank {launcher.rank} of {launcher.world_size} under {launcher.name}"
+    if spans_hosts(launcher) and not has_master_address():
+        raise RuntimeError(f"{place}, on several hosts. Set MASTER_ADDR and MASTER_PORT.")
+    return place
