@@ -20,8 +20,6 @@ namespace {
 using namespace std::chrono_literals;
 using Clock = std::chrono::steady_clock;
 
-constexpr auto kBriefWait = 2s;
-
 std::atomic<void (*)()> interrupt_check = nullptr;
 
 /// Holds up the process's exit briefly, so that CUDA does not shut down under a call about to end.
@@ -98,7 +96,5 @@ bool DetachedCall::has_ended() const {
   end_.get();
   return true;
 }
-
-void DetachedCall::wait_briefly() const { end_.wait_for(kBriefWait); }
 
 }  // namespace moe_ep::world

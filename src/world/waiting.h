@@ -9,6 +9,9 @@
 
 namespace moe_ep::world {
 
+/// How long a destructor, or the process's exit, waits for a library to clean up.
+inline constexpr std::chrono::seconds kBriefWait(2);
+
 /// Long waits call `check` every 50 ms or so, and end with what it throws. For a host program that
 /// handles signals later than they come, as Python does.
 void set_interrupt_check(void (*check)());
@@ -35,8 +38,8 @@ class DetachedCall {
   /// Whether the call has returned. If it threw, so does this.
   [[nodiscard]] bool has_ended() const;
 
-  /// Gives a call that only cleans up two seconds to end. Ignores its errors.
-  void wait_briefly() const;
+  /// For a call that only cleans up. Ignores its errors.
+  void wait_at_most(std::chrono::seconds limit) const { end_.wait_for(limit); }
 
  private:
   std::shared_future<void> end_;

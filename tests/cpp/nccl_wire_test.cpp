@@ -210,7 +210,6 @@ TEST_F(NcclProcesses, RanksOnOneGpuAreToldTheRemedy) {
   const auto body = [](const Bootstrap& place) {
     EXPECT_TRUE(
         raises<std::exception>([&] { Endpoint(place, {}); }, {"Duplicate GPU", "NCCL_HOSTID"}));
-    EXPECT_TRUE(Endpoint({}, {}).carries(0));  // One rank needs no communicator.
   };
   run(2, body, /*as_hosts=*/false);
 }

@@ -8,14 +8,18 @@
 #include "world/buffer.h"
 
 namespace moe_ep::transports::nccl {
+namespace {
+
+// The owner may free a borrowed communicator as soon as we let go, so a revoke has to end first.
+constexpr std::chrono::seconds kRevokeWait(30);
+
+}  // namespace
 
 // Our own communicator is a blocking one: a non-blocking one starts a thread for every exchange.
 std::shared_ptr<Communicator> Communicator::create(world::Rendezvous& rendezvous, Device device,
                                                    std::optional<int> max_blocks) {
   std::shared_ptr<Communicator> made(
       new Communicator(device, rendezvous.rank(), rendezvous.world_size()));
-  if (rendezvous.world_size() == 1) return made;  // It will never exchange anything.
-
   UniqueId id;
   rendezvous.barrier("that it has loaded NCCL");  // An id opens a socket until all ranks have come.
   if (rendezvous.rank() == 0) api().get_unique_id(&id);
@@ -63,7 +67,9 @@ std::shared_ptr<Communicator> Communicator::borrow(Comm comm, const Bootstrap& p
 // Not an abort: a send's kernel ends before NCCL's thread has put the last bytes on the network.
 Communicator::~Communicator() {
   if (revoke_ || aborted_ || comm_ == nullptr) return;
-  world::DetachedCall(device_, [comm = comm_] { api().destroy(comm); }).wait_briefly();
+  world::DetachedCall(device_, [comm = comm_] {
+    api().destroy(comm);
+  }).wait_at_most(world::kBriefWait);
 }
 
 void Communicator::exchange(const Exchange& exchange, const std::byte* outbox, std::byte* inbox,
@@ -111,7 +117,7 @@ std::vector<std::string> Communicator::gather(const std::string& text) {
 
   std::vector<std::string> texts(world_size_, text);
   for (int peer = 0; peer < world_size_; ++peer) {
-    if (peer != rank_) texts[peer] = host.substr(peer * kStride, kStride).c_str();
+    if (peer != rank_) texts[peer] = &host[peer * kStride];  // Up to its NUL.
   }
   return texts;
 }
@@ -141,7 +147,7 @@ void Communicator::abort() {
   // Both stop the kernels at once. ncclCommAbort then waits until no graph holds an exchange.
   world::DetachedCall(device_, [comm = comm_, revoke = revoke_] {
     revoke ? (*revoke)(comm, 0) : api().abort(comm);
-  }).wait_briefly();
+  }).wait_at_most(revoke_ ? kRevokeWait : world::kBriefWait);
 }
 
 }  // namespace moe_ep::transports::nccl

@@ -146,7 +146,7 @@ std::unique_ptr<Wire> make_nccl_wire([[maybe_unused]] world::Rendezvous& rendezv
   if (spec.device.type == DeviceType::kCuda) {
     gpu::require_device(spec.device);
     auto communicator = nccl::open_communicator(rendezvous, spec);
-    if (rendezvous.world_size() > 1) nccl::connect(rendezvous, communicator);
+    nccl::connect(rendezvous, communicator);
     return std::make_unique<nccl::NcclWire>(std::move(communicator), spec);
   }
 #endif
