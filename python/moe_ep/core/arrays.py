@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Callable
 from dataclasses import fields, replace
 from typing import Any
 
 from moe_ep import _core
-from moe_ep.core.torch_support import HAVE_TORCH, TorchTensor, torch
+from moe_ep.core.torch_support import HAVE_TORCH, TorchTensor, current_stream, torch
 from moe_ep.tensors import MoEEpTensors, Tensor
 
 _DLPACK_DEFAULT_STREAM = 1
@@ -36,6 +37,21 @@ def empty_output(x: Tensor, hidden_size: int) -> Tensor:
             return library.empty((rows, hidden_size), dtype="bfloat16")
     place = {"device": x.device} if hasattr(x, "device") else {}
     return library.empty((rows, hidden_size), dtype="bfloat16", **place)
+
+
+def launch_and_wait(
+    launch: Callable[[MoEEpTensors, Tensor], Tensor], t: MoEEpTensors, hidden_size: int, stream: int
+) -> Tensor:
+    """Calls `launch(t, output)`, and waits for it: the tokens' library cannot know of it."""
+    y, t = empty_output(t.hidden_states, hidden_size), without_gaps(t)
+    gpu = _core.shape_and_gpu(y, "output")[1]
+    if gpu is None:
+        return launch(t, y)
+    stream = stream or current_stream(gpu)
+    order_stream_after(stream, t, y)
+    y = launch(t, y)
+    _core.synchronize(gpu, stream)
+    return y
 
 
 def without_gaps(t: MoEEpTensors) -> MoEEpTensors:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import weakref
 from typing import Any
 
-from moe_ep import _core
 from moe_ep.backends.mega.packed import tell_peers
 from moe_ep.config import BootstrapConfig, FleetParams, require_type
 from moe_ep.core import arrays
@@ -188,7 +187,7 @@ class MoEEpMegaLayer(LayerBase):
         if not self._has_workspace:
             self._prepare_workspace()
         if not isinstance(x, TorchTensor):
-            return self._run_without_torch(t)
+            return arrays.launch_and_wait(self._launch, t, self._hidden_size, self._stream)
         if wants_view:
             y = None
         elif x.dtype is torch.bfloat16 and x.layout is torch.strided and x.is_contiguous():
@@ -198,18 +197,9 @@ class MoEEpMegaLayer(LayerBase):
         kernel.stage_inputs(t, self._workspace, quantize_input=quantize_input)
         return kernel.compute(self._workspace, self._transformed, output=y)
 
-    def _run_without_torch(self, t: MoEEpTensors) -> Tensor:
-        """Another library cannot know of the launch, so this waits for it."""
-        y, t = arrays.empty_output(t.hidden_states, self._hidden_size), arrays.without_gaps(t)
-        gpu = _core.shape_and_gpu(y, "output")[1]
-        stream = self._stream or current_stream(gpu)
-        if gpu is not None:
-            arrays.order_stream_after(stream, t, y)
+    def _launch(self, t: MoEEpTensors, y: Tensor | None) -> Tensor:
         self._kernel.stage_inputs(t, self._workspace, quantize_input=self._quantize_input)
-        y = self._kernel.compute(self._workspace, self._transformed, output=y)
-        if gpu is not None:
-            _core.synchronize(gpu, stream)
-        return y
+        return self._kernel.compute(self._workspace, self._transformed, output=y)
 
     def _require_alive(self, method: str) -> None:
         if self._destroyed:
