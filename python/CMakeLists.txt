@@ -8,10 +8,12 @@ find_package(nanobind CONFIG REQUIRED)
 nanobind_add_module(_core STABLE_ABI NB_STATIC NB_SUPPRESS_WARNINGS NOMINSIZE
   bindings/arrays.cpp
   bindings/dlpack.cpp
+  bindings/fleet.cpp
   bindings/layer.cpp
   bindings/libraries.cpp
   bindings/module.cpp
   bindings/records.cpp
+  bindings/split_layer.cpp
   bindings/weights.cpp
   bindings/world.cpp)
 get_target_property(nanobind_library _core LINK_LIBRARIES)

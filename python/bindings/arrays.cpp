@@ -15,10 +15,6 @@
 namespace moe_ep::python {
 namespace {
 
-Device device_at(std::optional<int> gpu) {
-  return gpu ? Device{DeviceType::kCuda, *gpu} : Device{};
-}
-
 nb::tuple shape_and_gpu(nb::handle tensor, const char* field) {
   const TensorView view = borrow_tensor(tensor, field).view;
   const bool on_gpu = view.device.type == DeviceType::kCuda;

@@ -48,4 +48,6 @@ NB_MODULE(_core, module) {
   bind_world(module);
   bind_weights(module);
   bind_layer(module);
+  bind_fleet(module);
+  bind_split_layer(module);
 }

@@ -49,6 +49,7 @@ from moe_ep.backends.split.configs import (
     PeerConfig,
     Sm100_Mxfp8_Mxfp4_Bf16_Cutedsl_SplitConfig,
 )
+from moe_ep.backends.split.context import kernel_requires_weights, run_split_kernel
 from moe_ep.checkpoint import MoEModelConfig, load_experts, load_model_config
 from moe_ep.config import (
     BootstrapConfig,
@@ -68,6 +69,9 @@ from moe_ep.core.bootstrap_utils import (
     bootstrap_ep_rank_world,
     bootstrap_ep_world_size,
 )
+from moe_ep.core.comm.fleet import Fleet, create_fleet
+from moe_ep.core.comm.handle import Handle
+from moe_ep.core.kernel.base import SplitKernelContext
 from moe_ep.core.libraries import (
     available_backends,
     have_nccl_ep,
@@ -84,6 +88,7 @@ from moe_ep.core.validation.common import (
     validate_arch_for_backend,
     validate_bootstrap_process_group_ready,
     validate_bootstrap_world_size,
+    validate_fleet_params,
     validate_fleet_weights,
     validate_mega_arch,
     validate_mega_fleet_params,
@@ -103,6 +108,7 @@ from moe_ep.integrations import on_import as _on_import
 from moe_ep.layer import MoEEpLayer
 from moe_ep.modes.config import AutoMegaMoeConfig, MegaConfig, SplitConfig
 from moe_ep.modes.mega_layer import MoEEpMegaLayer
+from moe_ep.modes.split_layer import MoEEpSplitLayer
 from moe_ep.ranks import run_ranks
 from moe_ep.tensors import MoEEpTensors
 from moe_ep.weights import (
@@ -131,6 +137,7 @@ __all__ = [
     "DispatchOutput",
     "EpAlgorithm",
     "EpLayout",
+    "Fleet",
     "FleetAlgoKnobAllocator",
     "FleetAlgoKnobFaultTolerance",
     "FleetAlgoKnobNumChannelsPerRank",
@@ -140,6 +147,7 @@ __all__ = [
     "FleetAlgoKnobTopologyCapacity",
     "FleetParams",
     "FusedMoeKernelConfig",
+    "Handle",
     "HandleAlgoKnobNumReceivedTokens",
     "HandleAlgoKnobSplitOperation",
     "HandleAlgoKnobTopKWeights",
@@ -154,6 +162,7 @@ __all__ = [
     "MoEEpMegaLayer",
     "MoEEpNotBuiltError",
     "MoEEpRankEvictedError",
+    "MoEEpSplitLayer",
     "MoEEpTensors",
     "MoEEpTransportError",
     "MoEModelConfig",
@@ -176,12 +185,14 @@ __all__ = [
     "Sm100_Mxfp8_Mxfp8_Bf16_Cutedsl_MegaMoeConfig",
     "Sm100_Nvfp4_Nvfp4_Bf16_Cutedsl_MegaMoeConfig",
     "SplitConfig",
+    "SplitKernelContext",
     "UnquantizedMoEWeights",
     "available_backends",
     "bootstrap_comm_group",
     "bootstrap_ep_rank_world",
     "bootstrap_ep_world_size",
     "bootstrap_moe_ep_runtime",
+    "create_fleet",
     "dequantize",
     "dummy_moe_weights",
     "ensure_bootstrap_dist_validated",
@@ -189,6 +200,7 @@ __all__ = [
     "finalize_moe_ep_runtime",
     "have_nccl_ep",
     "have_nixl_ep",
+    "kernel_requires_weights",
     "load_experts",
     "load_model_config",
     "preprocess_bf16_cutedsl_mega_weights",
@@ -199,10 +211,12 @@ __all__ = [
     "preprocess_sm90_push_fp8_mega_weights",
     "quantize",
     "run_ranks",
+    "run_split_kernel",
     "supports_fault_tolerance",
     "validate_arch_for_backend",
     "validate_bootstrap_process_group_ready",
     "validate_bootstrap_world_size",
+    "validate_fleet_params",
     "validate_fleet_weights",
     "validate_mega_arch",
     "validate_mega_fleet_params",

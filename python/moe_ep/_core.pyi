@@ -2,7 +2,9 @@ from collections.abc import Callable, Sequence
 from enum import Enum
 from typing import Any, Protocol
 
+from moe_ep.backends.split.context import ReceivedContext
 from moe_ep.config import BootstrapConfig, FleetParams
+from moe_ep.core.comm.options import FleetOptions
 from moe_ep.modes.config import AutoMegaMoeConfig
 from moe_ep.tensors import MoEEpTensors, Tensor
 from moe_ep.weights import MoEWeightPack
@@ -83,6 +85,76 @@ class MegaLayer:
     def describe(self) -> dict[str, Any]: ...
     def destroy(self) -> None: ...
 
+class Received:
+    """Each field is a DLPack capsule, or None."""
+
+    rows: object
+    scales: object
+    counts: object
+    topk_ids: object
+    topk_weights: object
+    results: object
+
+class Handle:
+    def dispatch(self, tokens: Tensor, stream: int, /) -> Received: ...
+    def dispatch_send_only(self, tokens: Tensor, stream: int, /) -> None: ...
+    def dispatch_recv_only(self, stream: int, /) -> Received: ...
+    def combine(self, results: Tensor, output: Tensor, stream: int, /) -> None: ...
+    def complete(self, stream: int, /) -> None: ...
+    def destroy(self) -> None: ...
+
+class Fleet:
+    def __init__(
+        self, bootstrap: Bootstrap, params: FleetParams, options: FleetOptions, gpu: int | None, /
+    ) -> None: ...
+    @staticmethod
+    def abandon(bootstrap: Bootstrap, reason: str, /) -> None: ...
+    def create_handle(
+        self, ids: Tensor, weights: Tensor | None, total: Tensor | None, staged: bool, /
+    ) -> Handle: ...
+    def check(self, stream: int, /) -> None: ...
+    def destroy(self) -> None: ...
+
+class Experts:
+    def __init__(
+        self,
+        bootstrap: Bootstrap,
+        params: FleetParams,
+        options: FleetOptions,
+        weights: MoEWeightPack,
+        kernel_config: AutoMegaMoeConfig,
+        /,
+    ) -> None: ...
+    def run(self, context: ReceivedContext, stream: int, /) -> None: ...
+    def describe(self) -> dict[str, Any]: ...
+
+class SplitLayer:
+    def __init__(
+        self,
+        bootstrap: Bootstrap,
+        params: FleetParams,
+        options: FleetOptions,
+        gpu: int | None,
+        experts: Experts | None,
+        /,
+    ) -> None: ...
+    def forward(
+        self,
+        x: Tensor,
+        topk_ids: Tensor,
+        topk_weights: Tensor,
+        y: Tensor,
+        stream: int,
+        payload: Tensor | None,
+        compute: Callable[[Received], Tensor] | None,
+        timed: bool,
+        /,
+    ) -> tuple[float, float, float] | None: ...
+    def check(self, stream: int, /) -> None: ...
+    def fleet_bytes(self) -> int: ...
+    def destroy(self) -> None: ...
+
+def validate_fleet(params: FleetParams, options: FleetOptions, world_size: int, /) -> None: ...
 def validate_config(
     fleet_params: FleetParams, kernel_config: AutoMegaMoeConfig, world_size: int
 ) -> None: ...

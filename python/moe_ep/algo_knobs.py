@@ -17,14 +17,24 @@ class AlgoKnob:
     """The base of every knob."""
 
 
-def index_knobs(knobs: Iterable[AlgoKnob], name: str = "algo_knobs") -> dict[type, Any]:
-    """The last knob of each class. `name` is the argument that held them."""
-    if isinstance(knobs, AlgoKnob):
-        raise TypeError(f"{name} is a bare {type(knobs).__name__}; pass a list of knobs.")
+def list_knobs(knobs: Iterable[AlgoKnob]) -> list[AlgoKnob]:
+    """The knobs, as a list of their own."""
+    if not isinstance(knobs, Iterable):
+        raise TypeError(f"The knobs are a bare {type(knobs).__name__}; pass a list of knobs.")
+    return list(knobs)
+
+
+def index_knobs(knobs: Iterable[AlgoKnob], owner: str) -> dict[type, Any]:
+    """The last knob of each class, for an `owner` that is "Fleet" or "Handle"."""
+    other = "Handle" if owner == "Fleet" else "Fleet"
     indexed = {}
-    for knob in knobs:
+    for knob in list_knobs(knobs):
         if not isinstance(knob, AlgoKnob):
-            raise TypeError(f"{name} holds {knob!r}; pass instances of AlgoKnob's subclasses.")
+            raise TypeError(f"The knobs hold {knob!r}; pass instances of AlgoKnob's subclasses.")
+        if (name := type(knob).__name__).startswith(f"{other}AlgoKnob"):
+            raise MoEEpConfigError(
+                f"A {owner.lower()}'s knobs hold a {name}; pass it to create_{other.lower()}."
+            )
         indexed[type(knob)] = knob
     return indexed
 

@@ -2,36 +2,38 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Iterable
 
+from moe_ep.algo_knobs import AlgoKnob
 from moe_ep.config import BootstrapConfig, FleetParams
-from moe_ep.errors import MoEEpNotBuiltError
+from moe_ep.core.caller import warn_caller
+from moe_ep.core.kernel.registry import is_split_kernel_config
 from moe_ep.modes.config import MegaConfig
 from moe_ep.modes.mega_layer import MoEEpMegaLayer
+from moe_ep.modes.split_layer import MoEEpSplitLayer
 from moe_ep.weights import MoEWeightPack
-
-_SPLIT_BACKENDS = ("nccl_ep", "nixl_ep", "peer")
-_CHOICES = "the choices are: MegaConfig(megakernel=AutoMegaMoeConfig(intermediate_size, top_k))."
 
 
 def MoEEpLayer(
     bootstrap: BootstrapConfig,
     fleet_params: FleetParams,
     weights: MoEWeightPack,
-    fleet_knobs: Iterable[object] = (),
-    backend: MegaConfig | str = "nccl_ep",
-) -> MoEEpMegaLayer:
-    """Builds this rank's part of a layer. Collective; see `MoEEpMegaLayer`."""
+    fleet_knobs: Iterable[AlgoKnob] = (),
+    backend: object = "nccl_ep",
+) -> MoEEpMegaLayer | MoEEpSplitLayer:
+    """Builds this rank's part of a layer. Collective.
+
+    A `MegaConfig` gives a `MoEEpMegaLayer`. A `SplitConfig`, or a transport's config or name, gives
+    a `MoEEpSplitLayer`.
+    """
     if isinstance(backend, MegaConfig):
         if tuple(fleet_knobs):
-            warnings.warn("fleet_knobs have no effect on the mega path.", UserWarning, stacklevel=2)
+            warn_caller("fleet_knobs have no effect on the mega path.")
         return MoEEpMegaLayer(bootstrap, fleet_params, weights, backend)
-    kind = type(backend).__name__
     if hasattr(backend, "kernel_name"):
-        raise TypeError(f"backend is a bare {kind}; wrap it as MegaConfig(megakernel={kind}(...)).")
-    if not isinstance(backend, str):
-        raise TypeError(f"backend is a {kind}; {_CHOICES}")
-    if backend in _SPLIT_BACKENDS:
-        raise MoEEpNotBuiltError(f"backend is {backend!r}, which is not in this build; {_CHOICES}")
-    raise KeyError(f"backend is {backend!r}; {_CHOICES}")
+        kind = type(backend).__name__
+        wrapper = (
+            "SplitConfig(kernel" if is_split_kernel_config(backend) else "MegaConfig(megakernel"
+        )
+        raise TypeError(f"backend is a bare {kind}; wrap it as {wrapper}={kind}(...)).")
+    return MoEEpSplitLayer(bootstrap, fleet_params, weights, fleet_knobs, backend)

@@ -13,7 +13,6 @@ from moe_ep import (
     MoEEpConfigError,
     MoEEpLayer,
     MoEEpMegaLayer,
-    MoEEpNotBuiltError,
     run_ranks,
 )
 
@@ -167,7 +166,6 @@ def test_workspace_past_free_memory(device):
 @pytest.mark.parametrize(
     ("spoil", "error", "message"),
     [
-        (lambda b: "nccl_ep", MoEEpNotBuiltError, "nccl_ep.*MegaConfig"),
         (lambda b: "mpi", KeyError, "mpi.*MegaConfig"),
         (lambda b: None, TypeError, "NoneType.*MegaConfig"),
         (lambda b: b.megakernel, TypeError, "MegaConfig"),

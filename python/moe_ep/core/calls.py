@@ -8,7 +8,7 @@ from typing import Any
 
 from moe_ep import _core
 from moe_ep.config import BootstrapConfig
-from moe_ep.core.torch_support import HAVE_TORCH, TorchTensor, torch
+from moe_ep.core.torch_support import HAVE_TORCH, TorchTensor, current_stream, torch
 from moe_ep.errors import MoEEpConfigError
 from moe_ep.tensors import Tensor
 from moe_ep.weights import MoEWeightPack
@@ -57,8 +57,8 @@ def own_stream(bootstrap: BootstrapConfig) -> int:
 
 
 def on_stream(stream: int, gpu: int | None) -> Any:
-    """A context in which torch allocates and copies on `stream`."""
-    if gpu is None or not HAVE_TORCH:
+    """A context in which torch allocates and copies on `stream`; 0 is its current one."""
+    if gpu is None or not HAVE_TORCH or stream in (0, current_stream(gpu)):
         return nullcontext()
     return torch.cuda.stream(torch.cuda.ExternalStream(stream, gpu))
 

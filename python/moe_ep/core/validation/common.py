@@ -5,6 +5,7 @@ from __future__ import annotations
 from moe_ep.config import BootstrapConfig, FleetParams, require_integer
 from moe_ep.core.bootstrap_utils import bootstrap_ep_rank_world
 from moe_ep.core.torch_support import HAVE_TORCH, has_process_group, torch
+from moe_ep.core.validation.split import validate_fleet_params as validate_fleet_params
 from moe_ep.errors import MoEEpArchError as MoEEpArchError
 from moe_ep.errors import MoEEpConfigError as MoEEpConfigError
 from moe_ep.tensors import Tensor

@@ -1,0 +1,170 @@
+// The split layer, and the built-in experts that it runs.
+#include "moe_ep/split_layer.h"
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+
+#include "records.h"
+#include "split.h"
+
+namespace moe_ep::python {
+namespace {
+
+/// From a kernel's context, whose tensors need not be a fleet's.
+Received to_received(nb::handle context, const FleetOptions& options, Lender& lender) {
+  const auto required = [&](const char* field) {
+    const std::optional<TensorView> view = lender.borrow(context, field);
+    if (!view) refuse(field, " is None. Pass the tensor that dispatch returned.");
+    return *view;
+  };
+  Received received{.layout = options.layout,
+                    .rows = required("expert_tensors"),
+                    .scales = lender.borrow(context, "expert_scales"),
+                    .counts = required("expert_counts"),
+                    .topk_ids = lender.borrow(context, "recv_topk_idx"),
+                    .topk_weights = lender.borrow(context, "recv_topk_weights"),
+                    .row_bound = read_field<int64_t>(context, "num_tokens", "M * W"),
+                    .results = required("results")};
+  if (const auto& scales = received.scales) {
+    const bool by_32 = scales->dtype == DType::kFloat8E8M0;
+    received.format = by_32 ? DispatchFormat::kMxfp8 : DispatchFormat::kFp8;
+  }
+  return received;
+}
+
+class BoundExperts {
+ public:
+  BoundExperts(const Bootstrap& bootstrap, nb::handle fleet_params, nb::handle fleet_options,
+               nb::handle weights, nb::handle kernel_config)
+      : options_(to_fleet_options(fleet_options)) {
+    const FleetParams params = to_fleet_params(fleet_params);
+    Lender lender;
+    const MegaConfig config = to_mega_config(kernel_config, lender);
+    const BorrowedPack source = borrow_pack(weights);
+    experts_ = turns_.take([&] {
+      return std::make_shared<Experts>(bootstrap, params, options_, source.pack, config);
+    });
+  }
+  BoundExperts(const BoundExperts&) = delete;
+  BoundExperts& operator=(const BoundExperts&) = delete;
+
+  ~BoundExperts() {
+    turns_.take([&] { experts_.reset(); });
+  }
+
+  void run(nb::handle context, uintptr_t stream) {
+    Lender lender;
+    const Received received = to_received(context, options_, lender);
+    turns_.take([&] { experts_->run(received, to_stream(stream)); });
+  }
+
+  [[nodiscard]] nb::dict describe() const {
+    return to_facts(turns_.take([&] { return experts_->describe(); }));
+  }
+
+  [[nodiscard]] const std::shared_ptr<Experts>& experts() const { return experts_; }
+
+ private:
+  Turns turns_;
+  FleetOptions options_;
+  std::shared_ptr<Experts> experts_;
+};
+
+class BoundLayer {
+ public:
+  /// Without `experts`, each call brings a Python kernel, or None for the identity.
+  BoundLayer(const Bootstrap& bootstrap, nb::handle fleet_params, nb::handle fleet_options,
+             std::optional<int> gpu, const BoundExperts* experts) {
+    const FleetParams params = to_fleet_params(fleet_params);
+    const FleetOptions options = to_fleet_options(fleet_options);
+    const auto kernel = [this](const Received& received, Stream stream) {
+      return call_->compute.is_none() ? identity_experts(received, stream) : call_python(received);
+    };
+    layer_ = turns_.take([&] {
+      return experts != nullptr
+                 ? std::make_unique<SplitLayer>(bootstrap, params, options, experts->experts())
+                 : std::make_unique<SplitLayer>(bootstrap, params, options, device_at(gpu), kernel);
+    });
+  }
+  BoundLayer(const BoundLayer&) = delete;
+  BoundLayer& operator=(const BoundLayer&) = delete;
+
+  ~BoundLayer() {
+    turns_.take([&] { layer_.reset(); });
+  }
+
+  /// If `timed`, returns the milliseconds of each stage.
+  nb::object forward(nb::handle hidden_states, nb::handle topk_ids, nb::handle topk_weights,
+                     nb::handle output, uintptr_t stream, nb::handle payload, nb::handle compute,
+                     bool timed) {
+    const BorrowedTensor x = borrow_tensor(hidden_states, "hidden_states");
+    const BorrowedTensor ids = borrow_tensor(topk_ids, "topk_ids");
+    const BorrowedTensor weights = borrow_tensor(topk_weights, "topk_weights");
+    const BorrowedTensor y = borrow_tensor(output, "output");
+    std::optional<BorrowedTensor> sent;
+    if (!payload.is_none()) sent = borrow_tensor(payload, "The result of pack_dispatch_payload");
+    Call call{.compute = compute};
+    SplitTimings timings;
+    turns_.take([&] {
+      call_ = &call;
+      layer_->forward(x.view, ids.view, weights.view, y.view, to_stream(stream),
+                      sent ? std::optional(sent->view) : std::nullopt, timed ? &timings : nullptr);
+    });
+    if (!timed) return nb::none();
+    return nb::make_tuple(timings.dispatch_ms, timings.compute_ms, timings.combine_ms);
+  }
+
+  void check(uintptr_t stream) {
+    turns_.take([&] { layer_->check(to_stream(stream)); });
+  }
+
+  [[nodiscard]] size_t fleet_bytes() const {
+    return turns_.take([&] { return layer_->fleet_bytes(); });
+  }
+
+  void destroy() {
+    turns_.take([&] { layer_->destroy(); });
+  }
+
+ private:
+  /// The layer keeps no Python object between calls, where the garbage collector could not see it.
+  struct Call {
+    nb::handle compute;
+    nb::object result{};
+    BorrowedTensor borrowed{};
+  };
+
+  TensorView call_python(const Received& received) {
+    const nb::gil_scoped_acquire locked;
+    call_->result = call_->compute(to_python(received));
+    call_->borrowed = borrow_tensor(call_->result, "The result of compute");
+    return call_->borrowed.view;
+  }
+
+  Turns turns_;
+  Call* call_ = nullptr;  ///< Valid during `forward`.
+  std::unique_ptr<SplitLayer> layer_;
+};
+
+}  // namespace
+
+void bind_split_layer(nb::module_& module) {
+  const auto any = nb::arg().none();
+  nb::class_<BoundExperts>(module, "Experts")
+      .def(nb::init<const Bootstrap&, nb::handle, nb::handle, nb::handle, nb::handle>())
+      .def("run", &BoundExperts::run)
+      .def("describe", &BoundExperts::describe);
+
+  nb::class_<BoundLayer>(module, "SplitLayer")
+      .def(nb::init<const Bootstrap&, nb::handle, nb::handle, std::optional<int>,
+                    const BoundExperts*>(),
+           nb::arg(), nb::arg(), nb::arg(), any, any)
+      .def("forward", &BoundLayer::forward, any, any, any, nb::arg(), nb::arg(), any, any,
+           nb::arg())
+      .def("check", &BoundLayer::check)
+      .def("fleet_bytes", &BoundLayer::fleet_bytes)
+      .def("destroy", &BoundLayer::destroy);
+}
+
+}  // namespace moe_ep::python

@@ -1,0 +1,111 @@
+"""Split kernels that run on the fused kernel's tiles."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from dataclasses import replace
+from typing import Any, ClassVar
+
+from moe_ep import _core
+from moe_ep.backends.split.context import ReceivedContext
+from moe_ep.config import BootstrapConfig, FleetParams, require_type
+from moe_ep.core.caller import warn_caller
+from moe_ep.core.calls import TOKEN_ALIGNMENT, choose_gpu, dense
+from moe_ep.core.comm.options import FleetOptions, layout_name
+from moe_ep.core.kernel.base import SplitKernelBackend, SplitKernelContext
+from moe_ep.core.torch_support import current_stream, require_torch, torch
+from moe_ep.errors import MoEEpConfigError
+from moe_ep.modes.config import AutoMegaMoeConfig
+from moe_ep.tensors import Tensor
+from moe_ep.weights import MoEWeightPack
+
+
+class CoreExperts(SplitKernelBackend):
+    """A subclass says what to ask of the core. Unless it has a `compute` of its own, a layer runs
+    dispatch, experts and combine in one call to the core."""
+
+    config_class: ClassVar[type]
+
+    def __init__(self, config: Any) -> None:
+        require_type("kernel", config, self.config_class)
+        super().__init__(config)
+        self._bootstrap: BootstrapConfig | None = None
+        self._options: FleetOptions | None = None
+        self._gpu: int | None = None
+
+    @classmethod
+    def kernel_name(cls) -> str:
+        return str(vars(cls.config_class)["kernel_name"])
+
+    @abstractmethod
+    def _core_config(self, weights: MoEWeightPack) -> AutoMegaMoeConfig:
+        """The options of the experts. A `top_k` of 0 leaves K to each call."""
+
+    def bind_fleet(self, options: FleetOptions) -> FleetOptions:
+        """Takes the options of the layer's fleet, and returns them as this kernel needs them."""
+        self._options = options
+        return options
+
+    def validate_init(self, bootstrap: BootstrapConfig, fleet_params: FleetParams) -> None:
+        self._bootstrap = bootstrap
+
+    def preprocess_weights(self, weights: MoEWeightPack, fleet_params: FleetParams) -> Any:
+        require_type("weights", weights, MoEWeightPack)
+        bootstrap = self._bootstrap or _any_rank_with(weights, fleet_params)
+        self._options = self._options or FleetOptions(layout=layout_name(fleet_params))
+        self._gpu = choose_gpu(bootstrap, weights)
+        # Experts meet no other rank, but thread ranks must be told apart.
+        threads: object = bootstrap.tcp_store
+        place = threads if isinstance(threads, _core.Bootstrap) else _core.Bootstrap()
+        # The weights were made on the current stream, so that is the one to read them on.
+        rank = place.for_rank(bootstrap, current_stream(self._gpu), self._options.timeout_s)
+        self._transformed_weights = _core.Experts(
+            rank, fleet_params, self._options, weights, self._core_config(weights)
+        )
+        if warning := self.describe()["warning"]:
+            warn_caller(warning)
+        return self._transformed_weights
+
+    def compute(self, ctx: SplitKernelContext) -> Tensor:
+        whole = _completed(ctx)
+        self.experts.run(whole, current_stream(self._gpu))
+        return whole.results
+
+    def describe(self) -> dict[str, Any]:
+        """As a mega layer's."""
+        return self.experts.describe()
+
+    @property
+    def experts(self) -> _core.Experts:
+        """The packed weights, and the core's kernel for them."""
+        if not isinstance(self._transformed_weights, _core.Experts):
+            raise MoEEpConfigError(
+                f"The kernel {self.kernel_name()!r} has no weights; pass them to a layer, or call "
+                "validate_init and preprocess_weights on the result of create_split_kernel."
+            )
+        return self._transformed_weights
+
+
+def _any_rank_with(weights: MoEWeightPack, params: FleetParams) -> BootstrapConfig:
+    """Received ids are local, so only the number of ranks matters, which the weights tell."""
+    _core.gpu_of(weights)  # Refuses what is no tensor.
+    return BootstrapConfig(max(1, params.num_experts // max(1, len(weights.w13))), 0)
+
+
+def _completed(ctx: SplitKernelContext) -> ReceivedContext:
+    """The context as the core reads it. Without counts, every row is in use."""
+    require_torch("compute")
+    require_type("ctx", ctx, SplitKernelContext)
+    if not isinstance(ctx, ReceivedContext):
+        ctx = ReceivedContext(**vars(ctx))
+    rows, counts, results = ctx.expert_tensors, ctx.expert_counts, ctx.results
+    if not (isinstance(rows, torch.Tensor) and rows.dim() == 3):
+        found = list(rows.shape) if hasattr(rows, "shape") else type(rows).__name__
+        raise MoEEpConfigError(f"expert_tensors is a {found}; pass a torch tensor of 3 dimensions.")
+    if counts is None:
+        counts = rows.new_full(rows.shape[:1], rows.shape[1], dtype=torch.int32)
+    if results is None:
+        results = rows.new_empty(rows.shape, dtype=torch.bfloat16)
+    routes = {name: dense(getattr(ctx, name)) for name in ("recv_topk_idx", "recv_topk_weights")}
+    rows = dense(rows, TOKEN_ALIGNMENT)
+    return replace(ctx, expert_tensors=rows, expert_counts=counts, results=results, **routes)

@@ -1,0 +1,112 @@
+"""A rank's buffers and connections for dispatch and combine."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+
+from moe_ep import _core
+from moe_ep.algo_knobs import AlgoKnob, list_knobs
+from moe_ep.config import BootstrapConfig, FleetParams, HandleParams, require_type
+from moe_ep.core.calls import refuse_capture
+from moe_ep.core.comm.fault_tolerance import FaultTolerance
+from moe_ep.core.comm.handle import CoreHandle, Handle
+from moe_ep.core.comm.member import Member
+from moe_ep.core.comm.options import fleet_options
+from moe_ep.errors import MoEEpConfigError
+from moe_ep.tensors import Tensor
+
+
+class Fleet(FaultTolerance, ABC):
+    """One rank's end of a transport. It carries one round at a time."""
+
+    @abstractmethod
+    def create_handle(self, params: HandleParams, algo_knobs: Iterable[AlgoKnob] = ()) -> Handle:
+        """A round with this routing. Ranks agree on K, but not on T."""
+
+    @abstractmethod
+    def update_topology(
+        self, bootstrap: BootstrapConfig, algo_knobs: Iterable[AlgoKnob] = ()
+    ) -> None:
+        """Moves to another group, in which it is collective. Without knobs, the old ones stay."""
+
+    def check(self) -> None:
+        """Waits for queued calls, and for the stream, and raises what the device recorded."""
+
+    @abstractmethod
+    def destroy(self) -> None:
+        """Waits for queued calls and frees the buffers. Not collective; repeatable."""
+
+
+class _CoreFleet(Fleet):
+    """The fleet of every built-in transport."""
+
+    def __init__(
+        self,
+        bootstrap: BootstrapConfig,
+        params: FleetParams,
+        knobs: Iterable[AlgoKnob],
+        backend: object,
+        earlier: _CoreFleet | None = None,
+    ) -> None:
+        self._member, self._params = Member(bootstrap), params
+        self._fleet: _core.Fleet | None = None
+        self._destroyed = False
+        with self._member.telling_peers():
+            self._knobs: list[AlgoKnob] = list_knobs(knobs) or (earlier._knobs if earlier else [])
+            self._options = fleet_options(bootstrap, params, backend, self._knobs)
+        if earlier and earlier._fleet and not self._member.has_device:
+            self._member.settle_on(earlier._member.gpu)
+        if self._member.can_join:
+            self._connect()
+
+    def create_handle(self, params: HandleParams, algo_knobs: Iterable[AlgoKnob] = ()) -> Handle:
+        self._require_alive("create_handle")
+        require_type("params", params, HandleParams)
+        fleet = self._fleet or self._connect(params.topk_ids)
+        rows = int(self._params.max_tokens_per_rank * self._options.ranks(self._member.bootstrap))
+        return CoreHandle(fleet, self._member, rows, params, algo_knobs)
+
+    def update_topology(
+        self, bootstrap: BootstrapConfig, algo_knobs: Iterable[AlgoKnob] = ()
+    ) -> None:
+        self._require_alive("update_topology")
+        # The old buffers go last, so that a refused update leaves the fleet as it was.
+        successor = _CoreFleet(bootstrap, self._params, algo_knobs, self._options.transport, self)
+        self.destroy()
+        vars(self).update(vars(successor))
+
+    def check(self) -> None:
+        self._require_alive("check")
+        if self._fleet:
+            self._fleet.check(self._member.stream)
+
+    def destroy(self) -> None:
+        refuse_capture("destroy", self._member.gpu)
+        self._destroyed = True
+        if self._fleet:
+            self._fleet.destroy()
+
+    def _connect(self, topk_ids: Tensor = None) -> _core.Fleet:
+        place = self._member.join(topk_ids, "topk_ids")
+        self._fleet = _core.Fleet(place, self._params, self._options, self._member.gpu)
+        return self._fleet
+
+    def _require_alive(self, method: str) -> None:
+        if self._destroyed:
+            raise MoEEpConfigError(f"{method} was called on a destroyed fleet; create a new one.")
+
+
+def create_fleet(
+    bootstrap: BootstrapConfig,
+    params: FleetParams,
+    algo_knobs: Iterable[AlgoKnob] = (),
+    backend: object = "nccl_ep",
+) -> Fleet:
+    """This rank's fleet over `backend`: "peer", "nccl_ep", "nixl_ep", or the config of one.
+
+    Collective: if one rank's arguments are bad, or differ from the others', every rank raises. A
+    fleet that does not know its group or its device yet connects in its first `create_handle`, on
+    the device of those ids.
+    """
+    return _CoreFleet(bootstrap, params, algo_knobs, backend)

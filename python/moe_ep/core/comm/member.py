@@ -1,0 +1,69 @@
+"""How a fleet or a split layer finds its device and its peers."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from moe_ep import _core
+from moe_ep.config import BootstrapConfig, require_type
+from moe_ep.core.bootstrap_utils import find_meeting_place, no_meeting_place
+from moe_ep.core.calls import meeting_timeout, own_stream, refuse_capture
+from moe_ep.core.comm.options import FleetOptions
+from moe_ep.core.torch_support import HAVE_TORCH, current_stream, torch
+from moe_ep.tensors import Tensor
+
+
+class Member:
+    """One rank. It can join its group once it has a meeting place and a device.
+
+    Attributes:
+        gpu: The index of its GPU. None for the CPU, and while it has no device.
+        own_stream: The stream of its launches; 0 where they follow torch's current one.
+    """
+
+    def __init__(self, bootstrap: BootstrapConfig, timeout_s: object = FleetOptions.timeout_s):
+        require_type("bootstrap", bootstrap, BootstrapConfig)
+        self.bootstrap, self.own_stream = bootstrap, own_stream(bootstrap)
+        self._timeout_s = meeting_timeout(timeout_s)
+        self._place = find_meeting_place(bootstrap, self._timeout_s)
+        self.gpu: int | None = None
+        self.has_device = not _core.WITH_CUDA or (HAVE_TORCH and not torch.cuda.is_available())
+        if bootstrap.device is not None and not self.has_device:
+            self.settle_on(int(bootstrap.device))
+
+    @property
+    def can_join(self) -> bool:
+        """Whether `join` needs nothing that only the first call brings."""
+        return self.has_device and self._place is not None
+
+    @property
+    def stream(self) -> int:
+        """The stream of a launch now."""
+        return self.own_stream or current_stream(self.gpu)
+
+    def settle_on(self, gpu: int | None) -> None:
+        """Fixes the device."""
+        self.gpu, self.has_device = gpu, True
+
+    @contextmanager
+    def telling_peers(self) -> Iterator[None]:
+        """An error in this context ends the construction that the other ranks are waiting in."""
+        try:
+            yield
+        except Exception as error:
+            if self._place is not None:
+                place = self._place.for_rank(self.bootstrap, 0, self._timeout_s)
+                _core.Fleet.abandon(place, str(error))
+            raise
+
+    def join(self, first: Tensor = None, field: str = "") -> _core.Bootstrap:
+        """What the core builds with. A rank without a device takes that of `first`, a `field`."""
+        gpu = self.gpu if self.has_device else _core.shape_and_gpu(first, field)[1]
+        refuse_capture("Connecting to the other ranks", gpu)
+        if self._place is None:
+            self._place = find_meeting_place(self.bootstrap, self._timeout_s, last_chance=True)
+        if self._place is None:
+            raise no_meeting_place(self.bootstrap)
+        self.gpu = gpu
+        return self._place.for_rank(self.bootstrap, current_stream(gpu), self._timeout_s)

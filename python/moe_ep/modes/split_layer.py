@@ -1,0 +1,172 @@
+"""The layer whose forward is three steps: dispatch, an expert kernel and combine."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from functools import partial
+from typing import Any
+
+from moe_ep import _core
+from moe_ep.algo_knobs import AlgoKnob
+from moe_ep.backends.split.context import context_of
+from moe_ep.backends.split.experts import CoreExperts
+from moe_ep.backends.split.kernels import IdentityKernel
+from moe_ep.config import BootstrapConfig, FleetParams, require_type
+from moe_ep.core import arrays
+from moe_ep.core.calls import TOKEN_ALIGNMENT, choose_gpu, dense, on_stream, refuse_capture
+from moe_ep.core.comm.member import Member
+from moe_ep.core.comm.options import FleetOptions, fleet_options
+from moe_ep.core.kernel.base import SplitKernelBackend
+from moe_ep.core.kernel.registry import create_split_kernel
+from moe_ep.core.torch_support import TorchTensor, torch
+from moe_ep.core.validation.common import validate_fleet_weights, validate_split_forward_inputs
+from moe_ep.errors import MoEEpConfigError
+from moe_ep.modes.base import LayerBase
+from moe_ep.modes.config import SplitConfig
+from moe_ep.tensors import MoEEpTensors, Tensor
+from moe_ep.weights import MoEWeightPack
+
+_STAGES = ("dispatch", "compute", "combine")
+_UNREAD = ("scales", "fc1_alpha", "fc2_alpha", "fc1_norm_const")
+
+
+class MoEEpSplitLayer(LayerBase):
+    """One rank's part of a layer, for inference. `backend` is a `SplitConfig`, or else a transport
+    for identity experts.
+
+    Every rank builds its layers, and calls them, in the same order. Construction is collective: if
+    one rank's arguments are bad, or differ from the others', every rank raises. A layer that does
+    not know its group or its device yet connects on its first `forward` or `warmup`.
+
+    Attributes:
+        enable_timing: Makes `forward` wait for the device and fill `last_timings_ms`.
+        last_timings_ms: The milliseconds of "dispatch", "compute" and "combine".
+    """
+
+    def __init__(
+        self,
+        bootstrap: BootstrapConfig,
+        fleet_params: FleetParams,
+        weights: MoEWeightPack | None,
+        fleet_knobs: Iterable[AlgoKnob] = (),
+        backend: object = "nccl_ep",
+    ) -> None:
+        super().__init__()
+        config = backend if isinstance(backend, SplitConfig) else SplitConfig(comm=backend)
+        timeout_s = getattr(config.kernel, "timeout_s", FleetOptions.timeout_s)
+        self._member, self._params = Member(bootstrap, timeout_s), fleet_params
+        self._layer: _core.SplitLayer | None = None
+        self.enable_timing = False
+        self.last_timings_ms: dict[str, float] = {}
+        with self._member.telling_peers():
+            kernel = create_split_kernel(config.kernel)
+            options = fleet_options(bootstrap, fleet_params, config.comm, fleet_knobs, timeout_s)
+            if isinstance(kernel, CoreExperts):
+                options = kernel.bind_fleet(options)
+            self._options = options
+            self._prepare(kernel, weights)
+        self._kernel: SplitKernelBackend | None = kernel
+        self._hidden_size = int(fleet_params.token_hidden_size)
+        self._in_core = type(kernel).compute in (CoreExperts.compute, IdentityKernel.compute)
+        self._packs = (
+            type(kernel).pack_dispatch_payload is not SplitKernelBackend.pack_dispatch_payload
+        )
+        if self._member.can_join:
+            self._connect()
+
+    def warmup(self, t: MoEEpTensors) -> None:
+        """Connects, runs `t` and checks it. Calls with its K can then be captured. Collective."""
+        refuse_capture("warmup", self._member.gpu)
+        self.forward(t)
+        self.check()
+
+    def check(self) -> None:
+        """Waits for queued calls, and for the stream, and raises what the device recorded.
+
+        Raises:
+            MoEEpTransportError: A peer stayed silent past the deadline. Later calls raise too.
+            MoEEpConfigError: An expert id was out of range, and was skipped. Raised once.
+        """
+        self._live_kernel("check")
+        if self._layer:
+            self._layer.check(self._member.stream)
+
+    def describe(self) -> dict[str, Any]:
+        """The transport and its memory; for built-in experts, also what a mega layer tells."""
+        kernel, gpu = self._live_kernel("describe"), self._member.gpu
+        device = "cpu" if gpu is None else f"cuda:{gpu}"
+        return {
+            "kernel": kernel.kernel_name(),
+            "device": device if self._layer or self._member.has_device else None,
+            "transport": self._options.transport,
+            "layout": self._options.layout,
+            "fleet_bytes": self._layer.fleet_bytes() if self._layer else 0,
+        } | (kernel.describe() if isinstance(kernel, CoreExperts) else {})
+
+    def destroy(self) -> None:
+        """Waits for queued calls and frees the layer's memory. Not collective; repeatable."""
+        refuse_capture("destroy", self._member.gpu)
+        if self._layer:
+            self._layer.destroy()
+        self._kernel = None
+
+    def _forward(self, t: MoEEpTensors) -> Tensor:
+        require_type("t", t, MoEEpTensors)
+        if not (t.scales is t.fc1_alpha is t.fc2_alpha is t.fc1_norm_const is None):
+            given = next(name for name in _UNREAD if getattr(t, name) is not None)
+            raise MoEEpConfigError(f"{given} is given, but a split layer reads none; leave it out.")
+        self._live_kernel("forward")
+        layer, member = self._layer or self._connect(t.hidden_states), self._member
+        with on_stream(member.own_stream, member.gpu):
+            if isinstance(t.hidden_states, TorchTensor):
+                return self._launch(layer, t)
+            launch = partial(self._launch, layer)
+            return arrays.launch_and_wait(launch, t, self._hidden_size, member.own_stream)
+
+    def _launch(self, layer: _core.SplitLayer, t: MoEEpTensors, y: Tensor = None) -> Tensor:
+        x, payload = dense(t.hidden_states, TOKEN_ALIGNMENT), None
+        if self._packs:
+            validate_split_forward_inputs(x, t.topk_ids, t.topk_weights, self._params)
+            payload = dense(self._live_kernel("forward").pack_dispatch_payload(x), TOKEN_ALIGNMENT)
+        if y is None:
+            y = torch.empty_like(x)
+        ids, weights = dense(t.topk_ids), dense(t.topk_weights)
+        compute, timed = None if self._in_core else self._compute, bool(self.enable_timing)
+        timings = layer.forward(x, ids, weights, y, self._member.stream, payload, compute, timed)
+        if timings:
+            self.last_timings_ms = dict(zip(_STAGES, timings, strict=True))
+        return y
+
+    def _prepare(self, kernel: SplitKernelBackend, weights: MoEWeightPack | None) -> None:
+        bootstrap = self._member.bootstrap
+        if weights is not None:
+            validate_fleet_weights(weights, self._params, self._options.ranks(bootstrap))
+        kernel.validate_init(bootstrap, self._params)
+        if kernel.requires_weights():
+            if weights is None:
+                raise MoEEpConfigError(
+                    f"weights is None, but the kernel {kernel.kernel_name()!r} computes with "
+                    "weights; pass a MoEWeightPack."
+                )
+            self._member.settle_on(choose_gpu(bootstrap, weights))
+            kept = kernel.preprocess_weights(weights, self._params)
+            if kernel._transformed_weights is None:
+                kernel._transformed_weights = kept
+
+    def _connect(self, tokens: Tensor = None) -> _core.SplitLayer:
+        place, kernel = self._member.join(tokens, "hidden_states"), self._kernel
+        experts = kernel.experts if self._in_core and isinstance(kernel, CoreExperts) else None
+        self._layer = _core.SplitLayer(
+            place, self._params, self._options, self._member.gpu, experts
+        )
+        return self._layer
+
+    def _compute(self, received: _core.Received) -> Tensor:
+        rows = int(self._params.max_tokens_per_rank * self._options.ranks(self._member.bootstrap))
+        results = self._live_kernel("forward").compute(context_of(received, rows, self._params))
+        return dense(results, TOKEN_ALIGNMENT)
+
+    def _live_kernel(self, method: str) -> SplitKernelBackend:
+        if self._kernel is None:
+            raise MoEEpConfigError(f"{method} was called on a destroyed layer; build a new one.")
+        return self._kernel
