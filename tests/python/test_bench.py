@@ -14,9 +14,10 @@ from moe_ep.bench.formats import FORMATS, random_weights
 from moe_ep.bench.overhead import balanced_routing
 from moe_ep.bench.page import write_page
 from moe_ep.bench.peers import Peer
-from moe_ep.bench.results import Measurement, Results, Row
+from moe_ep.bench.results import Measurement, Results, Row, SplitCell
 from moe_ep.bench.workload import SHAPES
 from moe_ep.cli import main
+from moe_ep.core.comm.handle import CoreHandle
 
 SHAPE = "160x96x8x2"
 
@@ -63,6 +64,43 @@ def test_ranks_against_one_rank(tmp_path, device):
     assert [(cell["ranks"], cell["tokens"]) for cell in run["overheads"]] == [(4, 16)] * 2
     assert all(cell[side]["error"] > 0 for cell in run["overheads"] for side in ("one", "many"))
     assert run["notes"] == ["1 tokens were not run on 4 ranks: they do not divide."]
+
+
+def test_split_path(tmp_path, device):
+    layouts = ["expert_major", "high_throughput"]
+    options = ["--formats", "fp8_block", "--tokens", 1, 16, "--layouts", *layouts]
+    status, run = bench(tmp_path, "--split", *options, device=device)
+    results = Results.load(tmp_path / "run.json")
+    assert (status, run["complete"], tables.failures(results)) == (0, True, [])
+    cells = [(cell.layout, cell.tokens) for cell in results.splits]
+    assert cells == [(layout, tokens) for layout in layouts for tokens in (1, 16)]
+    assert [cell.mega.us for cell in results.splits] == [row.us for row in results.rows] * 2
+    assert all(0 < cell.split.error < 7e-2 for cell in results.splits)
+    by_expert, by_rank = results.transfers
+    assert by_expert.rows == 8 * by_expert.tokens * by_expert.top_k
+    assert 8 * by_rank.tokens < by_rank.rows < 8 * by_rank.tokens * by_rank.top_k
+    write_page(tmp_path, tmp_path / "page.md")
+    page = (tmp_path / "page.md").read_text()
+    assert f"| {by_rank.dispatch.us:,.1f} | {by_rank.copy.us:,.1f} |" in page
+    assert f"| {results.splits[0].mega.us:,.1f} | {results.splits[0].split.us:,.1f} |" in page
+
+
+def test_a_wrong_round_trip_fails_both_calls(tmp_path, monkeypatch):
+    combine = CoreHandle.combine
+    monkeypatch.setattr(CoreHandle, "combine", lambda *arguments: combine(*arguments).x.mul_(1.1))
+    status, run = bench(tmp_path, "--split", "--shapes")
+    assert (status, run["rows"]) == (1, [])
+    failures = [t[call]["failure"] for t in run["transfers"] for call in ("dispatch", "combine")]
+    assert ["past the bound" in failure for failure in failures] == [True] * 4
+
+
+def test_split_summary_is_a_geometric_mean_of_the_cells_that_passed():
+    times = [(1, Measurement(20)), (16, Measurement(80)), (128, Measurement(5, failure="wrong"))]
+    cells = [SplitCell("s", "bf16", n, "rank_major", Measurement(10), split) for n, split in times]
+    results = Results("c", "c", "date", "torch", "command", splits=cells)
+    figures = ["2.00", "8.00 (1 of 2)", "-", "-", "4.00 (2 of 3)"]
+    assert tables.split_summary_table(results).rows[-1] == ["rank_major", "all", *figures]
+    assert not results.passed
 
 
 def test_every_trace_runs_beside_uniform_and_names_stay_text(tmp_path, capsys):
@@ -123,6 +161,7 @@ def test_a_run_that_is_cut_off_keeps_its_rows(tmp_path, monkeypatch):
         (["--json", "absent/run.json"], "folder that exists"),
         (["--plot", "plot.doc"], ".png"),
         (["--ranks", "3", "--tokens", "3"], "do not divide among 3"),
+        (["--layouts", "rank_major"], "Add --split"),
         (["--shapes"], "no cell to run"),
     ],
 )

@@ -8,7 +8,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from moe_ep import MoEEpMegaLayer
+from moe_ep import MoEEpMegaLayer, available_backends
 from moe_ep.bench.formats import FORMATS
 from moe_ep.cli import main
 from saved_models import expert_tensors, save_model, write_checkpoint
@@ -60,6 +60,18 @@ def test_uneven_and_empty_ranks(run, device):
     assert status == 0
     assert [row[2] for row in rank_rows(output)] == ["0", "7", "1"]
     assert sum(int(row[3]) for row in rank_rows(output)) == 16
+
+
+@pytest.mark.parametrize("layout", ["expert_major", "rank_major", "high_throughput"])
+@pytest.mark.parametrize("backend", ["peer", "nixl_ep"])
+def test_split_layer(run, device, backend, layout):
+    if backend not in available_backends():
+        pytest.skip(f"the library of {backend} is not installed")
+    options = ["--backend", backend, "--layout", layout, "--tokens", 0, 7, 1, 16]
+    status, output, error = run(*options, device=device)
+    assert status == 0, output + error
+    assert f"over {backend}, {layout}" in output
+    assert [row[2] for row in rank_rows(output)] == ["0", "7", "1", "16"]
 
 
 def test_a_wrong_output_fails_the_run(run, monkeypatch):
@@ -168,6 +180,8 @@ def test_bad_routing_file(run, tmp_path, ids, weights, words):
         (["--shape", "100x32x8x2"], "100"),
         (["--shape", "32768x32768x4096x8"], "52,"),
         (["--tokens", 1, 2], "2 counts"),
+        (["--layout", "rank_major"], "Add --backend"),
+        (["--backend", "nccl_ep"], "torchrun --nproc-per-node 4"),
         (["--layer", 1], "no --model"),
         (["--trace", "a"], "no --routing"),
         (["--routing", "absent.safetensors"], "absent.safetensors"),

@@ -12,7 +12,7 @@ from moe_ep import MoEEpTensors, MoEWeightPack
 from moe_ep.bench.results import Measurement
 from moe_ep.bench.timing import Timing
 from moe_ep.bench.workload import Shape
-from moe_ep.reference import compare, reference_forward
+from moe_ep.reference import ERROR_BOUNDS, compare, reference_forward
 
 CHECKED_TOKENS = 256
 # Of a layer's waits, by device. No cell comes near it unless it has stalled.
@@ -65,6 +65,13 @@ def expect(
     output = reference_forward(weights, x, ids, route_weights, **shape.arithmetic)
     outputs = output.split([len(tokens) for tokens in samples])
     return [Expected(*pair, bound) for pair in zip(samples, outputs, strict=True)]
+
+
+def expect_multiples(batch: MoEEpTensors, factors: torch.Tensor) -> Expected:
+    """The reference for experts that return their input: each token times its factor."""
+    tokens = _sample(batch)
+    output = batch.hidden_states[tokens].double() * factors.to(tokens.device)[tokens, None]
+    return Expected(tokens, output, ERROR_BOUNDS["bf16"])
 
 
 def _sample(batch: MoEEpTensors) -> torch.Tensor:

@@ -9,18 +9,19 @@ from functools import partial
 
 import torch
 
-from moe_ep import BootstrapConfig, MoEEpMegaLayer, MoEWeightPack
+from moe_ep import BootstrapConfig, MoEEpMegaLayer, MoEEpTensors, MoEWeightPack
 from moe_ep.bench.ceilings import floor_us
-from moe_ep.bench.checked import DEADLINES_S, expect, one_line
+from moe_ep.bench.checked import DEADLINES_S, Expected, expect, one_line
 from moe_ep.bench.formats import Format, random_weights
 from moe_ep.bench.peers import Forward, Peer
-from moe_ep.bench.results import LayerMemory, Measurement, Results, Row
+from moe_ep.bench.results import LayerMemory, Measurement, Results, Row, SplitCell
 from moe_ep.bench.timeline import TraceFile, trace_call
 from moe_ep.bench.timing import Timer, Timing
 from moe_ep.bench.workload import (
     Routing,
     Shape,
     build_layer,
+    build_split_layer,
     random_batch,
     require_memory,
 )
@@ -31,12 +32,20 @@ MAX_TOKENS = 8192
 
 @dataclass(frozen=True)
 class LayerPlan:
-    """The cells that one layer serves, each a named routing."""
+    """The cells that one layer serves, each a named routing. A split layer in each of `layouts`
+    then serves them too.
+    """
 
     study: str
     shape: Shape
     format: Format
     cells: list[tuple[str, Routing]]
+    layouts: Sequence[str] = ()
+
+    @property
+    def max_tokens(self) -> int:
+        """What its layers are built for."""
+        return max(MAX_TOKENS, *(len(routing.ids) for _, routing in self.cells))
 
 
 def run_layer(
@@ -45,8 +54,8 @@ def run_layer(
     timer: Timer,
     results: Results,
     trace: TraceFile | None = None,
-) -> Iterator[Row]:
-    """Yields a row for every cell, failed or not, and records the layer's memory."""
+) -> Iterator[Row | SplitCell]:
+    """Yields a result for every cell, failed or not, and records the layer's memory."""
     with ExitStack() as stack:
         try:
             size = 2 * plan.shape.experts * plan.format.expert_bytes(plan.shape)
@@ -69,9 +78,11 @@ def run_layer(
                 built[peer.name] = peer.build(weights)
             return timer.measure([partial(built[peer.name], batch)])
 
+        measured = []
         for (name, routing), batch, expected in zip(plan.cells, batches, references, strict=True):
             ours = partial(timer.measure, [partial(layer.forward, batch)], check=layer.check)
-            row = _row(plan, name, routing, expected.judge(ours), results)
+            measured.append(expected.judge(ours))
+            row = _row(plan, name, routing, measured[-1], results)
             if trace and row.us is not None:
                 cell = f"{row.shape} {row.format} {row.routing}, {row.tokens} tokens"
                 try:
@@ -82,12 +93,48 @@ def run_layer(
                 if row.format in peer.formats:
                     row.peers[peer.name] = expected.judge(partial(time_peer, peer))
             yield row
+    built.clear()
+    label = plan.format.label(plan.shape)
+    for layout in plan.layouts:
+        splits = _measure_split(plan, layout, weights, batches, references, timer)
+        for batch, mega, split in zip(batches, measured, splits, strict=True):
+            yield SplitCell(plan.shape.name, label, batch.num_tokens, layout, mega, split)
+
+
+def _measure_split(
+    plan: LayerPlan,
+    layout: str,
+    weights: MoEWeightPack,
+    batches: Sequence[MoEEpTensors],
+    references: Sequence[Expected],
+    timer: Timer,
+) -> Iterator[Measurement]:
+    torch.cuda.empty_cache()  # Layers allocate outside torch's cache.
+    try:
+        layer = build_split_layer(
+            BootstrapConfig(1, 0),
+            plan.shape,
+            weights,
+            plan.max_tokens,
+            "peer",
+            layout,
+            activation_format=plan.format.activations,
+            timeout_s=DEADLINES_S[timer.device.type],
+        )
+    except Exception as error:
+        yield from [Measurement(failure=one_line(error))] * len(batches)
+        return
+    try:
+        for batch, expected in zip(batches, references, strict=True):
+            calls = [partial(layer.forward, batch)]
+            yield expected.judge(partial(timer.measure, calls, check=layer.check))
+    finally:
+        layer.destroy()
 
 
 def _build(
     plan: LayerPlan, weights: MoEWeightPack, device: torch.device
 ) -> tuple[MoEEpMegaLayer, LayerMemory]:
-    max_tokens = max(MAX_TOKENS, *(len(routing.ids) for _, routing in plan.cells))
     on_gpu = device.type == "cuda"
     if on_gpu:
         torch.cuda.synchronize(device)
@@ -97,7 +144,7 @@ def _build(
         BootstrapConfig(1, 0),
         plan.shape,
         weights,
-        max_tokens,
+        plan.max_tokens,
         activation_format=plan.format.activations,
         timeout_s=DEADLINES_S[device.type],
     )
@@ -107,7 +154,7 @@ def _build(
         shape=plan.shape.name,
         format=plan.format.label(plan.shape),
         kernel=info["kernel"],
-        max_tokens=max_tokens,
+        max_tokens=plan.max_tokens,
         source=source,
         packed=info["packed_weight_bytes"],
         workspace=info["workspace_bytes"],

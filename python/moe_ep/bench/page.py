@@ -64,6 +64,16 @@ of the tokens, against one rank that does all that work. Every rank gets the sam
 of experts hit. Both sides include starting from and joining one stream. The extra time shows the
 cost of counting, signalling and waiting, and says nothing about NVLink.
 
+**Dispatch and combine.** Thread ranks share one GPU and its {SHARED_SMS} SMs, with bf16 tokens and
+uniform routing. Each call is a graph on each rank's stream, and is timed from the start of all
+ranks to the end of the last, after a flush. Combine returns the rows where they were received. The
+copy moves as many rows as dispatch delivers in one call on the whole GPU, and is the faster of the
+driver's copy and an element-wise kernel; it too starts from and joins one stream. The check covers
+the counts received and the round trip. These times say nothing about NVLink.
+
+**Split layer.** `AutoExpertsConfig` over `peer`, on one rank, with the weights, tokens, check and
+`max_tokens_per_rank` of the mega layer's cell in the same run. Groups are geometric means.
+
 **Host time.** The median time that Python spends in `forward` without a graph, on one token and a
 bf16 layer of shape {eager.SHAPE.name}. The GPU is waited for only between bursts of
 {eager.BURST} calls, outside the timed part. On the CPU a call includes the layer's work.
@@ -92,11 +102,15 @@ def _merged(runs: list[Results]) -> Results:
     rows = {(r.shape, r.format, r.routing, r.tokens): r for run in runs for r in run.rows}
     layers = {(m.shape, m.format): m for run in runs for m in run.layers}
     overheads = {(o.shape, o.format, o.ranks, o.tokens): o for run in runs for o in run.overheads}
+    splits = {(c.shape, c.format, c.layout, c.tokens): c for run in runs for c in run.splits}
+    transfers = {(t.layout, t.hidden, t.tokens): t for run in runs for t in run.transfers}
     return replace(
         runs[-1],
         rows=list(rows.values()),
         layers=list(layers.values()),
         overheads=list(overheads.values()),
+        splits=list(splits.values()),
+        transfers=list(transfers.values()),
         eager_forward=next((run.eager_forward for run in runs[::-1] if run.eager_forward), None),
         notes=tables.distinct(note for run in runs for note in run.notes),
     )

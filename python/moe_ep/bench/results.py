@@ -5,11 +5,14 @@ from __future__ import annotations
 import json
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import Any, TypeVar
 
 from moe_ep import MoEEpConfigError
 
 VERSION = 1
 UNIFORM = "uniform"
+
+_Record = TypeVar("_Record")
 
 
 @dataclass
@@ -76,6 +79,42 @@ class Overhead:
 
 
 @dataclass
+class SplitCell:
+    """A cell of the grid on the mega layer and on the split layer, each on one rank."""
+
+    shape: str
+    format: str
+    tokens: int
+    layout: str
+    mega: Measurement
+    split: Measurement
+
+
+@dataclass
+class Transfer:
+    """Dispatch and combine of `tokens` on each rank, and one copy of the `rows` delivered."""
+
+    layout: str
+    ranks: int
+    tokens: int
+    hidden: int
+    experts: int
+    top_k: int
+    rows: int
+    dispatch: Measurement
+    combine: Measurement
+    copy: Measurement
+
+
+def _restored(record: type[_Record], cells: list[dict[str, Any]]) -> list[_Record]:
+    """Stored records, whose nested objects are all measurements."""
+    return [
+        record(**{k: Measurement(**v) if isinstance(v, dict) else v for k, v in cell.items()})
+        for cell in cells
+    ]
+
+
+@dataclass
 class Results:
     """One run. `complete` stays false in the file of a run that was cut off."""
 
@@ -91,12 +130,21 @@ class Results:
     layers: list[LayerMemory] = field(default_factory=list)
     rows: list[Row] = field(default_factory=list)
     overheads: list[Overhead] = field(default_factory=list)
+    splits: list[SplitCell] = field(default_factory=list)
+    transfers: list[Transfer] = field(default_factory=list)
     eager_forward: Measurement | None = None
+
+    @property
+    def cells(self) -> int:
+        """How many have been measured, failed or not."""
+        return sum(map(len, (self.rows, self.overheads, self.splits, self.transfers)))
 
     @property
     def passed(self) -> bool:
         """Whether every cell of our own layer ran and met its accuracy bound."""
         sides = [side for cell in self.overheads for side in (cell.one, cell.many)]
+        sides += [cell.split for cell in self.splits]
+        sides += [side for cell in self.transfers for side in (cell.dispatch, cell.combine)]
         return not any(each and each.failure for each in (*self.rows, *sides, self.eager_forward))
 
     def save(self, path: Path) -> None:
@@ -118,9 +166,9 @@ class Results:
             for row in data["rows"]:
                 row["peers"] = {name: Measurement(**peer) for name, peer in row["peers"].items()}
             data["rows"] = [Row(**row) for row in data["rows"]]
-            for cell in data["overheads"]:
-                cell.update(one=Measurement(**cell["one"]), many=Measurement(**cell["many"]))
-            data["overheads"] = [Overhead(**cell) for cell in data["overheads"]]
+            data["overheads"] = _restored(Overhead, data["overheads"])
+            data["splits"] = _restored(SplitCell, data.get("splits", []))
+            data["transfers"] = _restored(Transfer, data.get("transfers", []))
             if data.get("eager_forward"):
                 data["eager_forward"] = Measurement(**data["eager_forward"])
             return cls(**data)

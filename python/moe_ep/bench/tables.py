@@ -6,7 +6,7 @@ import statistics
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from moe_ep.bench.results import Measurement, Results, Row
+from moe_ep.bench.results import Measurement, Results, Row, SplitCell
 
 GROUPS = ("One token", "Decode", "Middle", "Prefill")
 OURS = "moe_ep"
@@ -121,6 +121,57 @@ def overhead_table(results: Results) -> Table:
     return Table("Protocol overhead, ranks sharing one device", header, lines, labels=2)
 
 
+def transfer_table(results: Results) -> Table:
+    """Each of dispatch and combine against a copy of the rows delivered."""
+    lines = []
+    for cell in results.transfers:
+        sizes = f"{cell.hidden}, {cell.experts}, {cell.top_k}"
+        megabytes = f"{2 * cell.rows * cell.hidden / 1e6:,.1f}"
+        for name, call in (("dispatch", cell.dispatch), ("combine", cell.combine)):
+            us, copy = call.valid_us, cell.copy.valid_us
+            extra = [f"{us - copy:+,.1f}", f"{copy / us:.0%}"] if us and copy else ["-", "-"]
+            line = [cell.layout, name, sizes, str(cell.ranks), str(cell.tokens), megabytes]
+            lines.append([*line, _time(call), _time(cell.copy), *extra])
+    header = ["Layout", "Call", "Hidden, experts, top-k", "Ranks", "Tokens a rank", "MB"]
+    header += ["Time µs", "Copy µs", "Extra µs", "Of the copy's rate"]
+    return Table("Dispatch and combine over peer, ranks sharing one device", header, lines, 3)
+
+
+def _slowdown(cells: list[SplitCell]) -> str:
+    ratios = [
+        cell.split.valid_us / cell.mega.valid_us
+        for cell in cells
+        if cell.split.valid_us and cell.mega.valid_us
+    ]
+    if not ratios:
+        return "-"
+    text = f"{statistics.geometric_mean(ratios):.2f}"
+    return text if len(ratios) == len(cells) else f"{text} ({len(ratios)} of {len(cells)})"
+
+
+def split_summary_table(results: Results) -> Table:
+    """The split layer's time over the mega layer's, for each layout and format."""
+    lines = []
+    for layout in distinct(cell.layout for cell in results.splits):
+        every = [cell for cell in results.splits if cell.layout == layout]
+        formats = {c.format: [each for each in every if each.format == c.format] for c in every}
+        for name, cells in {**formats, "all": every}.items():
+            groups = ([c for c in cells if group_of(c.tokens) == group] for group in GROUPS)
+            lines.append([layout, name, *map(_slowdown, groups), _slowdown(cells)])
+    header = ["Layout", "Format", *GROUPS, "All"]
+    return Table("Split layer's time over the mega layer's, one rank", header, lines, labels=2)
+
+
+def split_cell_table(results: Results) -> Table:
+    """One line for each cell of the split layer."""
+    lines = [
+        [c.shape, c.format, c.layout, str(c.tokens), _time(c.mega), _time(c.split), _slowdown([c])]
+        for c in results.splits
+    ]
+    header = ["Shape", "Format", "Layout", "Tokens", "Mega µs", "Split µs", "Ratio"]
+    return Table("Cells of the split layer", header, lines, labels=3)
+
+
 def eager_table(results: Results) -> Table:
     """What a call without a graph costs the host."""
     eager = results.eager_forward
@@ -158,6 +209,10 @@ def failures(results: Results) -> list[str]:
     for cell in results.overheads:
         label = f"{cell.shape} {cell.format}, {cell.tokens} tokens"
         named += [(f"1 rank, {label}", cell.one), (f"{cell.ranks} ranks, {label}", cell.many)]
+    for each in results.splits:
+        label = f"{each.shape} {each.format}, {each.tokens} tokens"
+        named.append((f"split layer, {each.layout}, {label}", each.split))
+    named += [(f"dispatch and combine, {t.layout}", t.combine) for t in results.transfers]
     if results.eager_forward:
         named.append(("eager forward", results.eager_forward))
     return [f"{label}: {m.failure}" for label, m in named if m.failure]
@@ -169,9 +224,12 @@ def tables(results: Results) -> list[Table]:
         summary_table(results, "grid", "Efficiency"),
         summary_table(results, "routing", "Efficiency on recorded routing"),
         overhead_table(results),
+        transfer_table(results),
+        split_summary_table(results),
         eager_table(results),
         memory_table(results),
         cell_table(results, "grid", "Cells"),
         cell_table(results, "routing", "Cells on recorded routing"),
+        split_cell_table(results),
     )
     return [table for table in every if table.rows]

@@ -52,20 +52,44 @@ class Timer:
         `check` raises what the device recorded, so that a stall costs a single deadline. Several
         calls start from and join one stream; `forked` charges that cost to a lone call too.
         """
-        run, outputs = self._graphs(calls, forked) if self.device.type == "cuda" else _host(calls)
+        run, outputs = self._prepare(calls, forked)
         run(1)
         check()
-        if replays is None:
-            fitting = int(self._seconds * 1e6 / min(run(_PILOT_REPLAYS)))
-            replays = min(max(fitting, MIN_REPLAYS), MAX_REPLAYS)
+        replays = replays or self._replays_within_time(min(run(_PILOT_REPLAYS)))
         us = statistics.median(run(replays))
         check()
         return Timing(us, replays, outputs)
+
+    def measure_in_turn(
+        self, steps: Sequence[Sequence[Call]], *, check: Callable[[], None]
+    ) -> list[Timing]:
+        """As `measure`, for each of several steps that can only run one after the other."""
+        prepared = [self._prepare(calls, forked=True) for calls in steps]
+
+        def run_round() -> list[float]:
+            return [run(1)[0] for run, _ in prepared]
+
+        run_round()
+        check()
+        replays = self._replays_within_time(sum(run_round()))
+        times = zip(*(run_round() for _ in range(replays)), strict=True)
+        timings = [
+            Timing(statistics.median(step_times), replays, outputs)
+            for step_times, (_, outputs) in zip(times, prepared, strict=True)
+        ]
+        check()
+        return timings
 
     def flush(self) -> None:
         """Queues a flush of L2 on the current stream. Does nothing on the CPU."""
         if self.device.type == "cuda":
             self._flush_buffer.sum()
+
+    def _replays_within_time(self, us: float) -> int:
+        return min(max(int(self._seconds * 1e6 / us), MIN_REPLAYS), MAX_REPLAYS)
+
+    def _prepare(self, calls: Sequence[Call], forked: bool) -> tuple[_Run, list[torch.Tensor]]:
+        return self._graphs(calls, forked) if self.device.type == "cuda" else _host(calls)
 
     def _graphs(self, calls: Sequence[Call], forked: bool) -> tuple[_Run, list[torch.Tensor]]:
         while len(self._streams) < len(calls):

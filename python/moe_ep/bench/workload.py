@@ -2,21 +2,26 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from moe_ep import (
+    AutoExpertsConfig,
     AutoMegaMoeConfig,
     BootstrapConfig,
+    EpAlgorithm,
+    EpLayout,
     FleetParams,
     MegaConfig,
     MoEEpConfigError,
     MoEEpMegaLayer,
+    MoEEpSplitLayer,
     MoEEpTensors,
     MoEWeightPack,
+    SplitConfig,
 )
 
 MAX_EXPERTS = 4096
@@ -132,6 +137,31 @@ def build_layer(
             AutoMegaMoeConfig(shape.intermediate, shape.top_k, **shape.arithmetic, **options)
         ),
     )
+
+
+def fleet_params(shape: Shape, max_tokens: int, layout: str) -> FleetParams:
+    """`layout` is expert_major, rank_major or high_throughput."""
+    params = FleetParams(shape.experts, max_tokens, shape.hidden)
+    if layout == "high_throughput":
+        return replace(params, algorithm=EpAlgorithm.HIGH_THROUGHPUT)
+    return replace(params, layout=EpLayout[layout.upper()])
+
+
+def build_split_layer(
+    bootstrap: BootstrapConfig,
+    shape: Shape,
+    weights: MoEWeightPack,
+    max_tokens: int,
+    transport: str,
+    layout: str,
+    **options: Any,
+) -> MoEEpSplitLayer:
+    """This rank's split layer. `options` are fields of `AutoExpertsConfig`."""
+    experts = AutoExpertsConfig(
+        shape.intermediate, top_k=shape.top_k, **shape.arithmetic, **options
+    )
+    params = fleet_params(shape, max_tokens, layout)
+    return MoEEpSplitLayer(bootstrap, params, weights, backend=SplitConfig(transport, experts))
 
 
 def local_experts(shape: Shape, rank: int, world_size: int) -> range:

@@ -20,6 +20,7 @@ _FORMATS = (
 )
 _ACTIVATIONS = ("swiglu", "swiglu_oai", "relu2", "situ", "geglu")
 _DOCTOR = "say what works here and, for what does not, why and the remedy"
+_LAYOUTS = ("expert_major", "rank_major", "high_throughput")
 _MAX_RANKS = 64
 _MAX_TOKENS = 131072
 
@@ -114,7 +115,13 @@ def _add_run(command: argparse.ArgumentParser) -> None:
         action=argparse.BooleanOptionalAction,
         help="weight the tokens, not the experts' outputs (default: as the model does)",
     )
-    add("--backend", choices=("mega",), default="mega", help="mega: one launch per rank")
+    add(
+        "--backend",
+        choices=("mega", "peer", "nccl_ep", "nixl_ep"),
+        default="mega",
+        help="the fused layer, or a transport of the split layer (default: mega)",
+    )
+    add("--layout", choices=_LAYOUTS, help="of the split layer (default: expert_major)")
     add(
         "--timeout",
         type=_seconds,
@@ -149,6 +156,12 @@ def _add_bench(command: argparse.ArgumentParser) -> None:
         metavar="N",
         help="in place of the grid, measure the protocol overhead of N ranks sharing the device",
     )
+    add(
+        "--split",
+        action="store_true",
+        help="also measure dispatch and combine, and the split layer in each cell of the grid",
+    )
+    add("--layouts", nargs="+", choices=_LAYOUTS, help="of that layer (default: expert_major)")
     add("--no-peers", action="store_true", help="time this layer alone")
     add(
         "--seconds",

@@ -21,10 +21,11 @@ from moe_ep.bench.formats import FORMATS, Format
 from moe_ep.bench.grid import LayerPlan, run_layer
 from moe_ep.bench.overhead import OverheadPlan, run_overhead
 from moe_ep.bench.peers import PEERS
-from moe_ep.bench.results import UNIFORM, Measurement, Results
+from moe_ep.bench.results import UNIFORM, Measurement, Results, SplitCell
 from moe_ep.bench.timeline import TraceFile
 from moe_ep.bench.timing import Timer
 from moe_ep.bench.traces import read_traces, shape_for_trace
+from moe_ep.bench.transfers import PLANS, run_transfer
 from moe_ep.bench.workload import (
     GRID,
     SHAPES,
@@ -60,6 +61,7 @@ def bench(args: argparse.Namespace, argv: list[str]) -> int:
     )
     formats = [FORMATS[name] for name in dict.fromkeys(args.formats)]
     layers, overheads = _plan(args, formats, device.type == "cuda", results.notes)
+    transfers = PLANS[device.type] if args.split else []
     peers = () if args.no_peers else PEERS
     labels = tables.distinct(plan.format.label(plan.shape) for plan in layers)
     for peer in peers:
@@ -68,7 +70,8 @@ def bench(args: argparse.Namespace, argv: list[str]) -> int:
     timer = Timer(device, args.seconds)
     trace = TraceFile(args.trace, results) if args.trace else None
     with make_progress() as progress:
-        total = sum(len(plan.cells) for plan in layers) + sum(len(p.tokens) for p in overheads)
+        total = sum(len(plan.cells) * (1 + len(plan.layouts)) for plan in layers)
+        total += sum(len(plan.tokens) for plan in overheads) + len(transfers)
         task = progress.add_task("ceilings", total=total)
 
         def finished(line: str) -> None:
@@ -79,22 +82,31 @@ def bench(args: argparse.Namespace, argv: list[str]) -> int:
                 results.save(args.json)
 
         results.eager_forward = measure_eager_forward(device)
+        for transfer in transfers:
+            results.transfers.append(moved := run_transfer(transfer, timer))
+            times = f"dispatch {_outcome(moved.dispatch)}, combine {_outcome(moved.combine)}"
+            finished(f"{moved.layout} {moved.tokens}: {times}, copy {_outcome(moved.copy)}")
         if layers:
             _measure_ceilings(timer, formats, results)
             progress.console.print(f"{results.card}: {tables.ceilings_text(results)}")
         for plan in layers:
             with _noting(f"{plan.shape.name} in {plan.format.name} did not end cleanly", results):
                 for row in run_layer(plan, peers, timer, results, trace):
-                    results.rows.append(row)
-                    label = f"{row.shape} {row.format} {row.routing} {row.tokens}"
-                    finished(f"{label}: {_outcome(row)}")
+                    if isinstance(row, SplitCell):
+                        results.splits.append(row)
+                        label = f"{row.shape} {row.format} {row.layout} {row.tokens}"
+                        finished(f"{label}: {_outcome(row.split)}")
+                    else:
+                        results.rows.append(row)
+                        label = f"{row.shape} {row.format} {row.routing} {row.tokens}"
+                        finished(f"{label}: {_outcome(row)}")
         for each in overheads:
             with _noting(f"{each.shape.name} in {each.format.name} did not end cleanly", results):
                 for cell in run_overhead(each, timer):
                     results.overheads.append(cell)
                     label = f"{cell.shape} {cell.format} {cell.tokens}: {_outcome(cell.one)}"
                     finished(f"{label}; on {cell.ranks} ranks: {_outcome(cell.many)}")
-    results.complete = len(results.rows) + len(results.overheads) == total
+    results.complete = results.cells == total
     _report(results, args)
     return 0 if results.complete and results.passed else 1
 
@@ -114,6 +126,10 @@ def _check_arguments(args: argparse.Namespace) -> None:
         raise MoEEpConfigError(f"--plot is {args.plot}. End its name in .png, .svg or .pdf.")
     if args.plot and args.ranks and not args.routing:
         raise MoEEpConfigError("--plot draws efficiency, which --ranks does not measure. Drop one.")
+    if args.layouts and not args.split:
+        raise MoEEpConfigError("--layouts is for the split layer. Add --split, or drop it.")
+    if args.plot and args.shapes == [] and not args.routing:
+        raise MoEEpConfigError("--plot draws efficiency, but --shapes is empty. Name a shape.")
     if args.trace and args.ranks and not args.routing:
         raise MoEEpConfigError("--trace records the grid, which --ranks replaces. Drop one.")
     for option, path in (("--json", args.json), ("--plot", args.plot), ("--routing", args.routing)):
@@ -148,14 +164,15 @@ def _plan(
         for shape in shapes if even else ():
             local_experts(shape, 0, ranks)
             overheads += [OverheadPlan(shape, each, ranks, even) for each in formats]
+    layouts = tables.distinct(args.layouts or ["expert_major"]) if args.split else []
     for shape in () if args.ranks else shapes:
         cells = [(UNIFORM, uniform_routing(shape, count)) for count in tokens]
-        layers += [LayerPlan("grid", shape, each, cells) for each in formats]
+        layers += [LayerPlan("grid", shape, each, cells, layouts) for each in formats]
     if args.routing:
         sizes = replace(SHAPES["dsv3"] if on_gpu else SMALL, activation=args.activation)
         for shape, cells in _trace_cells(args.routing, sizes, tokens, notes).items():
             layers += [LayerPlan("routing", shape, each, cells) for each in formats]
-    if not layers and not overheads:
+    if not (layers or overheads or args.split):
         raise MoEEpConfigError(" ".join(["no cell to run: give --shapes or --routing.", *notes]))
     return layers, overheads
 

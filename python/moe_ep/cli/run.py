@@ -4,16 +4,27 @@ from __future__ import annotations
 
 import argparse
 import json
+import os
+import socket
 import time
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from datetime import timedelta
+from typing import Any
 
 import torch
 
-from moe_ep import BootstrapConfig, MoEEpConfigError, MoEEpTensors, MoEWeightPack, run_ranks
+from moe_ep import (
+    BootstrapConfig,
+    MoEEpConfigError,
+    MoEEpMegaLayer,
+    MoEEpSplitLayer,
+    MoEEpTensors,
+    MoEWeightPack,
+    run_ranks,
+)
 from moe_ep.bench.tables import Table
-from moe_ep.bench.workload import build_layer, random_batch, require_memory
+from moe_ep.bench.workload import build_layer, build_split_layer, random_batch, require_memory
 from moe_ep.cli.job import Job, plan_job
 from moe_ep.cli.terminal import (
     choose_device,
@@ -53,6 +64,7 @@ def run(args: argparse.Namespace) -> int:
             f"--ranks is {args.ranks}, but {launcher.name} started {ranks}. Leave out --ranks."
         )
     device = choose_device(args.device, launcher.local_rank if launcher else 0)
+    _prepare_backend(args, ranks, launcher, device)
     job = plan_job(args, ranks)
     own = [launcher.rank] if launcher else list(range(ranks))
     require_memory(f"{job.shape.name} in {job.format.name}", _least_memory(job, own), device)
@@ -71,29 +83,25 @@ def run(args: argparse.Namespace) -> int:
         def run_rank(bootstrap: BootstrapConfig) -> _Report:
             rank = bootstrap.rank
             conversion_error = weights[rank].quantization_error or 0.0
-            layer = build_layer(
-                bootstrap,
-                job.shape,
-                weights.pop(rank),
-                max(1, *job.tokens),
-                activation_format="fp8" if job.format.name.endswith("_fp8") else "auto",
-                timeout_s=args.timeout,
-            )
+            layer, batch = _build(args, job, bootstrap, weights.pop(rank)), batches[rank]
             try:
-                layer.warmup()  # So that the time below leaves out the ranks' arrival.
+                # So that the time below leaves out the ranks' arrival.
+                inputs = (batch.hidden_states, batch.topk_ids, batch.topk_weights)
+                layer.warmup(MoEEpTensors(*(tensor[:1] for tensor in inputs)))
                 start = time.perf_counter()
-                output = layer.forward(batches[rank])
+                output = layer.forward(batch)
                 layer.check()
                 seconds = time.perf_counter() - start
                 info = layer.describe()
             finally:
                 layer.destroy()
             accuracy = compare(output, expected[rank])
+            path = f" over {info['transport']}, {info['layout']}" if "transport" in info else ""
             return _Report(
-                info["kernel"],
+                info["kernel"] + path,
                 info["activation_format"],
                 conversion_error,
-                info["workspace_bytes"],
+                info["workspace_bytes"] + info.get("fleet_bytes", 0),
                 seconds,
                 accuracy.overall,
                 accuracy.worst_token,
@@ -107,6 +115,41 @@ def run(args: argparse.Namespace) -> int:
         return 0
     where = f"processes of {launcher.name}" if launcher else "threads"
     return 0 if _print_result(job, reports, f"{ranks} ({where}) on {device_name(device)}") else 1
+
+
+def _prepare_backend(
+    args: argparse.Namespace, ranks: int, launcher: Launcher | None, device: torch.device
+) -> None:
+    if args.backend == "mega" and args.layout:
+        raise MoEEpConfigError(
+            f"--layout is {args.layout}, but the mega layer has none. Add --backend peer, nccl_ep "
+            "or nixl_ep."
+        )
+    if args.backend != "nccl_ep" or ranks == 1:
+        return
+    if launcher is None or device.type != "cuda":
+        raise MoEEpConfigError(
+            f"--backend is nccl_ep, whose {ranks} ranks must be processes on GPUs. Start them with "
+            f"torchrun --nproc-per-node {ranks} -m moe_ep run, or choose peer or nixl_ep."
+        )
+    # NCCL lets ranks share a GPU only if it takes them for different hosts.
+    place = [socket.gethostname(), str(torch.cuda.get_device_properties(device).uuid)]
+    hosts, gpus = zip(*_exchange("place", place, launcher, args.timeout), strict=True)
+    if len(set(gpus)) < ranks:
+        os.environ["NCCL_HOSTID"] = f"rank{launcher.rank}"
+        if len(set(hosts)) == 1:
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+
+
+def _build(
+    args: argparse.Namespace, job: Job, bootstrap: BootstrapConfig, weights: MoEWeightPack
+) -> MoEEpMegaLayer | MoEEpSplitLayer:
+    common = (bootstrap, job.shape, weights, max(1, *job.tokens))
+    activations = "fp8" if job.format.name.endswith("_fp8") else "auto"
+    options = {"activation_format": activations, "timeout_s": args.timeout}
+    if args.backend == "mega":
+        return build_layer(*common, **options)
+    return build_split_layer(*common, args.backend, args.layout or "expert_major", **options)
 
 
 def _least_memory(job: Job, own: list[int]) -> int:
@@ -151,13 +194,21 @@ def _load_and_compute_reference(
 
 def _gather(report: _Report, launcher: Launcher, timeout_s: float) -> list[_Report]:
     """All reports on rank 0, and none elsewhere."""
+    found = _exchange("report", asdict(report), launcher, timeout_s, read=launcher.rank == 0)
+    return [_Report(**fields) for fields in found]
+
+
+def _exchange(
+    name: str, value: object, launcher: Launcher, timeout_s: float, *, read: bool = True
+) -> list[Any]:
+    """Publishes this rank's `value`, and with `read` returns every rank's."""
     store = launcher_store(launcher, timeout_s)
-    keys = [f"moe-ep run/{rank}" for rank in range(launcher.world_size)]
-    store.set(keys[launcher.rank], json.dumps(asdict(report)))
-    if launcher.rank != 0:
+    keys = [f"moe-ep run/{name}/{rank}" for rank in range(launcher.world_size)]
+    store.set(keys[launcher.rank], json.dumps(value))
+    if not read:
         return []
     store.wait(keys, timedelta(seconds=timeout_s))
-    return [_Report(**json.loads(store.get(key))) for key in keys]
+    return [json.loads(store.get(key)) for key in keys]
 
 
 def _print_result(job: Job, reports: list[_Report], ranks: str) -> bool:
