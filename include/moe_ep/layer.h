@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -10,6 +11,7 @@
 #include "moe_ep/config.h"
 #include "moe_ep/tensor.h"
 #include "moe_ep/timeline.h"
+#include "moe_ep/tuning.h"
 #include "moe_ep/weights.h"
 #include "moe_ep/world.h"
 
@@ -23,6 +25,7 @@ struct LayerInfo {
   ActivationFormat activation_format = ActivationFormat::kBf16;
   ActivationKind activation = ActivationKind::kSwiglu;
   int workers = 0;                 ///< SMs on the GPU, threads on the CPU.
+  Knobs knobs;                     ///< Those that are not left to the kernel.
   size_t packed_weight_bytes = 0;  ///< This rank's experts in the kernel's layout.
   size_t workspace_bytes = 0;      ///< Shared with like layers.
   size_t peak_build_bytes = 0;     ///< The most that construction held at once, the source aside.
@@ -88,6 +91,17 @@ class MegaLayer {
   [[nodiscard]] Timeline trace(const TensorView& hidden_states, const TensorView& topk_ids,
                                const TensorView& topk_weights, const TensorView& output,
                                Stream stream = nullptr, const TraceOptions& options = {});
+
+  /// Replaces the knobs of later calls. Not collective. A graph keeps those of its capture.
+  void set_knobs(const Knobs& knobs);
+
+  /// Collective. Times `forward` with these arguments under other knobs, starting from the present
+  /// ones, and keeps the fastest. It waits, so it cannot be captured. Empty, with nothing changed,
+  /// if no rank has tokens.
+  std::optional<Tuning> tune(const Bootstrap& bootstrap, const TensorView& hidden_states,
+                             const TensorView& topk_ids, const TensorView& topk_weights,
+                             const TensorView& output, Stream stream = nullptr,
+                             const CallExtras& extras = {}, const TuneOptions& options = {});
 
   [[nodiscard]] LayerInfo describe() const;
 

@@ -11,6 +11,7 @@
 #include "moe_ep/split_layer.h"
 #include "moe_ep/tensor.h"
 #include "moe_ep/timeline.h"
+#include "moe_ep/tuning.h"
 #include "moe_ep/weights.h"
 #include "moe_ep/world.h"
 // IWYU pragma: end_exports

@@ -3,6 +3,7 @@
 #include "moe_ep/layer.h"
 
 #include <nanobind/stl/function.h>
+#include <nanobind/stl/map.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
@@ -14,12 +15,26 @@
 #include <utility>
 
 #include "bindings.h"
+#include "core/cuda_device.h"
 #include "records.h"
 
 namespace moe_ep::python {
 namespace {
 
 constexpr uintptr_t kTokenAlignment = 16;
+
+/// The members of a dict that are this library's knobs, checked. Others are other programs'.
+Knobs own_knobs(nb::handle given) {
+  const auto members = convert<nb::dict>(given, "knobs", "a dict");
+  Knobs knobs;
+  for (const std::string_view known : knob_names()) {
+    const std::string name(known);
+    if (!members.contains(name.c_str())) continue;
+    knobs[name] = convert<int64_t>(members[name.c_str()], name.c_str(), "an integer");
+  }
+  validate_knobs(knobs);
+  return knobs;
+}
 
 class Layer {
  public:
@@ -102,6 +117,36 @@ class Layer {
     return tracks;
   }
 
+  void set_knobs(const Knobs& knobs) {
+    use([&] { layer_->set_knobs(knobs); });
+  }
+
+  /// The fields of backends/mega/tuning.py's `Tuning`, or None.
+  nb::object tune(const Bootstrap& bootstrap, nb::handle batch, nb::handle output, uintptr_t stream,
+                  nb::handle search) {
+    Lender lender;
+    const auto input = [&](const char* field) {
+      return borrow_tensor(nb::getattr(batch, field), field);
+    };
+    const BorrowedTensor x = input("hidden_states");
+    const BorrowedTensor ids = input("topk_ids");
+    const BorrowedTensor weights = input("topk_weights");
+    const BorrowedTensor y = borrow_tensor(output, "output");
+    const CallExtras extras{lender.borrow(batch, "scales"), lender.borrow_constants(batch)};
+    const TuneOptions options{read_field<int>(search, "warmup_calls", "a count"),
+                              read_field<int>(search, "timed_calls", "a count"),
+                              read_field<std::optional<int>>(search, "max_candidates", "a count"),
+                              read_field<bool>(search, "keeps_blocks", "True or False")};
+    std::optional<Tuning> found;
+    use([&] {
+      found = layer_->tune(bootstrap, x.view, ids.view, weights.view, y.view, to_stream(stream),
+                           extras, options);
+    });
+    if (!found) return nb::none();
+    return nb::make_tuple(found->best.knobs, found->best.p50_us, found->start.p50_us,
+                          found->candidates);
+  }
+
   void check(uintptr_t stream) {
     use([&] { layer_->check(to_stream(stream)); });
   }
@@ -144,10 +189,15 @@ void bind_layer(nb::module_& module) {
       .def("forward_in_place", &Layer::forward_in_place, nb::arg().none(), nb::arg().none(),
            nb::arg().none(), nb::arg(), nb::arg())
       .def("trace", &Layer::trace)
+      .def("set_knobs", &Layer::set_knobs)
+      .def("tune", &Layer::tune)
       .def("check", &Layer::check, nb::arg("stream"))
       .def("describe", &Layer::describe)
       .def("destroy", &Layer::destroy);
 
+  module.attr("KNOBS") = nb::tuple(nb::cast(knob_names()));
+  module.def("own_knobs", &own_knobs, nb::arg().none());
+  module.def("card_name", [](int index) { return gpu::card_name({DeviceType::kCuda, index}); });
   module.def(
       "validate_config",
       [](nb::handle fleet_params, nb::handle kernel_config, nb::handle world_size) {

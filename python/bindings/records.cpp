@@ -1,5 +1,6 @@
 #include "records.h"
 
+#include <nanobind/stl/map.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
@@ -113,6 +114,7 @@ nb::dict to_facts(const LayerInfo& info) {
   facts["activation_format"] = name_of(info.activation_format);
   facts["activation"] = name_of(info.activation);
   facts["workers"] = info.workers;
+  facts["knobs"] = info.knobs;
   facts["packed_weight_bytes"] = info.packed_weight_bytes;
   facts["workspace_bytes"] = info.workspace_bytes;
   facts["peak_build_bytes"] = info.peak_build_bytes;

@@ -78,6 +78,13 @@ int processor_count(Device device) {
   return sms;
 }
 
+std::string card_name(Device device) {
+  if (is_cpu(device)) return "cpu";
+  cudaDeviceProp properties{};
+  MOE_EP_CUDA(cudaGetDeviceProperties, &properties, device.index);
+  return properties.name;
+}
+
 int compute_capability(Device device) {
   if (is_cpu(device)) return 0;
   int major = 0;
@@ -152,6 +159,11 @@ DeviceGuard::~DeviceGuard() = default;
 int processor_count(Device device) {
   require_device(device);
   return core_count();
+}
+
+std::string card_name(Device device) {
+  require_device(device);
+  return "cpu";
 }
 
 int compute_capability(Device device) {

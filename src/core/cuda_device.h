@@ -4,6 +4,7 @@
 
 #include <cstddef>
 #include <memory>
+#include <string>
 
 #include "moe_ep/tensor.h"
 
@@ -32,6 +33,9 @@ class DeviceGuard {
 
 /// The GPU's SMs, or the cores that this process may use.
 [[nodiscard]] int processor_count(Device device);
+
+/// Such as "NVIDIA H100 80GB HBM3", or "cpu".
+[[nodiscard]] std::string card_name(Device device);
 
 /// 90 for 9.0, and 0 for the CPU.
 [[nodiscard]] int compute_capability(Device device);

@@ -5,11 +5,13 @@
 
 #include "core/cuda_device.h"
 #include "core/inputs.h"
+#include "core/stopwatch.h"
 #include "core/text.h"
 #include "layer/config.h"
 #include "layer/emulation.h"
 #include "layer/packed_experts.h"
 #include "layer/timeline.h"
+#include "layer/tuning.h"
 #include "layer/workspace.h"
 #include "moe_ep/layer.h"
 #include "world/agreement.h"
@@ -53,7 +55,11 @@ struct MegaLayer::State {
   void load_kernel(int worker_share) {
     spec.workers = layer::choose_workers(spec.device, config.max_sms, worker_share);
     kernel = kernels::make_kernel(spec);
+    default_tiling = kernel->tiling();
+    turn(knobs);
   }
+
+  void turn(const Knobs& to) { kernel->tiling() = layer::apply_knobs(to, default_tiling, spec); }
 
   void pack(const WeightPack& weights, Stream stream) {
     experts = layer::pack_experts(plan, weights, stream);
@@ -112,6 +118,8 @@ struct MegaLayer::State {
   kernels::KernelSpec& spec = plan.spec;
   InputLimits limits;
   std::unique_ptr<kernels::Kernel> kernel;
+  protocol::Tiling default_tiling;
+  Knobs knobs;
   layer::PackedExperts experts;
   layer::Constants constants;
   world::Buffer bad_id;
@@ -229,9 +237,50 @@ Timeline MegaLayer::trace(const TensorView& hidden_states, const TensorView& top
   return layer::decode_timeline(events, capacity);
 }
 
+void MegaLayer::set_knobs(const Knobs& knobs) {
+  State& self = state("set_knobs");
+  validate_knobs(knobs);
+  self.knobs = knobs;
+  self.turn(knobs);
+}
+
+std::optional<Tuning> MegaLayer::tune(const Bootstrap& bootstrap, const TensorView& hidden_states,
+                                      const TensorView& topk_ids, const TensorView& topk_weights,
+                                      const TensorView& output, Stream stream,
+                                      const CallExtras& extras, const TuneOptions& options) {
+  State& self = state("tune");
+  const Device device = self.spec.device;
+  const gpu::DeviceGuard guard(device);
+  const auto tiling_of = [&](const Knobs& knobs) {
+    return layer::apply_knobs(knobs, self.default_tiling, self.spec);
+  };
+  const auto time_calls = [&](const Knobs& knobs, int calls) {
+    set_knobs(knobs);
+    gpu::Stopwatch stopwatch(device, stream);
+    for (int call = 0; call < calls; ++call) {
+      forward(hidden_states, topk_ids, topk_weights, output, stream, extras);
+      stopwatch.lap();
+    }
+    std::vector<double> times = stopwatch.milliseconds();
+    self.throw_if_failed("tune");
+    return times;
+  };
+  std::optional<Tuning> tuning;
+  world::Rendezvous::run(bootstrap, "tune", [&](world::Rendezvous& rendezvous) {
+    gpu::refuse_capture("Tuning the knobs", device, stream);
+    const int tokens =
+        validate_inputs(self.limits, hidden_states, topk_ids, topk_weights, output, extras.scales);
+    const layer::Subject subject{self.knobs, tokens > 0, tiling_of, time_calls};
+    tuning = layer::search_knobs(rendezvous, subject, options);
+  });
+  if (tuning) set_knobs(tuning->best.knobs);
+  return tuning;
+}
+
 LayerInfo MegaLayer::describe() const {
   const State& self = state("describe");
   LayerInfo info = layer::describe(self.plan, *self.kernel, self.experts);
+  info.knobs = self.knobs;
   info.peak_build_bytes = self.peak_bytes;
   return info;
 }

@@ -1,5 +1,7 @@
 """Fixtures for every Python test. Tests marked `gpu` are skipped where there is none."""
 
+import os
+
 import pytest
 import torch
 from hypothesis import settings
@@ -8,6 +10,9 @@ from layer_modes import MODES, ONE_FOR_EACH_KERNEL
 from moe_ep import _core
 
 pytest.register_assert_rewrite("layer_problem", "split_oracle", "split_rank")
+
+# Tests neither read nor write the user's own.
+os.environ["MOE_EP_KNOB_CACHE"] = "off"
 
 # References are many small operations, for which torch's threads only compete with the ranks.
 torch.set_num_threads(1)

@@ -71,7 +71,7 @@ def test_fields_and_old_names(problem, names):
     [
         (BF16, {"gate_up_clamp": 1, "activation_clamp": 2}, "synonyms"),
         (BF16, {"token_back_mode": "x"}, "token_back_mode is 'x'.*epi_warps"),
-        (BF16, {"knobs": "auto"}, "no tuner"),
+        (BF16, {"knobs": {"patch_blocks": 0}}, "patch_blocks is 0"),
         (BF16, {"quantize_input": False}, "quantize_input is False"),
         (MXFP8, {"kind": "fp8_e4m3"}, "kind is 'fp8_e4m3'.*mxfp8_e4m3"),
         (NVFP4, {"in_kernel_fc2_reduce": True, "combine_dtype": "nvfp4"}, "in_kernel_fc2_reduce"),

@@ -38,7 +38,8 @@ SIGNATURES = {
     "transformed_weights=None",
     "AutoMegaMoeConfig": "intermediate_size, top_k, kernel_name='auto', weight_format=None, "
     "activation_format='auto', activation='swiglu', clamp=None, apply_weight_on_input=False, "
-    "batch_invariant=False, max_sms=None, timeout_s=60.0, spare_slots=0, *, w13_order='gate_up'",
+    "batch_invariant=False, max_sms=None, timeout_s=60.0, spare_slots=0, *, w13_order='gate_up', "
+    "knobs=None",
     "MoEEpLayer": "bootstrap, fleet_params, weights, fleet_knobs=(), backend='nccl_ep'",
     "MoEEpMegaLayer": "bootstrap, fleet_params, weights, backend",
     "MoEEpTransportError": "fn, code, detail='', code_name=None",

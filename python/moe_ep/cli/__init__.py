@@ -17,6 +17,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = make_parser().parse_args(argv)
     try:
         # Imported late: torch takes seconds, which --help should not.
+        if args.command == "tune":
+            from moe_ep.cli.tune import tune
+
+            return tune(args)
         if args.command == "run":
             from moe_ep.cli.run import run
 

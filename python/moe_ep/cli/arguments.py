@@ -55,6 +55,7 @@ def make_parser() -> argparse.ArgumentParser:
     for name, summary, add_arguments in (
         ("run", "run one layer over several ranks and check it against the reference", _add_run),
         ("bench", "time the layer against the hardware's floor and its peers", _add_bench),
+        ("tune", "find a layer's fastest knobs and record them in the knob cache", _add_tune),
     ):
         command = commands.add_parser(name, help=summary, description=summary.capitalize() + ".")
         add_arguments(command)
@@ -174,3 +175,40 @@ def _add_bench(command: argparse.ArgumentParser) -> None:
     add("--plot", type=_path, metavar="FILE", help="draw efficiency against tokens (.png, .svg)")
     add("--trace", type=_path, metavar="FILE", help="write each cell's timeline, for Perfetto")
     add("--commit", help="the commit to record (default: the current folder's git HEAD)")
+
+
+def _add_tune(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument
+    size, tokens = _whole_number(1, 2**20), _whole_number(1, _MAX_TOKENS)
+    for name in ("--hidden", "--intermediate", "--num-experts", "--topk"):
+        add(name, type=size, required=True, metavar="N")
+    add("--max-tokens", type=tokens, nargs="+", required=True, metavar="M", help="an entry each")
+    kernel = command.add_mutually_exclusive_group()
+    kernel.add_argument(
+        "--dtype",
+        choices=("nvfp4", "mxfp8_e4m3", "mxfp8_e5m2"),
+        help="tune the named config with these weights and activations (default: nvfp4)",
+    )
+    kernel.add_argument("--format", choices=_FORMATS, help="tune AutoMegaMoeConfig instead")
+    add("--combine-dtype", choices=("bf16", "mxfp8", "nvfp4"), default="bf16", help="with nvfp4")
+    add("--gate-up-clamp", type=float, metavar="V")
+    add(
+        "--ranks",
+        type=_whole_number(1, _MAX_RANKS),
+        metavar="N",
+        help="ranks, as threads (default: 1, or the processes of torchrun, mpirun or srun)",
+    )
+    add(
+        "--sweep",
+        choices=("default", "schedule"),
+        default="default",
+        help="schedule keeps block_tokens, and starts from the cache's knobs",
+    )
+    add("--base-knobs", metavar="JSON", help="the knobs to start from")
+    add("--max-candidates", type=_whole_number(1, 1000), metavar="N", help="(default: all)")
+    add("--allow-nondeterministic", action="store_true", help="no effect: no knob changes a result")
+    add("--live-tokens", type=tokens, metavar="T", help="tokens in a timed call (default: M)")
+    add("--skew", type=float, metavar="S", help="one expert's load over the mean (default: even)")
+    add("--warmup-iters", type=_whole_number(0, 1000), default=3, metavar="N", help="(default: 3)")
+    add("--timed-iters", type=_whole_number(1, 1000), default=10, metavar="N", help="(default: 10)")
+    add("--seed", type=_whole_number(0, 2**62), default=0, metavar="N", help="(default: 0)")

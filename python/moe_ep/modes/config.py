@@ -26,6 +26,7 @@ class AutoMegaMoeConfig:
             of ranks. The fused kernel gives this always.
         max_sms: SMs (worker threads on the CPU) that the layer may take.
         timeout_s: The deadline of every wait on a peer.
+        knobs: A dict, None (the knob cache, else defaults) or "auto". See docs/tuning.md.
     """
 
     intermediate_size: int
@@ -41,6 +42,7 @@ class AutoMegaMoeConfig:
     max_sms: int | None = None
     timeout_s: float = 60.0
     spare_slots: int = 0
+    knobs: dict[str, Any] | str | None = field(default=None, kw_only=True)
 
 
 @dataclass

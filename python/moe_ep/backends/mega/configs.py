@@ -35,7 +35,7 @@ class NamedMegaMoeConfig:
             )
         knobs = getattr(self, "knobs", None)
         if not (knobs is None or isinstance(knobs, dict) or knobs == "auto"):
-            raise MoEEpConfigError(f"knobs is {knobs!r}; pass a dict or None.")
+            raise MoEEpConfigError(f"knobs is {knobs!r}; pass a dict, None or 'auto'.")
 
     @property
     def clamp(self) -> float | None:

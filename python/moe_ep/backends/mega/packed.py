@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from moe_ep import _core
+from moe_ep.backends.mega.tuning import CacheSlot, Search, Tuning, given_knobs
 from moe_ep.config import BootstrapConfig, FleetParams
 from moe_ep.core.bootstrap_utils import find_meeting_place, no_meeting_place
 from moe_ep.core.caller import warn_caller
@@ -54,13 +55,24 @@ class PackedExperts:
                 _core.MegaLayer.abandon(place.for_rank(bootstrap, 0, timeout_s), str(error))
             raise
         self.core = _core.MegaLayer(rank, fleet_params, weights, options, connect=place is not None)
-        if warning := self.core.describe()["warning"]:
-            warn_caller(warning)
+        facts = self.core.describe()
+        if facts["warning"]:
+            warn_caller(facts["warning"])
+        self.cache = CacheSlot(facts, self.gpu, bootstrap.world_size, fleet_params, options)
+        self._must_tune = options.knobs == "auto"
+        if isinstance(options.knobs, dict):
+            self.core.set_knobs(given_knobs(options.knobs))
+        elif options.knobs is None:
+            self.core.set_knobs(self.cache.read())
 
     def launch(self, t: MoEEpTensors, y: Tensor) -> None:
         """Fills `y`, on the bootstrap's stream or else torch's current one. Collective."""
         if self._must_connect:
             self._connect()
+        if self._must_tune and (found := self.tune(t, y, Search())):
+            self._must_tune = False
+            if self._bootstrap.rank == 0:
+                self.cache.write(found, "auto")
         stream = self._stream or current_stream(self.gpu)
         x, ids, weights, extras = t.hidden_states, t.topk_ids, t.topk_weights, None
         if not (t.scales is t.fc1_alpha is t.fc2_alpha is t.fc1_norm_const is None):
@@ -69,16 +81,27 @@ class PackedExperts:
             return
         self.core.forward(dense(x, TOKEN_ALIGNMENT), dense(ids), dense(weights), y, stream, extras)
 
+    def tune(self, t: MoEEpTensors, y: Tensor, search: Search) -> Tuning | None:
+        """Keeps the knobs that run `t` fastest. Collective. None if no rank has tokens."""
+        others = {name: dense(getattr(t, name)) for name in ("topk_ids", "topk_weights", *_EXTRAS)}
+        t = replace(t, hidden_states=dense(t.hidden_states, TOKEN_ALIGNMENT), **others)
+        stream = self._stream or current_stream(self.gpu)
+        found = self.core.tune(self._place(), t, y, stream, search)
+        return None if found is None else Tuning(*found)
+
     def check(self) -> None:
         """Waits for queued calls, and raises what the device recorded."""
         self.core.check(self._stream or current_stream(self.gpu))
 
     def _connect(self) -> None:
+        self.core.connect(self._place())
+        self._must_connect = False
+
+    def _place(self) -> _core.Bootstrap:
         place = find_meeting_place(self._bootstrap, self._timeout_s, last_chance=True)
         if place is None:
             raise no_meeting_place(self._bootstrap)
-        self.core.connect(self._at(place))
-        self._must_connect = False
+        return self._at(place)
 
     def _at(self, place: _core.Bootstrap) -> _core.Bootstrap:
         # The weights were made on the current stream, so that is the one to read them on.

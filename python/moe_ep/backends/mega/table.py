@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from moe_ep.backends.mega import configs
+from moe_ep.backends.mega.tuning import validate_knobs
 from moe_ep.config import require_type
 from moe_ep.errors import MoEEpConfigError
 from moe_ep.modes.config import AutoMegaMoeConfig
@@ -160,6 +161,7 @@ def resolve_kernel(row: Row, config: Any, quantize_input: bool) -> AutoMegaMoeCo
             f"quantize_input is {quantize_input!r}, but the kernel {row.name!r} takes only "
             "bf16 tokens; leave it at True."
         )
+    validate_knobs(knobs := getattr(config, "knobs", None))
     if isinstance(config, AutoMegaMoeConfig):
         if config.spare_slots != 0:
             raise MoEEpConfigError(
@@ -168,8 +170,6 @@ def resolve_kernel(row: Row, config: Any, quantize_input: bool) -> AutoMegaMoeCo
         return config
 
     config.validate()
-    if getattr(config, "knobs", None) == "auto":
-        raise MoEEpConfigError("knobs is 'auto', but this build has no tuner; pass None or a dict.")
     arithmetic = replace(row.arithmetic(config), quantize_input=quantize_input)
     return _Resolved(
         config.intermediate_size,
@@ -177,5 +177,6 @@ def resolve_kernel(row: Row, config: Any, quantize_input: bool) -> AutoMegaMoeCo
         weight_format=arithmetic.weight_format,
         clamp=config.clamp,
         w13_order=config.w13_order,
+        knobs=knobs,
         arithmetic=arithmetic,
     )

@@ -1,0 +1,160 @@
+"""`moe-ep tune`: searches for a layer's fastest knobs, and records them in the knob cache."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import math
+from typing import Any
+
+import torch
+
+from moe_ep import (
+    AutoMegaMoeConfig,
+    BootstrapConfig,
+    FleetParams,
+    MoEEpConfigError,
+    _core,
+    run_ranks,
+)
+from moe_ep.backends.mega import configs
+from moe_ep.backends.mega.packed import PackedExperts, construction_timeout
+from moe_ep.backends.mega.table import resolve_kernel, row_of
+from moe_ep.backends.mega.tuning import Search, given_knobs
+from moe_ep.bench.formats import FORMATS, Format, random_weights
+from moe_ep.bench.workload import Routing, Shape, local_experts, random_batch, require_memory
+from moe_ep.cli.terminal import choose_device, device_name, make_console
+from moe_ep.core.knob_cache import cache_path
+from moe_ep.core.launcher import detect_launcher
+
+# Random weights for each --dtype. The layer converts bf16 to e5m2.
+_SOURCES = {"nvfp4": "nvfp4", "mxfp8_e4m3": "mxfp8", "mxfp8_e5m2": "bf16"}
+
+
+def tune(args: argparse.Namespace) -> int:
+    """Runs the command. Rank 0 prints and records."""
+    launcher = detect_launcher()
+    if launcher and launcher.world_size == 1:
+        launcher = None
+    ranks = launcher.world_size if launcher else args.ranks or 1
+    if args.ranks not in (None, ranks):
+        raise MoEEpConfigError(
+            f"--ranks is {args.ranks}, but the launcher started {ranks}. Leave out --ranks."
+        )
+    shape = Shape("the layer", args.hidden, args.intermediate, args.num_experts, args.topk)
+    options, source = _options(args)
+    fleets = [FleetParams(shape.experts, count, shape.hidden) for count in args.max_tokens]
+    for fleet in fleets:
+        _core.validate_config(fleet, options, ranks)
+    _validate_batch(args)
+    base = None if args.base_knobs is None else given_knobs(_parse_knobs(args.base_knobs))
+    search = Search(
+        args.warmup_iters, args.timed_iters, args.max_candidates, args.sweep == "schedule"
+    )
+    device = choose_device(args.device, launcher.local_rank if launcher else 0)
+    own_experts = shape.experts // ranks if launcher else shape.experts
+    require_memory(shape.name, 2 * own_experts * source.expert_bytes(shape), device)
+
+    def run_rank(bootstrap: BootstrapConfig) -> None:
+        rank = bootstrap.rank
+        console = make_console(quiet=rank != 0)
+        weights = random_weights(shape, source, local_experts(shape, rank, ranks), device)
+        for fleet in fleets:
+            tokens = args.live_tokens or fleet.max_tokens_per_rank
+            routing = skewed_routing(shape, tokens, args.skew, args.seed + rank)
+            batch = random_batch(shape, routing, device, args.seed + rank)
+            output = torch.empty_like(batch.hidden_states)
+            experts = PackedExperts(
+                bootstrap, fleet, weights, options, construction_timeout(options)
+            )
+            try:
+                if base is not None:
+                    experts.core.set_knobs(base)
+                elif search.keeps_blocks:
+                    experts.core.set_knobs(experts.cache.read())
+                found = experts.tune(batch, output, search)
+                assert found is not None
+                console.print(
+                    f"{experts.core.describe()['kernel']} on {device_name(device)}, "
+                    f"{tokens} of {fleet.max_tokens_per_rank} tokens: {found.start_us:,.1f} us to "
+                    f"{found.p50_us:,.1f} us, best of {found.candidates}: {json.dumps(found.knobs)}"
+                )
+                if rank == 0:
+                    recorded = experts.cache.write(found, "moe-ep tune")
+                    console.print(f"Recorded in {cache_path()}" if recorded else "Not recorded.")
+            finally:
+                experts.core.destroy()
+
+    if launcher:
+        run_rank(BootstrapConfig(ranks, launcher.rank))
+    else:
+        run_ranks(run_rank, ranks, device)
+    return 0
+
+
+def skewed_routing(shape: Shape, tokens: int, skew: float | None, seed: int) -> Routing:
+    """Uniform, but with a `skew`, expert 0 gets that many times the mean load."""
+    generator = torch.Generator().manual_seed(seed)
+    scores = torch.rand(tokens, shape.experts, generator=generator)
+    if skew is not None:
+        scores[:, 0] = -1
+        scores[: math.ceil(skew * tokens * shape.top_k / shape.experts), 0] = 2
+    scores, ids = scores.topk(shape.top_k)
+    return Routing(ids.int(), scores.softmax(dim=1))
+
+
+def _options(args: argparse.Namespace) -> tuple[AutoMegaMoeConfig, Format]:
+    """The layer's options, with the default knobs, and the format of its random weights."""
+    dtype = None if args.format else args.dtype or "nvfp4"
+    if args.combine_dtype != "bf16" and dtype != "nvfp4":
+        raise MoEEpConfigError(
+            f"--combine-dtype is {args.combine_dtype}, which needs --dtype nvfp4. Leave it out."
+        )
+    common: dict[str, Any] = {
+        "intermediate_size": args.intermediate,
+        "top_k": args.topk,
+        "knobs": {},
+    }
+    config: object
+    if dtype is None:
+        activations = "fp8" if args.format.endswith("_fp8") else "auto"
+        config = AutoMegaMoeConfig(
+            **common, activation_format=activations, clamp=args.gate_up_clamp
+        )
+    elif dtype == "nvfp4":
+        config = configs.Nvfp4CutedslMegaMoeConfig(
+            **common, gate_up_clamp=args.gate_up_clamp, combine_dtype=args.combine_dtype
+        )
+    else:
+        config = configs.Mxfp8CutedslMegaMoeConfig(
+            **common, gate_up_clamp=args.gate_up_clamp, kind=dtype
+        )
+    source = FORMATS[_SOURCES[dtype] if dtype else args.format]
+    return resolve_kernel(row_of(config), config, True), source
+
+
+def _validate_batch(args: argparse.Namespace) -> None:
+    if args.topk > args.num_experts:
+        raise MoEEpConfigError(f"--topk is {args.topk}. Give at most --num-experts.")
+    if args.live_tokens is not None and args.live_tokens > min(args.max_tokens):
+        raise MoEEpConfigError(
+            f"--live-tokens is {args.live_tokens}. Give at most the least of --max-tokens, "
+            f"{min(args.max_tokens)}."
+        )
+    most_skew = args.num_experts / args.topk
+    if args.skew is not None and not 1 <= args.skew <= most_skew:
+        raise MoEEpConfigError(
+            f"--skew is {args.skew:g}. Give 1 to {most_skew:g}, where one expert gets every token."
+        )
+
+
+def _parse_knobs(text: str) -> dict[str, Any]:
+    try:
+        knobs = json.loads(text)
+    except ValueError:
+        knobs = None
+    if not isinstance(knobs, dict):
+        raise MoEEpConfigError(
+            f"--base-knobs is {text!r}. Give a JSON object, such as '{{\"patch_blocks\": 8}}'."
+        )
+    return knobs
