@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 import moe_ep
 from layer_problem import Problem
-from manual import ROOT, run_two_ranks_on_the_cpu
+from manual import ROOT, examples, run_two_ranks_on_the_cpu
 from moe_ep import BootstrapConfig, FleetParams, MegaConfig, MoEEpConfigError, MoEEpLayer, run_ranks
 from moe_ep.core.kernel import registry
 from moe_ep.core.kernel.base import MegaKernelBackend
@@ -219,3 +219,10 @@ def test_the_example_against_the_reference(device):
 
 def test_the_example_under_torchrun():
     run_two_ranks_on_the_cpu(EXAMPLE)
+
+
+@pytest.mark.parametrize("heading", ["Adding a mega kernel", "The two functions"])
+def test_the_manuals_examples(device, heading):
+    (code,) = examples("plugins.md", heading)
+    exec(code, names := {"__name__": __name__})
+    assert names["y"].dtype == torch.bfloat16
