@@ -134,7 +134,7 @@ void Rendezvous::wait_for(const std::string& awaited,
 void Rendezvous::wait_for(const std::string& awaited, const DetachedCall& collective) {
   std::vector<int> peers(world_size());
   std::iota(peers.begin(), peers.end(), 0);
-  if (world_size() > 1) std::erase(peers, rank());
+  std::erase(peers, rank());
   wait_for(awaited, [&] { return collective.has_ended() ? std::vector<int>() : peers; });
 }
 

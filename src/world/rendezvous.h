@@ -36,7 +36,8 @@ class Rendezvous {
   /// `all_gather` does.
   void wait_for(const std::string& awaited, const std::function<std::vector<int>()>& missing);
 
-  /// Likewise for another library's collective, which does not tell which ranks it awaits.
+  /// Likewise for another library's collective among several ranks. It does not tell which it
+  /// awaits, so an error names all.
   void wait_for(const std::string& awaited, const DetachedCall& collective);
 
   /// Names this rank of this group: equal for all its operations, through whichever Bootstrap or

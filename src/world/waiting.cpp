@@ -81,10 +81,14 @@ void Pauses::next() {
 }
 
 DetachedCall::DetachedCall(Device device, std::function<void()> call) {
-  std::packaged_task<void()> task([device, call = std::move(call)]() mutable {
-    const std::function<void()> owned = std::exchange(call, nullptr);  // Gone before the end shows.
-    prepare_thread(device);
-    owned();
+  std::packaged_task<void()> task([device, call = std::move(call), error = error_]() mutable {
+    try {
+      const auto owned = std::exchange(call, nullptr);  // Gone before the end shows.
+      prepare_thread(device);
+      owned();
+    } catch (...) {
+      *error = std::current_exception();
+    }
   });
   end_ = task.get_future().share();
   std::thread(std::move(task)).detach();
@@ -93,7 +97,7 @@ DetachedCall::DetachedCall(Device device, std::function<void()> call) {
 
 bool DetachedCall::has_ended() const {
   if (end_.wait_for(0s) != std::future_status::ready) return false;
-  end_.get();
+  if (*error_) std::rethrow_exception(std::exchange(*error_, nullptr));
   return true;
 }
 

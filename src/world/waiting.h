@@ -2,8 +2,10 @@
 #pragma once
 
 #include <chrono>
+#include <exception>
 #include <functional>
 #include <future>
+#include <memory>
 
 #include "moe_ep/tensor.h"
 
@@ -35,7 +37,7 @@ class DetachedCall {
   /// `call` runs with `device` current, and may free memory while another thread captures a graph.
   DetachedCall(Device device, std::function<void()> call);
 
-  /// Whether the call has returned. If it threw, so does this.
+  /// Whether the call has returned. If it threw, so does this, once.
   [[nodiscard]] bool has_ended() const;
 
   /// For a call that only cleans up. Ignores its errors.
@@ -43,6 +45,9 @@ class DetachedCall {
 
  private:
   std::shared_future<void> end_;
+
+  /// Not in the future, which several threads hold: ThreadSanitizer cannot follow a shared error.
+  std::shared_ptr<std::exception_ptr> error_ = std::make_shared<std::exception_ptr>();
 };
 
 }  // namespace moe_ep::world

@@ -18,7 +18,7 @@ int world_rank() {
 void expect_a_right_layer(const Bootstrap& place) {
   const Model model{WeightFormat::kBf16, {8, 16, 160}, {.intermediate_size = 160, .top_k = 3}, 1};
   MegaLayer layer = model.build(place, Device{});
-  EXPECT_TRUE(computes(layer, model, model.tokens(5 * place.rank, place.rank), nullptr));
+  EXPECT_TRUE(computes(layer, model, model.tokens(int64_t{5} * place.rank, place.rank), nullptr));
 }
 
 TEST(Mpi, LayersRunOnTheWorldAndOnItsHalves) {

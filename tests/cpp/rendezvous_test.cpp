@@ -6,6 +6,7 @@
 #include <thread>
 
 #include "ranks.h"
+#include "world/waiting.h"
 
 namespace moe_ep::world {
 namespace {
@@ -147,6 +148,31 @@ TEST(Rendezvous, RanksThatAllRejectGatheredValuesRaiseTheirOwnError) {
         }
       },
       8);
+}
+
+TEST(Rendezvous, WaitsForALibrarysCallOnlyUntilTheDeadlineOrAFailure) {
+  const auto wait_for = [](const Bootstrap& place, const std::function<void()>& call) {
+    Rendezvous::run(place, "build", [&](Rendezvous& group) {
+      group.wait_for("to the library", DetachedCall({}, call));
+    });
+  };
+  std::promise<void> release;
+  const auto stuck = [released = release.get_future().share()] { released.wait(); };
+  run_ranks(
+      [&](const Bootstrap& place) {
+        wait_for(place, [] {});
+        const auto fails_on_one = [stuck, rank = place.rank] {
+          if (rank == 1) refuse("no such GPU");
+          stuck();
+        };
+        EXPECT_TRUE(
+            raises<std::exception>([&] { wait_for(place, fails_on_one); }, {"no such GPU"}));
+      },
+      2);
+  EXPECT_TRUE(raises<TransportError>(
+      [&] { wait_for({.world_size = 2, .store = make_memory_store(), .timeout_s = 0.01}, stuck); },
+      {kTimeout, "to report to the library"}));
+  release.set_value();
 }
 
 }  // namespace

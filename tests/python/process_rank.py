@@ -10,7 +10,15 @@ import torch
 import torch.distributed as dist
 
 from layer_problem import Problem, same_bits
-from moe_ep import BootstrapConfig, MoEEpConfigError, MoEEpTransportError
+from moe_ep import (
+    AutoExpertsConfig,
+    BootstrapConfig,
+    MoEEpConfigError,
+    MoEEpLayer,
+    MoEEpTransportError,
+    NcclEpConfig,
+    SplitConfig,
+)
 from moe_ep.core.launcher import detect_launcher
 from moe_ep.core.stores import store_through
 from nccl_handles import make_communicator
@@ -108,6 +116,24 @@ def nccl_comm():
     exercise(problem, layers[1], rank)
     misplaced = BootstrapConfig(4, RANK, nccl_comm=comm)
     assert f"in nccl_comm this is rank {rank} of 2" in error_of(lambda: problem.layer(misplaced))
+
+
+def torchs_communicator():
+    group, ones = dist.new_group(backend="nccl"), torch.ones(1, device=DEVICE)
+    dist.all_reduce(ones, group=group)
+    comm = group._get_backend(ones.device)._comm_ptr()
+    problem = make_problem()
+    experts = AutoExpertsConfig(problem.intermediate, timeout_s=15.0)
+    backend = SplitConfig(comm=NcclEpConfig(), kernel=experts)
+    bootstrap = BootstrapConfig(RANKS, RANK, nccl_comm=comm)
+    layer = MoEEpLayer(bootstrap, problem.fleet(), problem.shard(RANK), backend=backend)
+    t = problem.batches([16, 0, 5, 1])[RANK]
+    y = layer(t)
+    layer.check()
+    layer.destroy()
+    problem.assert_accurate([t], [y])
+    dist.all_reduce(ones, group=group)
+    assert ones.item() == RANKS**2
 
 
 def nvshmem():

@@ -65,7 +65,7 @@ def test_torchrun(device, ranks, scenarios):
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("library", "scenarios"),
-    [("NCCL", "nccl_comm default_group nccl_comm"), ("NVSHMEM", "nvshmem")],
+    [("NCCL", "nccl_comm default_group nccl_comm torchs_communicator"), ("NVSHMEM", "nvshmem")],
     ids=["nccl_comm", "nvshmem"],
 )
 def test_with_a_library(library, scenarios):
