@@ -113,12 +113,13 @@ class _Serving(FusedMoEMethodBase):
             place = group.world_size, group.rank_in_group
             bootstrap = BootstrapConfig(*place, process_group=group.cpu_group)
         sizes = layer.intermediate_size_per_partition, layer.top_k
-        vars(self)["_layer"] = built = MoEEpMegaLayer(  # Some methods are modules; it is no child.
+        built = MoEEpMegaLayer(
             bootstrap,
             FleetParams(num_experts, self.moe.max_num_tokens, layer.hidden_size),
             MoEWeightPack(**tensors, format=self._format),
             MegaConfig(AutoMegaMoeConfig(*sizes, **self._options)),
         )
+        object.__setattr__(self, "_layer", built)  # Some methods are modules, and it is no child.
         for name, tensor in zip(names, tensors.values(), strict=True):
             getattr(layer, name).data = tensor.new_empty(0)
         if tensors["w13"].is_cuda:  # The next layer's copy is allocated outside torch's cache.
@@ -173,8 +174,9 @@ class MoeEpRoutedExperts(RoutedExperts):
 
     def _get_quant_method(self, *arguments: Any, **keywords: Any) -> Any:
         method = super()._get_quant_method(*arguments, **keywords)
-        if (name := type(method).__name__) not in _FORMATS:
+        stock: type = type(method)
+        if (name := stock.__name__) not in _FORMATS:
             raise _refusal(f"The experts' method is {name}, and not one of {', '.join(_FORMATS)}")
-        method.__class__ = _served(type(method))
+        method.__class__ = _served(stock)
         method.plan(self, _FORMATS[name])
         return method
