@@ -54,6 +54,8 @@ struct MegaConfig {
   std::optional<int> max_sms;  ///< SMs (worker threads on the CPU) that the layer may take.
   double timeout_s = 60.0;     ///< Deadline of every wait on a peer.
   Emulation emulation;
+  int64_t spare_slots = 0;   ///< Room on each rank for replicas of experts. See placement.h.
+  bool masks_ranks = false;  ///< A silent rank is left out, and the call goes on. See faults.h.
 };
 
 /// The enumerator in snake case: "fp8_block", "swiglu_oai", "gate_up", "on_input".

@@ -25,6 +25,18 @@ class NotBuiltError : public std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
+/// A fault mask was asked of something that has none.
+class FaultToleranceUnsupportedError : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
+/// The other ranks have agreed to go on without this one.
+class RankEvictedError : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
 /// A peer stayed silent past the deadline, or a system or driver call failed.
 class TransportError : public std::runtime_error {
  public:

@@ -10,6 +10,7 @@
 #include <string_view>
 
 #include "moe_ep/config.h"
+#include "moe_ep/faults.h"
 #include "moe_ep/tensor.h"
 #include "moe_ep/world.h"
 
@@ -57,6 +58,7 @@ struct FleetOptions {
   double timeout_s = 60.0;      ///< Deadline of every wait on a peer.
   void* nccl_comm = nullptr;    ///< kNcclEp: an `ncclComm_t` to borrow. Null: make one.
   std::optional<int> channels;  ///< kNcclEp, with its own communicator: most blocks of a kernel.
+  bool masks_ranks = false;     ///< See faults.h. Low latency, up to 64 ranks, and not kNcclEp.
 
   bool operator==(const FleetOptions&) const = default;
 };
@@ -170,6 +172,9 @@ class Fleet {
   /// Waits for queued calls and for `stream`. Throws TransportError if a wait failed, as every
   /// later call then does, or else ConfigError, once, if an expert id was out of range.
   void check(Stream stream = nullptr);
+
+  /// Valid until `destroy`. Throws FaultToleranceUnsupportedError without `masks_ranks`.
+  [[nodiscard]] FaultMask& faults();
 
   /// Bytes that the fleet holds on its device.
   [[nodiscard]] size_t bytes() const;

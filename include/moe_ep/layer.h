@@ -4,11 +4,14 @@
 #include <cstddef>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "moe_ep/config.h"
+#include "moe_ep/faults.h"
+#include "moe_ep/placement.h"
 #include "moe_ep/tensor.h"
 #include "moe_ep/timeline.h"
 #include "moe_ep/tuning.h"
@@ -102,6 +105,29 @@ class MegaLayer {
                              const TensorView& topk_ids, const TensorView& topk_weights,
                              const TensorView& output, Stream stream = nullptr,
                              const CallExtras& extras = {}, const TuneOptions& options = {});
+
+  // The next three wait for queued calls and for their stream. They change the layer in place, so
+  // graphs that hold it follow.
+
+  /// Not collective. Writes the experts of `weights` to `slots`, or without these to the rank's
+  /// first slots, of which they must fill its share or all. They are converted as construction
+  /// would. A refusal changes nothing.
+  void update_weights(const WeightPack& weights, std::span<const int> slots = {},
+                      Stream stream = nullptr);
+
+  /// Collective: all ranks pass the same, between the same two calls. Callers keep their expert
+  /// ids. A slot whose expert changes needs `update_weights`, just before or after; until then
+  /// `forward` refuses.
+  void set_placement(const Bootstrap& bootstrap, const Placement& placement);
+
+  /// For each of the E experts, the routes that this rank has computed since the last reset.
+  [[nodiscard]] std::vector<int64_t> expert_load(bool reset = false, Stream stream = nullptr);
+
+  [[nodiscard]] const Placement& placement() const;
+
+  /// Like layers share it. Valid until `destroy`. Throws FaultToleranceUnsupportedError without
+  /// `masks_ranks`.
+  [[nodiscard]] FaultMask& faults();
 
   [[nodiscard]] LayerInfo describe() const;
 

@@ -4,6 +4,8 @@
 #include <functional>
 #include <memory>
 #include <optional>
+#include <span>
+#include <vector>
 
 #include "moe_ep/config.h"
 #include "moe_ep/fleet.h"
@@ -27,6 +29,11 @@ class Experts {
   /// Fills `received.results`. Expert-major gets each row's expert applied; the other layouts get
   /// the weighted sum of each row's local experts. Reads neither `total` nor `memory`.
   void run(const Received& received, Stream stream = nullptr);
+
+  /// As in `MegaLayer`. A slot is a local expert, and experts do not move.
+  void update_weights(const WeightPack& weights, std::span<const int> slots = {},
+                      Stream stream = nullptr);
+  [[nodiscard]] std::vector<int64_t> expert_load(bool reset = false, Stream stream = nullptr);
 
   [[nodiscard]] LayerInfo describe() const;
 
@@ -73,6 +80,9 @@ class SplitLayer {
 
   /// As `Fleet::check`.
   void check(Stream stream = nullptr);
+
+  /// As `Fleet::faults`. Like layers share it.
+  [[nodiscard]] FaultMask& faults();
 
   /// Bytes of the fleet, which like layers share.
   [[nodiscard]] size_t fleet_bytes() const;

@@ -27,11 +27,11 @@ inline void check_divides_experts(const char* field, int64_t ranks, int64_t num_
   }
 }
 
-inline void check_timeout(double timeout_s) {
+inline void check_timeout(double timeout_s, const char* field = "timeout_s") {
   // Over 11 days, and far from overflow as nanoseconds.
   constexpr int64_t kMaxSeconds = 1'000'000;
   if (timeout_s > 0 && timeout_s <= kMaxSeconds) return;
-  refuse("timeout_s is ", timeout_s, ". Set it above 0 and to at most ", kMaxSeconds, ".");
+  refuse(field, " is ", timeout_s, ". Set it above 0 and to at most ", kMaxSeconds, ".");
 }
 
 }  // namespace moe_ep

@@ -36,6 +36,7 @@ void validate_config(const FleetParams& fleet, const MegaConfig& config, int wor
   check_width("intermediate_size", config.intermediate_size, protocol::kWidthMultiple,
               protocol::kMaxWidth);
   check_divides_experts("world_size", world_size, fleet.num_experts);
+  layer::check_spare_slots(config.spare_slots, fleet.num_experts, world_size);
   if (config.clamp && (std::isnan(*config.clamp) || *config.clamp <= 0)) {
     refuse("clamp is ", *config.clamp, ". Set it above 0, or leave it unset for no clamp.");
   }
@@ -48,6 +49,14 @@ void validate_config(const FleetParams& fleet, const MegaConfig& config, int wor
 }
 
 namespace layer {
+
+void check_spare_slots(int64_t spare_slots, int64_t num_experts, int world_size) {
+  const int64_t most =
+      std::min<int64_t>(num_experts, protocol::kMaxSlots / world_size) - num_experts / world_size;
+  if (spare_slots >= 0 && spare_slots <= most) return;
+  refuse("spare_slots is ", spare_slots, ". With ", num_experts, " experts on ", world_size,
+         " ranks, set it between 0 and ", most, ".");
+}
 
 Plan resolve(const Bootstrap& bootstrap, const FleetParams& fleet, const WeightPack& weights,
              const MegaConfig& config) {
@@ -89,7 +98,9 @@ Plan plan_rank(const Bootstrap& bootstrap, const FleetParams& fleet, const Weigh
                    .max_tokens = static_cast<int>(fleet.max_tokens_per_rank),
                    .top_k = static_cast<int>(config.top_k),
                    .hidden = static_cast<int>(fleet.token_hidden_size),
-                   .intermediate = static_cast<int>(config.intermediate_size)},
+                   .intermediate = static_cast<int>(config.intermediate_size),
+                   .spare_slots = static_cast<int>(config.spare_slots),
+                   .masks_ranks = config.masks_ranks},
       .rank = bootstrap.rank,
       .device = device,
       .activation = config.activation,
@@ -122,6 +133,8 @@ world::Fields shared_fields(const Plan& plan) {
       {"token_hidden_size", concat(geometry.hidden)},
       {"intermediate_size", concat(geometry.intermediate)},
       {"top_k", concat(geometry.top_k)},
+      {"spare_slots", concat(geometry.spare_slots)},
+      {"fault tolerance", geometry.masks_ranks ? "on" : "off"},
       {"weight_format", concat(spec.weight_format)},
       {"activation_format", plan.may_expand ? "auto" : concat(geometry.activation_format)},
       {"activation", concat(spec.activation)},

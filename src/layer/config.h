@@ -17,6 +17,8 @@ namespace moe_ep::layer {
 [[nodiscard]] Plan plan_rank(const Bootstrap& bootstrap, const FleetParams& fleet,
                              const WeightPack& weights, const MegaConfig& config);
 
+void check_spare_slots(int64_t spare_slots, int64_t num_experts, int world_size);
+
 /// The workers of a kernel that may have `share` of its device.
 [[nodiscard]] int choose_workers(Device device, std::optional<int> max_sms, int share);
 

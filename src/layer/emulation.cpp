@@ -43,9 +43,7 @@ void check_scale(const char* name, float value, bool is_read, const Rules& rules
   }
 }
 
-int64_t local_experts(const kernels::KernelSpec& spec) {
-  return spec.geometry.num_experts / spec.geometry.world_size;
-}
+int64_t local_experts(const kernels::KernelSpec& spec) { return spec.geometry.slots(); }
 
 void check_constant(const kernels::KernelSpec& spec, const char* name, const TensorView& view) {
   if (!spec.emulation.is_nvfp4()) {

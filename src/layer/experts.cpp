@@ -35,6 +35,11 @@ layer::Plan plan_experts(const Bootstrap& bootstrap, const FleetParams& fleet,
     refuse("quantize_input is false or the combine is rounded, which only the mega path offers. ",
            "Use a MegaConfig, or leave both at their defaults.");
   }
+  if (config.spare_slots != 0 || config.masks_ranks) {
+    refuse(
+        "spare_slots or masks_ranks is set in the experts' config, where only the mega path reads ",
+        "them. Leave them out; a fleet has a masks_ranks of its own.");
+  }
   if (config.top_k == 0) config.top_k = 1;
   validate_config(fleet, config, 1);
   layer::Plan plan = layer::plan_rank(
@@ -100,11 +105,12 @@ void convert(const Received& received, Convert step, Stream stream) {
 
 Experts::State::State(const Bootstrap& bootstrap, const FleetParams& fleet,
                       const FleetOptions& options, const WeightPack& weights,
-                      const MegaConfig& config)
+                      const MegaConfig& given)
     : shape(transports::shape_of(fleet, options, bootstrap.world_size)),
       alone{.group = concat("experts/", bootstrap.threads.get(), "/", bootstrap.group, "/",
                             bootstrap.rank)},
-      fixed_top_k(config.top_k),
+      rank(bootstrap.rank),
+      config(given),
       plan(plan_experts(bootstrap, fleet, shape, weights, config)) {
   kernels::KernelSpec& spec = plan.spec;
   const gpu::DeviceGuard guard(spec.device);
@@ -115,19 +121,20 @@ Experts::State::State(const Bootstrap& bootstrap, const FleetParams& fleet,
                                        std::max(1, gpu::processor_count(spec.device) / sharers));
   named_kernel = kernels::make_kernel(spec);  // First, to refuse a GPU that has none.
   transports::Launcher(spec.device).load();
-  constants = {spec, config.emulation.constants, bootstrap.stream};
+  constants = {spec, std::exchange(config.emulation.constants, {}), bootstrap.stream};
   experts = layer::pack_experts(plan, weights, bootstrap.stream);
   named_kernel = kernels::make_kernel(spec);  // Packing may have changed the encoding.
+  slots = {spec.geometry, 0, spec.device, bootstrap.stream};
   bad_id = world::allocate_mapped_host(spec.device, sizeof(protocol::BadId));
-  if (fixed_top_k != 0 || shape.by_expert()) {
-    prepare(std::max<int64_t>(fixed_top_k, 1), bootstrap.stream);
+  if (config.top_k != 0 || shape.by_expert()) {
+    prepare(std::max<int64_t>(config.top_k, 1), bootstrap.stream);
   }
 }
 
 void Experts::State::prepare(int64_t top_k, Stream stream) {
   check_range("top_k", top_k, protocol::kMaxTopK);
-  if (fixed_top_k != 0 && top_k != fixed_top_k) {
-    refuse("topk_ids has ", top_k, " slots a token, but top_k is ", fixed_top_k,
+  if (config.top_k != 0 && top_k != config.top_k) {
+    refuse("topk_ids has ", top_k, " slots a token, but top_k is ", config.top_k,
            ". Pass that many, with -1 in unused ones.");
   }
   kernels::KernelSpec spec = plan.spec;
@@ -205,6 +212,7 @@ void Experts::State::run(const Received& received, Stream stream) {
 
   const gpu::DeviceGuard guard(spec.device);
   kernels::Batch batch = bind_rows(received, stream);
+  slots.bind(batch);
   constants.bind(spec, {}, batch);
   if (received.topk_weights) batch.topk_weights = static_cast<float*>(received.topk_weights->data);
   const Runner& runner = runners.at(top_k);
@@ -246,6 +254,30 @@ Experts::~Experts() {
 }
 
 void Experts::run(const Received& received, Stream stream) { state_->run(received, stream); }
+
+void Experts::State::wait(Stream stream) const {
+  gpu::refuse_capture("Reading or changing experts", plan.spec.device, stream);
+  for (const auto& [top_k, runner] : runners) runner.workspace->wait();
+  gpu::synchronize(plan.spec.device, stream);
+}
+
+void Experts::update_weights(const WeightPack& weights, std::span<const int> slots, Stream stream) {
+  State& self = *state_;
+  const gpu::DeviceGuard guard(self.plan.spec.device);
+  const std::vector<int> chosen = self.slots.choose(slots, weights.w13.shape[0]);
+  self.wait(stream);
+  layer::replace_experts(self.plan, self.config, weights, chosen, self.experts, stream);
+}
+
+std::vector<int64_t> Experts::expert_load(bool reset, Stream stream) {
+  State& self = *state_;
+  const gpu::DeviceGuard guard(self.plan.spec.device);
+  self.wait(stream);
+  std::vector<int64_t> load(self.shape.num_experts);
+  std::ranges::copy(self.slots.load(reset, stream),
+                    load.begin() + ptrdiff_t{self.rank} * self.shape.local_experts());
+  return load;
+}
 
 LayerInfo Experts::describe() const {
   LayerInfo info = layer::describe(state_->plan, *state_->named_kernel, state_->experts);

@@ -3,10 +3,10 @@
 
 #include <map>
 #include <memory>
-#include <mutex>
 
 #include "layer/emulation.h"
 #include "layer/packed_experts.h"
+#include "layer/slots.h"
 #include "layer/workspace.h"
 #include "moe_ep/split_layer.h"
 #include "transports/round.h"
@@ -15,12 +15,15 @@ namespace moe_ep {
 
 struct Experts::State {
   State(const Bootstrap& bootstrap, const FleetParams& fleet, const FleetOptions& options,
-        const WeightPack& weights, const MegaConfig& config);
+        const WeightPack& weights, const MegaConfig& given);
 
   /// Throws ConfigError unless calls with this top-k can run. Allocates for the first of them.
   void prepare(int64_t top_k, Stream stream);
 
   void run(const Received& received, Stream stream);
+
+  /// The device must be current.
+  void wait(Stream stream) const;
 
   /// A kernel, and buffers that a rank's like experts share.
   struct Runner {
@@ -30,10 +33,12 @@ struct Experts::State {
 
   transports::FleetShape shape;
   Bootstrap alone;  ///< This rank, as a group of its own.
-  int64_t fixed_top_k;
+  int rank;
+  MegaConfig config;
   layer::Plan plan;
   layer::Constants constants;
   layer::PackedExperts experts;
+  layer::Slots slots;
   std::unique_ptr<kernels::Kernel> named_kernel;  ///< For `describe`, before any call.
   world::Buffer bad_id;                           ///< Never read: received ids are local or -1.
   world::Buffer row_scales;                       ///< Once rows have had to be quantised here.

@@ -10,6 +10,7 @@
 #include "layer/config.h"
 #include "layer/emulation.h"
 #include "layer/packed_experts.h"
+#include "layer/slots.h"
 #include "layer/timeline.h"
 #include "layer/tuning.h"
 #include "layer/workspace.h"
@@ -36,6 +37,7 @@ struct MegaLayer::State {
     load_kernel(gpu::processor_count(spec.device));  // First, to refuse a GPU that has none.
     constants = {spec, std::exchange(config.emulation.constants, {}), bootstrap.stream};
     pack(weights, bootstrap.stream);
+    slots = {spec.geometry, spec.rank, spec.device, bootstrap.stream};
     bad_id = world::allocate_mapped_host(spec.device, sizeof(protocol::BadId));
   }
 
@@ -105,6 +107,13 @@ struct MegaLayer::State {
     if (!acquired.reused) peak_bytes = std::max(peak_bytes, experts.bytes + workspace->bytes());
   }
 
+  /// The device must be current.
+  void wait(const char* function, Stream stream) const {
+    gpu::refuse_capture(function, spec.device, stream);
+    if (workspace) workspace->wait();
+    gpu::synchronize(spec.device, stream);
+  }
+
   void throw_if_failed(const char* function) const {
     protocol::throw_if_recorded(workspace->failure(), function, config.timeout_s, "layer");
   }
@@ -122,6 +131,7 @@ struct MegaLayer::State {
   Knobs knobs;
   layer::PackedExperts experts;
   layer::Constants constants;
+  layer::Slots slots;
   world::Buffer bad_id;
   protocol::Trace trace;  ///< Empty outside `MegaLayer::trace`.
   size_t peak_bytes = 0;
@@ -191,6 +201,7 @@ void MegaLayer::forward(const TensorView& hidden_states, const TensorView& topk_
     batch.x_scales = scales->data;
     batch.x_scale_bytes = scales->shape[1] * static_cast<int64_t>(element_bytes(scales->dtype));
   }
+  self.slots.bind(batch);
   self.constants.bind(self.spec, extras.constants, batch);
   self.workspace->launch(*self.kernel, self.experts.memory.get(), batch, self.config.timeout_s,
                          stream);
@@ -200,9 +211,7 @@ void MegaLayer::check(Stream stream) {
   const State& self = state("check");
   if (!self.workspace) return;
   const gpu::DeviceGuard guard(self.spec.device);
-  gpu::refuse_capture("check", self.spec.device, stream);
-  self.workspace->wait();
-  gpu::synchronize(self.spec.device, stream);
+  self.wait("check", stream);
   self.throw_if_failed("check");
   protocol::throw_and_clear(*self.bad_id_record(), self.spec.geometry.num_experts);
 }
@@ -275,6 +284,47 @@ std::optional<Tuning> MegaLayer::tune(const Bootstrap& bootstrap, const TensorVi
   });
   if (tuning) set_knobs(tuning->best.knobs);
   return tuning;
+}
+
+void MegaLayer::update_weights(const WeightPack& weights, std::span<const int> slots,
+                               Stream stream) {
+  State& self = state("update_weights");
+  const gpu::DeviceGuard guard(self.spec.device);
+  const std::vector<int> chosen = self.slots.choose(slots, weights.w13.shape[0]);
+  self.wait("update_weights", stream);
+  layer::replace_experts(self.plan, self.config, weights, chosen, self.experts, stream);
+  self.slots.mark_written(chosen);
+}
+
+void MegaLayer::set_placement(const Bootstrap& bootstrap, const Placement& placement) {
+  State& self = state("set_placement");
+  const gpu::DeviceGuard guard(self.spec.device);
+  world::Rendezvous::run(bootstrap, "set_placement", [&](world::Rendezvous& rendezvous) {
+    self.slots.validate(placement);
+    self.wait("set_placement", bootstrap.stream);
+    std::string text;
+    for (const auto& row : placement) text += join(row) + ";";
+    world::require_same(rendezvous,
+                        {{"the placement's hash", concat(std::hash<std::string>{}(text))}});
+  });
+  self.slots.place(placement, bootstrap.stream);
+}
+
+std::vector<int64_t> MegaLayer::expert_load(bool reset, Stream stream) {
+  State& self = state("expert_load");
+  const gpu::DeviceGuard guard(self.spec.device);
+  self.wait("expert_load", stream);
+  return self.slots.load(reset, stream);
+}
+
+const Placement& MegaLayer::placement() const { return state("placement").slots.placement(); }
+
+FaultMask& MegaLayer::faults() {
+  const State& self = state("faults");
+  if (!self.config.masks_ranks) world::refuse_faults("layer");
+  if (!self.workspace)
+    refuse("The layer is only prepared, and has no fault mask yet. Call connect.");
+  return self.workspace->faults();
 }
 
 LayerInfo MegaLayer::describe() const {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <iomanip>
+#include <numeric>
 #include <vector>
 
 #include "core/cuda_device.h"
@@ -23,8 +24,8 @@ std::string figure(double error) { return concat(std::setprecision(2), error); }
 // or converted, come one at a time, so that no second copy of the weights ever exists.
 class Parts {
  public:
-  Parts(const Plan& plan, const WeightPack& source, Stream stream)
-      : source_(source), order_(plan.spec.w13_order), stream_(stream) {
+  Parts(const Plan& plan, const WeightPack& source, bool singly, Stream stream)
+      : source_(source), order_(plan.spec.w13_order), singly_(singly), stream_(stream) {
     source_.format = plan.source_format;
     WeightPack one = slice(0);
     if (source.w13.device != plan.spec.device) {
@@ -43,7 +44,7 @@ class Parts {
 
   /// The part that begins at expert `first`. Work on the stream may still read the last one.
   WeightPack from(int64_t first) {
-    if (staging_.empty() && !converted_) return source_;
+    if (staging_.empty() && !converted_ && !singly_) return source_;
     WeightPack part = slice(first);
     const std::vector<TensorView*> views = formats::views_of(part);
     for (size_t i = 0; i < staging_.size(); ++i) *views[i] = staging_[i].copy(*views[i], stream_);
@@ -64,6 +65,7 @@ class Parts {
 
   WeightPack source_;
   W13Order order_;
+  bool singly_;
   Stream stream_;
   std::vector<Staging> staging_;
   std::optional<OwnedWeightPack> converted_;
@@ -104,17 +106,13 @@ std::optional<Objection> object_to(const kernels::KernelSpec& spec,
                    kRemedy};
 }
 
-// Stops at the first part to which there is an objection.
-std::optional<Objection> pack(const Plan& plan, const WeightPack& source, PackedExperts& packed,
+// Writes the source's experts to `slots` of `memory`, unless that is null. Stops at the first part
+// to which there is an objection.
+std::optional<Objection> pack(const Plan& plan, const WeightPack& source,
+                              std::span<const int> slots, std::byte* memory, PackedExperts& packed,
                               Stream stream) {
   const kernels::KernelSpec& spec = plan.spec;
   const size_t expert_bytes = kernels::packed_expert_bytes(spec);
-  packed.bytes = source.w13.shape[0] * expert_bytes;
-  packed.memory = world::allocate({.device = spec.device,
-                                   .bytes = packed.bytes,
-                                   .stream = stream,
-                                   .what = "the packed weights",
-                                   .remedy = "Spread the experts over more ranks."});
   {
     // `stream` belongs to the layer's GPU. On another GPU, the source's is the default stream.
     const bool local = source.w13.device == spec.device;
@@ -122,35 +120,88 @@ std::optional<Objection> pack(const Plan& plan, const WeightPack& source, Packed
     if (!local) gpu::synchronize(source.w13.device, nullptr);
     formats::require_valid_scales(source, plan.source_format, local ? stream : nullptr);
   }
-  Parts parts(plan, source, stream);
+  const auto has_gap = [](int slot, int next) { return next != slot + 1; };
+  Parts parts(plan, source, std::ranges::adjacent_find(slots, has_gap) != slots.end(), stream);
   for (int64_t first = 0; first < source.w13.shape[0];) {
     const WeightPack part = parts.from(first);
     const kernels::EncodingError error = kernels::measure_encoding(spec, part, stream);
     if (auto objection = object_to(spec, error, first)) return objection;
     packed.packing_error = std::max(packed.packing_error, error.relative);
-    kernels::pack_weights(spec, part, packed.memory.get() + (first * expert_bytes), stream);
+    if (memory != nullptr) {
+      kernels::pack_weights(spec, part, memory + (slots[first] * expert_bytes), stream);
+    }
     first += part.w13.shape[0];
   }
   gpu::synchronize(spec.device, stream);
   packed.scratch_bytes = parts.scratch_bytes();
-  packed.conversion_error = parts.conversion_error();
-  packed.rounded_float32 = !plan.conversion && (source.w13.dtype == DType::kFloat32 ||
-                                                source.w2.dtype == DType::kFloat32);
+  packed.conversion_error = std::max(packed.conversion_error, parts.conversion_error());
+  packed.rounded_float32 |= !plan.conversion && (source.w13.dtype == DType::kFloat32 ||
+                                                 source.w2.dtype == DType::kFloat32);
   return std::nullopt;
+}
+
+std::optional<Objection> pack_anew(const Plan& plan, const WeightPack& source,
+                                   PackedExperts& packed, Stream stream) {
+  packed.bytes = plan.spec.geometry.slots() * kernels::packed_expert_bytes(plan.spec);
+  packed.memory = world::allocate({.device = plan.spec.device,
+                                   .bytes = packed.bytes,
+                                   .stream = stream,
+                                   .what = "the packed weights",
+                                   .remedy = "Spread the experts over more ranks."});
+  std::vector<int> slots(source.w13.shape[0]);
+  std::iota(slots.begin(), slots.end(), 0);
+  return pack(plan, source, slots, packed.memory.get(), packed, stream);
+}
+
+Plan plan_replacement(const Plan& plan, MegaConfig config, const WeightPack& source) {
+  const kernels::KernelSpec& spec = plan.spec;
+  const WeightFormat given =
+      formats::validate_pack(source, spec.w13_order,
+                             {source.w13.shape[0], spec.geometry.hidden, spec.geometry.intermediate,
+                              spec.activation != ActivationKind::kRelu2,
+                              "as the layer's are. Pass experts of its sizes."});
+  if ((source.w13_bias || source.w2_bias) && !spec.has_biases) {
+    refuse(
+        source.w2_bias ? "w2_bias" : "w13_bias",
+        " is given, but the layer was built without biases. Leave it out, or build a new layer.");
+  }
+  if (source.w13.device.type != spec.device.type) {
+    refuse("w13 is on ", source.w13.device, ", but the layer is on ", spec.device,
+           ". Move it there.");
+  }
+  config.weight_format = spec.weight_format;
+  config.activation_format = spec.geometry.activation_format;
+  const Plan replacement = make_plan(spec, source, given, config);
+  if (replacement.spec.encoding != spec.encoding) {
+    refuse("The weights would be held as ", replacement.spec.encoding, ", but the layer's are ",
+           spec.encoding,
+           ". Quantise them with the code type and groups of those it was built with.");
+  }
+  return replacement;
 }
 
 }  // namespace
 
 PackedExperts pack_experts(Plan& plan, const WeightPack& source, Stream stream) {
   PackedExperts packed;
-  std::optional<Objection> objection = pack(plan, source, packed, stream);
+  std::optional<Objection> objection = pack_anew(plan, source, packed, stream);
   if (objection && plan.may_expand && plan.spec.encoding != kernels::Encoding::kBf16) {
     plan.expand();
     packed = {.why_expanded = objection->reason};
-    objection = pack(plan, source, packed, stream);
+    objection = pack_anew(plan, source, packed, stream);
   }
   if (objection) refuse(objection->reason, " ", objection->remedy);
   return packed;
+}
+
+void replace_experts(const Plan& plan, const MegaConfig& config, const WeightPack& source,
+                     std::span<const int> slots, PackedExperts& packed, Stream stream) {
+  const Plan replacement = plan_replacement(plan, config, source);
+  PackedExperts rehearsed;
+  if (const auto objection = pack(replacement, source, slots, nullptr, rehearsed, stream)) {
+    refuse(objection->reason, " ", objection->remedy);
+  }
+  pack(replacement, source, slots, packed.memory.get(), packed, stream);
 }
 
 LayerInfo describe(const Plan& plan, const kernels::Kernel& kernel, const PackedExperts& experts) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <span>
 #include <string>
 
 #include "layer/plan.h"
@@ -24,6 +25,10 @@ struct PackedExperts {
 /// return. Expands the plan if it may and must; throws ConfigError if values would change
 /// otherwise.
 [[nodiscard]] PackedExperts pack_experts(Plan& plan, const WeightPack& source, Stream stream);
+
+/// Validates `source`, all of it before it writes any, and packs its experts into `slots`.
+void replace_experts(const Plan& plan, const MegaConfig& config, const WeightPack& source,
+                     std::span<const int> slots, PackedExperts& packed, Stream stream);
 
 /// All but the peak of construction.
 [[nodiscard]] LayerInfo describe(const Plan& plan, const kernels::Kernel& kernel,

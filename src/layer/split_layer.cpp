@@ -150,6 +150,8 @@ void SplitLayer::check(Stream stream) {
   self.fleet->check(stream, self.bad_id_record());
 }
 
+FaultMask& SplitLayer::faults() { return state("faults").fleet->faults(); }
+
 size_t SplitLayer::fleet_bytes() const { return state("fleet_bytes").fleet->bytes(); }
 
 void SplitLayer::destroy() { state_.reset(); }

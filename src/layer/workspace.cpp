@@ -1,5 +1,7 @@
 #include "layer/workspace.h"
 
+#include <vector>
+
 #include "core/cuda_device.h"
 
 namespace moe_ep::layer {
@@ -33,14 +35,41 @@ Workspace::Acquired Workspace::acquire(world::Rendezvous& rendezvous,
 
 Workspace::Workspace(world::Rendezvous& rendezvous, const kernels::KernelSpec& spec)
     : device_(spec.device),
-      gate_(rendezvous.bootstrap(), spec.device),
+      gate_(rendezvous.bootstrap(), spec.device, spec.geometry.masks_ranks),
       size_(affordable_size(spec)),
       local_(world::allocate(
           request(spec.device, rendezvous.bootstrap().stream, size_.local, size_.local_zeroed))),
       failure_(world::allocate_mapped_host(spec.device, sizeof(protocol::Failure))),
       shared_(rendezvous, request(spec.device, rendezvous.bootstrap().stream, size_.shared,
                                   size_.shared_zeroed)),
-      order_(spec.device) {}
+      order_(spec.device) {
+  if (spec.geometry.masks_ranks) masks_.emplace(rendezvous, device_, mask_access());
+}
+
+world::MaskBook::Access Workspace::mask_access() {
+  auto* counters = reinterpret_cast<protocol::Counters*>(local_.get());
+  return {.read =
+              [this](Stream stream) {
+                wait();
+                gpu::synchronize(device_, stream);
+                return failure().masked;
+              },
+          .write =
+              [this, counters](uint64_t masked, Stream stream) {
+                gpu::copy(device_, &counters->masked, &masked, sizeof(masked), stream);
+                failure().masked = masked;
+              },
+          .restart =
+              [this, counters](world::Rendezvous& rendezvous) {
+                const Stream stream = rendezvous.bootstrap().stream;
+                const std::vector<std::byte> zeros(size_.shared_zeroed);
+                gpu::copy(device_, shared_.peers()[rendezvous.rank()], zeros.data(), zeros.size(),
+                          stream);
+                gpu::copy(device_, &counters->finished_epoch, zeros.data(), sizeof(uint32_t),
+                          stream);
+                gate_.restart(rendezvous.bootstrap());
+              }};
+}
 
 void Workspace::launch(const kernels::Kernel& kernel, const std::byte* packed_weights,
                        kernels::Batch batch, double timeout_s, Stream stream) {
@@ -57,7 +86,7 @@ void Workspace::launch(const kernels::Kernel& kernel, const std::byte* packed_we
 
 bool Workspace::is_reusable() const {
   wait();  // A queued call may yet fail.
-  return !protocol::is_recorded(failure());
+  return !protocol::is_recorded(failure()) && failure().masked == 0;
 }
 
 }  // namespace moe_ep::layer

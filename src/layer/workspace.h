@@ -4,11 +4,13 @@
 #include <cstddef>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <utility>
 
 #include "core/call_order.h"
 #include "kernels/kernel.h"
 #include "world/launch_gate.h"
+#include "world/mask_book.h"
 #include "world/pool.h"
 #include "world/symmetric_memory.h"
 
@@ -42,10 +44,15 @@ class Workspace {
 
   [[nodiscard]] bool is_reusable() const;
 
+  /// Only if the geometry masks ranks.
+  [[nodiscard]] FaultMask& faults() { return masks_.value(); }
+
   [[nodiscard]] size_t bytes() const { return size_.shared + size_.local; }
   [[nodiscard]] int worker_share() const { return shared_.workers(); }
 
  private:
+  [[nodiscard]] world::MaskBook::Access mask_access();
+
   Device device_;
   world::LaunchGate gate_;
   kernels::WorkspaceSize size_;
@@ -53,6 +60,7 @@ class Workspace {
   world::Buffer failure_;
   world::SymmetricMemory shared_;
   gpu::CallOrder order_;
+  std::optional<world::MaskBook> masks_;
   std::mutex launching_;  ///< Layers that share this workspace may be called from several threads.
 };
 

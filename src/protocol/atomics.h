@@ -13,6 +13,9 @@ namespace moe_ep::protocol {
 /// Who may observe an operation: this rank's workers, or its peers too. The CPU has one scope.
 enum class Scope : uint8_t { kRank, kWorld };
 
+/// A wait looks at the clock once in this many polls.
+inline constexpr uint32_t kPollsPerCheck = 64;
+
 #ifdef __CUDA_ARCH__
 
 MOE_EP_HD uint32_t load_relaxed(uint32_t& word) {
@@ -90,6 +93,24 @@ MOE_EP_HD uint32_t fetch_add_acq_rel(uint32_t& counter, uint32_t amount) {
   return old;
 }
 
+MOE_EP_HD void add_relaxed(uint64_t& counter, uint64_t amount) {
+  asm volatile("red.relaxed.gpu.global.add.u64 [%0], %1;" ::"l"(&counter), "l"(amount) : "memory");
+}
+
+MOE_EP_HD void or_relaxed(uint64_t& word, uint64_t bits) {
+  asm volatile("red.relaxed.gpu.global.or.b64 [%0], %1;" ::"l"(&word), "l"(bits) : "memory");
+}
+
+/// Stores `value` if the word is 0, and returns what the word then holds. Of rank scope.
+MOE_EP_HD uint32_t set_once_acq_rel(uint32_t& word, uint32_t value) {
+  uint32_t old = 0;
+  asm volatile("atom.acq_rel.gpu.global.cas.b32 %0, [%1], 0, %2;"
+               : "=r"(old)
+               : "l"(&word), "r"(value)
+               : "memory");
+  return old == 0 ? value : old;
+}
+
 MOE_EP_HD uint64_t now_ns() {
   uint64_t time = 0;
   asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time));
@@ -135,6 +156,21 @@ inline void add_release(uint32_t& counter, uint32_t amount) {
 template <Scope>
 uint32_t fetch_add_acq_rel(uint32_t& counter, uint32_t amount) {
   return std::atomic_ref(counter).fetch_add(amount, std::memory_order_acq_rel);
+}
+
+inline void add_relaxed(uint64_t& counter, uint64_t amount) {
+  std::atomic_ref(counter).fetch_add(amount, std::memory_order_relaxed);
+}
+
+inline void or_relaxed(uint64_t& word, uint64_t bits) {
+  std::atomic_ref(word).fetch_or(bits, std::memory_order_relaxed);
+}
+
+inline uint32_t set_once_acq_rel(uint32_t& word, uint32_t value) {
+  uint32_t old = 0;
+  return std::atomic_ref(word).compare_exchange_strong(old, value, std::memory_order_acq_rel)
+             ? value
+             : old;
 }
 
 inline uint64_t now_ns() {

@@ -61,6 +61,8 @@ struct Batch {
   BadId* bad_id = nullptr;
   uint64_t timeout_ns = 0;
   Trace trace;
+  const PlacementTable* placement = nullptr;
+  uint64_t* served = nullptr;  ///< For each slot, the routes that it has computed. May be null.
 
   const void* x_scales = nullptr;  ///< If `x` holds codes: a row of scales for each of its rows.
 
@@ -103,6 +105,12 @@ struct Call {
   [[nodiscard]] MOE_EP_HD Counters& counters() const { return *local_at<Counters>(0); }
   [[nodiscard]] MOE_EP_HD uint32_t& failed() const { return counters().failed; }
   [[nodiscard]] MOE_EP_HD int world_size() const { return geometry.world_size; }
+  [[nodiscard]] MOE_EP_HD uint64_t masked() const {
+    return geometry.masks_ranks ? counters().masked : 0;
+  }
+  [[nodiscard]] MOE_EP_HD int owner_of(uint32_t slot) const {
+    return static_cast<int>(slot) / local_experts;
+  }
   [[nodiscard]] MOE_EP_HD Tally& tally(int local_expert) const {
     const int index = local_expert * layout.tally_stride;
     return local_at<Tally>(layout.tallies)[index];
@@ -137,7 +145,7 @@ struct Call {
     return has_sorted_rows() ? route.bits : row_index(route.rank(), route.token());
   }
   [[nodiscard]] MOE_EP_HD uint16_t* result_of(Route route) const {
-    if (!has_sorted_rows()) return returned_row(route.rank(), position(route));
+    if (!has_sorted_rows()) return returned_row(route.rank(), return_index(rank, position(route)));
     return static_cast<uint16_t*>(batch.y) + size_t{route.bits} * geometry.hidden;
   }
   [[nodiscard]] MOE_EP_HD float weight_of(Route route) const {
@@ -175,9 +183,13 @@ struct Call {
     return layout.rows_in_place ? static_cast<const float*>(batch.x_scales)
                                 : shared_at<float>(rank, layout.row_scales);
   }
-  [[nodiscard]] MOE_EP_HD uint16_t* returned_row(int owner, int position) const {
+  /// Where `source` returns the result of a route, among the rows of the route's own rank.
+  [[nodiscard]] MOE_EP_HD uint32_t return_index(int source, int position) const {
+    return static_cast<uint32_t>(source * layout.return_stride + position);
+  }
+  [[nodiscard]] MOE_EP_HD uint16_t* returned_row(int owner, uint32_t index) const {
     return shared_at<uint16_t>(owner, layout.returns) +
-           static_cast<size_t>(position) * geometry.hidden;
+           size_t{index} * static_cast<uint32_t>(geometry.hidden);
   }
 };
 
@@ -185,7 +197,7 @@ struct Call {
 inline void derive_work(Call& call) {
   const Geometry& geometry = call.geometry;
   const int tokens = call.batch.num_tokens;
-  call.local_experts = geometry.num_experts / geometry.world_size;
+  call.local_experts = geometry.slots();
   if (geometry.intake != Intake::kTokens) call.layout.row_stride = call.batch.row_stride;
   // Local work stalls only behind a wait on a peer, whose earlier deadline names the cause. This
   // one is a last resort, and must outlast honest work however short the user's deadline is.

@@ -10,6 +10,7 @@ namespace moe_ep::protocol {
 inline constexpr int kMaxRanks = 64;
 inline constexpr int kMaxTopK = 32;
 inline constexpr int kMaxExperts = 4096;
+inline constexpr int kMaxSlots = 32768;  ///< Of all ranks together.
 inline constexpr int kMaxTokensPerRank = 131072;
 inline constexpr int kMaxWidth = 32768;  ///< Of the hidden and intermediate sizes.
 inline constexpr int kWidthMultiple = 32;
@@ -32,6 +33,11 @@ struct Geometry {
   ActivationFormat activation_format = ActivationFormat::kBf16;
   bool rewrites_rows = false;  ///< Tokens change as they are sent, so even one rank sends them.
   Intake intake = Intake::kTokens;
+  int spare_slots = 0;
+  bool masks_ranks = false;  ///< See masks.h.
+
+  /// The experts that a rank has room for. Kernels call them its local experts.
+  [[nodiscard]] int slots() const { return num_experts / world_size + spare_slots; }
 
   bool operator==(const Geometry&) const = default;
 };

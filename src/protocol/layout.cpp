@@ -9,7 +9,7 @@ namespace moe_ep::protocol {
 Layout make_layout(const Geometry& geometry) {
   const bool scaled = geometry.activation_format == ActivationFormat::kFp8;
   const int value_bytes = scaled ? 1 : 2;
-  const int local_experts = geometry.num_experts / geometry.world_size;
+  const int local_experts = geometry.slots();
   const auto ranks = static_cast<size_t>(geometry.world_size);
   const auto tokens = static_cast<size_t>(geometry.max_tokens);
   const bool sorted = geometry.intake == Intake::kSortedRows;
@@ -34,7 +34,9 @@ Layout make_layout(const Geometry& geometry) {
   layout.route_weights = shared.take(ranks * own_routes * sizeof(float));
   layout.rows = shared.take(rows * layout.row_stride);
   layout.row_scales = shared.take(scaled ? rows * layout.row_lines * sizeof(float) : 0);
-  layout.returns = shared.take(own_routes * geometry.hidden * sizeof(uint16_t));
+  layout.return_stride = geometry.masks_ranks ? static_cast<int>(own_routes) : 0;
+  layout.returns = shared.take((geometry.masks_ranks ? ranks : 1) * own_routes * geometry.hidden *
+                               sizeof(uint16_t));
   layout.shared_bytes = shared.size();
 
   // Every expert with a route may end in a partial block.

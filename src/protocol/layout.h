@@ -25,12 +25,24 @@ struct alignas(64) Mailbox {
   uint64_t rows[2];     ///< Its tokens are here.
   uint64_t results[2];  ///< Its experts' outputs are here, and it has read all our tokens.
   uint64_t failure;     ///< Not zero: it gave up a wait. See `FailureNotice`.
+  uint64_t pulse;       ///< Changes while it waits for another rank. See masks.h.
 };
 
-/// Shared by the workers of one rank. The last worker to leave a call zeroes all but the first two.
+/// With masks, the first worker to hear a peer, or to give up on it, decides for all.
+struct Verdicts {
+  static constexpr uint32_t kHeard = 1;
+  static constexpr uint32_t kSilent = 2;
+
+  uint32_t routing;
+  uint32_t results;
+};
+
+/// Shared by the workers of one rank. The last worker to leave a call zeroes those after `masked`.
 struct Counters {
   uint32_t finished_epoch;
   uint32_t failed;
+  uint64_t masked;  ///< The ranks that are left out from the start of a call,
+  uint64_t silent;  ///< and those that fell silent during it.
   uint32_t input_ticket;
   uint32_t count_ticket;
   uint32_t tile_ticket;
@@ -42,6 +54,7 @@ struct Counters {
   uint32_t routes_counted;
   uint32_t lists_built;
   uint32_t tiles_done;
+  alignas(128) Verdicts verdicts[kMaxRanks];
 };
 
 /// One local expert's routes in this call.
@@ -68,6 +81,22 @@ struct Route {
 };
 static_assert(kMaxTopK <= 1 << 5 && kMaxTokensPerRank <= 1 << 17);
 
+/// An expert's slots, repeated in turn.
+struct Choices {
+  static constexpr int kCount = kMaxRanks;
+
+  uint16_t slots[kCount];
+};
+
+/// In a layer's own memory, since a CUDA graph freezes arguments. `Choices` for each expert follow.
+struct alignas(sizeof(Choices)) PlacementTable {
+  uint32_t in_use;
+
+  [[nodiscard]] MOE_EP_HD const Choices* choices() const {
+    return reinterpret_cast<const Choices*>(this + 1);
+  }
+};
+
 /// Byte offsets and strides. W ranks, M tokens a rank, K slots a token, R = W * M * K routes.
 struct Layout {
   // The shared part opens with Mailbox[W].
@@ -76,6 +105,7 @@ struct Layout {
   size_t rows = 0;           ///< [W * M][row_stride]: a token, once, whichever experts want it.
   size_t row_scales = 0;     ///< float [W * M][row_lines], with FP8 activations.
   size_t returns = 0;        ///< bf16 [M * K][H]: fc2's output for this rank's own routes.
+                             ///< With masks there is one for each source.
   size_t shared_bytes = 0;
 
   // The local part opens with Counters.
@@ -92,6 +122,7 @@ struct Layout {
   int row_stride = 0;
   int middle_lines = 0;
   int tally_stride = 0;
+  int return_stride = 0;  ///< Rows from one source's `returns` to the next; 0 if they are the same.
   bool rows_in_place = false;  ///< Tiles read the caller's tensor, as one rank with bf16 can.
 };
 

@@ -64,7 +64,7 @@ class IdReader {
 
 /// The local expert that a route goes to, or else the number of local experts.
 MOE_EP_HD int local_expert_in(const Call& call, const IdGroup& ids, int index) {
-  const uint32_t expert = ids.pairs[index / 2] >> (index % 2 * 16) & kNoExpert;
+  const uint32_t expert = ids.pairs[index / 2] >> (index % 2 * 16) & kNoSlot;
   return static_cast<int>(
       smaller<uint32_t>(expert - call.rank * call.local_experts, call.local_experts));
 }

@@ -50,8 +50,14 @@ MOE_EP_HD void publish_tiles(const Call& call, uint32_t epoch, const Team& team,
   }
 }
 
+/// What a combine may read.
+struct Arrived {
+  bool valid = false;   ///< If not, the output must be NaN.
+  RankSet missing = 0;  ///< Ranks whose results count as zero.
+};
+
 /// Works through the combine tickets. `combine(Range, wait)` sums pieces of tokens; before it reads
-/// a returned row, the whole team calls `wait()`, which is false if the output must be NaN.
+/// a returned row, the whole team calls `wait()`, which gives an `Arrived`.
 ///
 /// Some worker always waits here for every rank. So no rank gets two calls ahead of another, and
 /// once a call has ended no peer still writes to this rank.
@@ -63,7 +69,7 @@ MOE_EP_HD void combine_results(const Call& call, uint32_t epoch, const Team& tea
     await_all_ranks(call, epoch, team, Awaited::kResults, counters.tiles_done,
                     plan.schedule.tickets + 1);
     team.sync();
-    return !has_failed(call);
+    return Arrived{!has_failed(call), left_out(call)};
   };
   MOE_EP_NO_UNROLL
   for (int ticket = take_ticket(team, counters.combine_ticket); ticket < call.combines.tickets;
@@ -82,12 +88,24 @@ MOE_EP_HD void leave_call(const Call& call, uint32_t epoch, const Team& team, co
   MOE_EP_NO_UNROLL
   for (int expert = team.index(); expert < call.local_experts; expert += team.size()) {
     call.tally(expert) = {};
+    const int routes = plan.schedule.first_row[expert + 1] - plan.schedule.first_row[expert];
+    if (routes > 0 && call.batch.served != nullptr) add_relaxed(call.batch.served[expert], routes);
+  }
+  MOE_EP_NO_UNROLL
+  for (int peer = team.index(); call.geometry.masks_ranks && peer < call.world_size();
+       peer += team.size()) {
+    counters.verdicts[peer] = {};
   }
   MOE_EP_NO_UNROLL
   for (int block = team.index(); block < plan.schedule.blocks; block += team.size()) {
     call.block_progress(block) = 0;
   }
   if (team.index() != 0) return;
+  if (call.geometry.masks_ranks && counters.silent != 0) {
+    counters.masked |= counters.silent;
+    counters.silent = 0;
+    store_after_fence(call.failure->masked, counters.masked);
+  }
   counters.finished_epoch = epoch;
   counters.input_ticket = counters.count_ticket = counters.tile_ticket = 0;
   counters.combine_ticket = counters.workers_left = 0;

@@ -24,6 +24,8 @@ struct Failure {
   int32_t reporter;  ///< The rank whose deadline passed: this one, or a peer that told it.
   uint32_t expected_epoch;
   uint32_t observed_epoch;
+
+  uint64_t masked;  ///< Apart from that: the ranks left out, as of the last call's end.
 };
 
 /// An expert id that was neither -1 nor in range. The host clears it between calls.

@@ -5,23 +5,22 @@
 
 #include "protocol/call.h"
 #include "protocol/signals.h"
+#include "protocol/slots.h"
 
 namespace moe_ep::protocol {
 
-/// Past every rank's experts, like any other id that is to be skipped.
-inline constexpr uint32_t kNoExpert = 0xffff;
-
-/// One group of this rank's own ids, from the caller's tensor.
+/// The slots of one group of this rank's own routes: `slot_of` with its loads side by side.
 MOE_EP_HD IdGroup read_own_ids(const Call& call, int group) {
+  const Detours detours = Detours::of(call);
   const int first = group * kGroupRoutes;
   const int count = call.batch.num_tokens * call.geometry.top_k - first;
-  IdGroup result{};
+  uint32_t ids[kGroupRoutes];
+  uint32_t slots[kGroupRoutes];
   const auto read = [&](const auto* given) {
     MOE_EP_UNROLL
     for (int i = 0; i < kGroupRoutes; ++i) {
-      const auto id = static_cast<uint64_t>(i < count ? int64_t{given[i]} : -1);
-      result.pairs[i / 2] |= static_cast<uint32_t>(smaller<uint64_t>(id, kNoExpert))
-                             << (i % 2 * 16);
+      const int64_t id = i < count ? int64_t{given[i]} : -1;
+      slots[i] = ids[i] = call.is_expert(id) ? static_cast<uint32_t>(id) : kNoSlot;
     }
   };
   if (call.batch.ids_are_int64) {
@@ -29,6 +28,19 @@ MOE_EP_HD IdGroup read_own_ids(const Call& call, int group) {
   } else {
     read(static_cast<const int32_t*>(call.batch.topk_ids) + first);
   }
+  if (detours.choices != nullptr) {
+    MOE_EP_UNROLL
+    for (int i = 0; i < kGroupRoutes; ++i) slots[i] = detours.first_choice(call, ids[i], first + i);
+  }
+  if (detours.masked != 0) {
+    MOE_EP_UNROLL
+    for (int i = 0; i < kGroupRoutes; ++i) {
+      slots[i] = detours.avoid_masked(call, ids[i], first + i, slots[i]);
+    }
+  }
+  IdGroup result{};
+  MOE_EP_UNROLL
+  for (int i = 0; i < kGroupRoutes; ++i) result.pairs[i / 2] |= slots[i] << (i % 2 * 16);
   return result;
 }
 
@@ -43,18 +55,21 @@ MOE_EP_HD void send_routing(const Call& call, uint32_t epoch, const Team& team, 
     if (!call.is_expert(id)) {
       if (id != -1) store_relaxed(call.batch.bad_id->id, id);
     } else if (call.sends_route_weights) {
-      const int owner = static_cast<int>(id) / call.local_experts;
-      call.route_weights(owner, call.rank)[position] = call.batch.topk_weights[position];
+      const uint32_t slot = slot_of(call, position);
+      if (slot == kNoSlot) continue;
+      call.route_weights(call.owner_of(slot), call.rank)[position] =
+          call.batch.topk_weights[position];
     }
   }
   if (call.geometry.world_size == 1) return;
 
+  const RankSet skipped = call.masked() | RankSet{1} << call.rank;
   MOE_EP_NO_UNROLL
   for (int group = groups.begin + team.index(); group < groups.end; group += team.size()) {
     const IdGroup ids = read_own_ids(call, group);
     MOE_EP_NO_UNROLL
     for (int peer = 0; peer < call.geometry.world_size; ++peer) {
-      if (peer != call.rank) call.ids(peer, call.rank, epoch)[group] = ids;
+      if (!holds(skipped, peer)) call.ids(peer, call.rank, epoch)[group] = ids;
     }
   }
   team.sync();

@@ -12,6 +12,7 @@
 
 #include "protocol/atomics.h"
 #include "protocol/call.h"
+#include "protocol/masks.h"
 
 namespace moe_ep::protocol {
 
@@ -41,11 +42,18 @@ MOE_EP_HD uint64_t& flag_of(Mailbox& mailbox, Awaited what, uint32_t epoch) {
   return flags[epoch & 1U];
 }
 
+/// The ranks that this call leaves out, as far as this worker has learnt.
+MOE_EP_HD RankSet left_out(const Call& call) {
+  return call.geometry.masks_ranks ? call.masked() | load_acquire(call.counters().silent) : 0;
+}
+
 /// Releases all that this thread wrote or acquired to every rank; pairs with `await_flag`.
 MOE_EP_HD void raise_flags(const Call& call, uint32_t epoch, Awaited what, uint32_t payload) {
+  const RankSet skipped = left_out(call);
   release_fence();
   MOE_EP_NO_UNROLL
   for (int peer = 0; peer < call.geometry.world_size; ++peer) {
+    if (holds(skipped, peer)) continue;
     store_after_fence(flag_of(call.mailbox(peer, call.rank), what, epoch),
                       uint64_t{epoch} << 32 | payload);
   }
@@ -110,7 +118,6 @@ MOE_EP_HD uint32_t progress_of(uint64_t flag) { return static_cast<uint32_t>(fla
 template <class Link, class Word>
 MOE_EP_HD Word await_word(const Link& link, Word& word, uint32_t expected, Awaited what, int writer,
                           uint64_t timeout_ns) {
-  constexpr uint32_t kPollsPerCheck = 64;
   uint64_t start_ns = 0;
   MOE_EP_NO_UNROLL
   for (uint32_t polls = 1;; ++polls) {
@@ -134,9 +141,32 @@ MOE_EP_HD Word await_word(const Link& link, Word& word, uint32_t expected, Await
   }
 }
 
-/// Acquires what `peer` released with `raise_flags`, and returns the payload.
+/// Whether `peer` raised `flag`. Workers must agree on its routing, by which they cut the work, and
+/// on its results. One whose routing or rows are missed gets no results flag, so it never takes the
+/// rows that were computed from stale tokens.
+MOE_EP_HD bool hear_or_mask(const Call& call, uint64_t& flag, uint32_t epoch, Awaited what,
+                            int peer) {
+  if (holds(call.masked(), peer)) return false;
+  Verdicts& verdicts = call.counters().verdicts[peer];
+  const auto settle = [](uint32_t& verdict, bool heard) {
+    return set_once_acq_rel(verdict, heard ? Verdicts::kHeard : Verdicts::kSilent) ==
+           Verdicts::kHeard;
+  };
+  bool heard = await_or_give_up(call, flag, epoch, peer, call.batch.timeout_ns,
+                                [&] { return load_relaxed(verdicts.results) != 0; });
+  if (what == Awaited::kRouting) heard = settle(verdicts.routing, heard);
+  if (what == Awaited::kResults || !heard) heard = settle(verdicts.results, heard);
+  if (!heard) or_relaxed(call.counters().silent, RankSet{1} << peer);
+  return heard;
+}
+
+/// Acquires what `peer` released with `raise_flags`, and returns the payload, or 0.
 MOE_EP_HD uint32_t await_flag(const Call& call, uint32_t epoch, Awaited what, int peer) {
   uint64_t& flag = flag_of(call.mailbox(call.rank, peer), what, epoch);
+  if (call.geometry.masks_ranks) {
+    const bool heard = hear_or_mask(call, flag, epoch, what, peer);
+    return heard && what == Awaited::kRouting ? static_cast<uint32_t>(load_acquire(flag)) : 0;
+  }
   return static_cast<uint32_t>(await_word(call, flag, epoch, what, peer, call.batch.timeout_ns));
 }
 

@@ -9,6 +9,21 @@
 
 namespace moe_ep {
 
+namespace {
+
+void check_masks(const FleetOptions& options, int world_size) {
+  if (options.transport == TransportKind::kNcclEp) {
+    refuse("Fault tolerance is on, but backend nccl_ep can only abort all its ranks together. Use ",
+           "peer or nixl_ep, or call update_topology after a timeout.");
+  }
+  if (options.layout == DispatchLayout::kHighThroughput) {
+    refuse("Fault tolerance is on, but the algorithm is high throughput. Use the low-latency one.");
+  }
+  check_range("With fault tolerance, world_size", world_size, protocol::kMaxRanks);
+}
+
+}  // namespace
+
 // Steps number rows with 32-bit integers, and a rank has at most E * M.
 static_assert(int64_t{protocol::kMaxExperts} * protocol::kMaxTokensPerRank <= int64_t{1} << 30);
 
@@ -31,6 +46,7 @@ void validate_fleet(const FleetParams& params, const FleetOptions& options, int 
   const int capacity = options.capacity.value_or(world_size);
   check_divides_experts(options.capacity ? "the topology capacity" : "world_size", capacity,
                         params.num_experts);
+  if (options.masks_ranks) check_masks(options, world_size);
   if (options.channels && *options.channels < 1) {
     refuse("The number of channels is ", *options.channels, ". Set it to 1 or more.");
   }
@@ -67,6 +83,7 @@ void require_agreement(world::Rendezvous& rendezvous, const FleetParams& params,
                                    {"the dispatch format", concat(options.format)},
                                    {"the topology capacity",
                                     concat(options.capacity.value_or(rendezvous.world_size()))},
+                                   {"fault tolerance", options.masks_ranks ? "on" : "off"},
                                    {"nccl_comm", options.nccl_comm == nullptr ? "unset" : "set"},
                                    {"device", device.type == DeviceType::kCpu ? "cpu" : "cuda"}});
 }

@@ -101,6 +101,8 @@ Handle Fleet::create_handle(const TensorView& topk_ids, const HandleOptions& opt
 
 void Fleet::check(Stream stream) { state_->check(stream); }
 
+FaultMask& Fleet::faults() { return state_->faults(); }
+
 size_t Fleet::bytes() const { return state_->bytes(); }
 
 void Fleet::destroy() { state_->destroy(); }

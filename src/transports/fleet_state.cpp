@@ -18,36 +18,25 @@ struct Reports {
   protocol::BadId bad_id;
 };
 
-/// Byte offsets of `Tables`. Those up to `marks` start as zeros.
-struct TableLayout {
-  size_t failed, total, counts, marks, earlier, first_rows, places, received, bytes;
-
-  explicit TableLayout(const FleetShape& shape) {
-    const auto buckets = static_cast<size_t>(shape.buckets());
-    const size_t words = ceil_div(shape.max_tokens, kWordTokens) * buckets;
-    Arena arena;
-    failed = arena.take(sizeof(uint32_t));
-    total = arena.take(sizeof(uint32_t));
-    counts = arena.take(shape.counts() * sizeof(int));
-    marks = arena.take(words * sizeof(uint32_t));
-    earlier = arena.take(words * sizeof(int));
-    first_rows = arena.take(buckets * sizeof(int));
-    places = arena.take(shape.max_tokens * sizeof(Place) * protocol::kMaxTopK);
-    received = arena.take(buckets * sizeof(Segment));
-    bytes = arena.size();
-  }
-
-  [[nodiscard]] Tables in(std::byte* memory) const {
-    return {reinterpret_cast<uint32_t*>(memory + failed),
-            reinterpret_cast<uint32_t*>(memory + total),
-            reinterpret_cast<int*>(memory + counts),
-            reinterpret_cast<uint32_t*>(memory + marks),
-            reinterpret_cast<int*>(memory + earlier),
-            reinterpret_cast<int*>(memory + first_rows),
-            reinterpret_cast<Place*>(memory + places),
-            reinterpret_cast<Segment*>(memory + received)};
-  }
-};
+/// Lays out `tables` from address `start`, and returns their bytes.
+size_t place_tables(const FleetShape& shape, uintptr_t start, Tables& tables) {
+  const auto buckets = static_cast<size_t>(shape.buckets());
+  const size_t words = ceil_div(shape.max_tokens, kWordTokens) * buckets;
+  Arena arena;
+  const auto place = [&]<class T>(T*& table, size_t count) {
+    table = reinterpret_cast<T*>(start + arena.take(count * sizeof(T)));
+  };
+  place(tables.failed, 1);
+  place(tables.masked, 1);
+  place(tables.total, 1);
+  place(tables.counts, shape.counts());
+  place(tables.marks, words);
+  place(tables.earlier, words);
+  place(tables.first_rows, buckets);
+  place(tables.places, size_t{protocol::kMaxTopK} * shape.max_tokens);
+  place(tables.received, buckets);
+  return arena.size();
+}
 
 void require_library(TransportKind transport) {
   if (transport == TransportKind::kPeer) return;
@@ -57,6 +46,25 @@ void require_library(TransportKind transport) {
 }
 
 }  // namespace
+
+template <class Call>
+void FleetState::run(const char* function, Stream stream, Call call) {
+  const gpu::DeviceGuard guard(spec_.device);
+  const bool capturing = gpu::is_capturing(spec_.device, stream);
+  if (capturing && !transport_->is_queued()) {
+    refuse(function, " is being captured in a CUDA graph, but backend ", spec_.options.transport,
+           " waits for the host in the ", spec_.shape.layout,
+           " layout. Use the backend \"peer\", or call it outside the capture.");
+  }
+  if (!capturing) order_.before_call(stream);
+  try {
+    call();
+  } catch (...) {
+    error_ = std::current_exception();  // The ranks are no longer in step.
+    throw;
+  }
+  if (!capturing) order_.after_call(stream);
+}
 
 void FleetState::agree(world::Rendezvous& rendezvous, const FleetParams& params, Device device,
                        const FleetOptions& options) {
@@ -77,21 +85,49 @@ FleetState::FleetState(world::Rendezvous& rendezvous, const FleetParams& params,
       waiting_stream_(gpu::borrow_stream(device)),
       order_(device) {
   Launcher(device).load();
+  table_bytes_ = place_tables(spec_.shape, 0, spec_.tables);
+  tables_ = world::allocate(spec_.request(table_bytes_, table_bytes_));
+  place_tables(spec_.shape, reinterpret_cast<uintptr_t>(tables_.get()), spec_.tables);
+  auto* reports = reinterpret_cast<Reports*>(reports_.get());
+  spec_.failure = &reports->failure;
   // One rank has nothing to put on a wire.
-  const bool wired = options.transport != TransportKind::kPeer && rendezvous.world_size() > 1;
+  const bool wired = (options.transport != TransportKind::kPeer || options.masks_ranks) &&
+                     rendezvous.world_size() > 1;
   transport_ = (wired ? make_wired_transport : make_peer_transport)(rendezvous, spec_);
-  const TableLayout tables(spec_.shape);
-  table_bytes_ = tables.bytes;
-  tables_ = world::allocate(spec_.request(tables.bytes, tables.marks));
   views_memory_ =
       std::make_shared<std::pair<world::Buffer, world::Buffer>>(tables_, transport_->delivery());
-  auto* reports = reinterpret_cast<Reports*>(reports_.get());
   blank_ = {.shape = spec_.shape,
             .rank = rendezvous.rank(),
-            .tables = tables.in(tables_.get()),
-            .failure = &reports->failure,
+            .tables = spec_.tables,
+            .failure = spec_.failure,
             .bad_id = &reports->bad_id,
             .delivery = transport_->delivery().get()};
+  if (options.masks_ranks) masks_.emplace(rendezvous, device, mask_access());
+}
+
+world::MaskBook::Access FleetState::mask_access() {
+  return {.read =
+              [this](Stream stream) {
+                require_idle("A method of the fault mask");
+                run("wait", stream, [&] { transport_->synchronize(stream); });
+                return spec_.failure->masked;
+              },
+          .write =
+              [this](uint64_t masked, Stream stream) {
+                gpu::copy(spec_.device, spec_.tables.masked, &masked, sizeof(masked), stream);
+                spec_.failure->masked = masked;
+              },
+          .restart =
+              [this](world::Rendezvous& rendezvous) {
+                ++dispatches_;  // No round survives.
+                transport_->restart(rendezvous);
+              }};
+}
+
+FaultMask& FleetState::faults() {
+  require_alive("faults");
+  if (!masks_) world::refuse_faults("fleet");
+  return *masks_;
 }
 
 void FleetState::require_alive(const char* function) const {
@@ -110,25 +146,6 @@ void FleetState::require_idle(const char* function) const {
     refuse(function, " was called while a staged call of this fleet is under way. Call complete ",
            "on its handle first.");
   }
-}
-
-template <class Call>
-void FleetState::run(const char* function, Stream stream, Call call) {
-  const gpu::DeviceGuard guard(spec_.device);
-  const bool capturing = gpu::is_capturing(spec_.device, stream);
-  if (capturing && !transport_->is_queued()) {
-    refuse(function, " is being captured in a CUDA graph, but backend ", spec_.options.transport,
-           " waits for the host in the ", spec_.shape.layout,
-           " layout. Use the backend \"peer\", or call it outside the capture.");
-  }
-  if (!capturing) order_.before_call(stream);
-  try {
-    call();
-  } catch (...) {
-    error_ = std::current_exception();  // The ranks are no longer in step.
-    throw;
-  }
-  if (!capturing) order_.after_call(stream);
 }
 
 HandleState FleetState::begin(const TensorView& topk_ids, const HandleOptions& options) const {
@@ -212,7 +229,7 @@ bool FleetState::is_reusable() noexcept {
   } catch (...) {
     error_ = std::current_exception();
   }
-  return !error_ && !protocol::is_recorded(*blank_.failure);
+  return !error_ && !protocol::is_recorded(*blank_.failure) && blank_.failure->masked == 0;
 }
 
 // Peers keep this rank's shared block alive for as long as they may address it.

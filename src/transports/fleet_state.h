@@ -5,9 +5,11 @@
 #include <exception>
 #include <memory>
 #include <mutex>
+#include <optional>
 
 #include "core/call_order.h"
 #include "transports/transport.h"
+#include "world/mask_book.h"
 
 namespace moe_ep::transports {
 
@@ -58,6 +60,7 @@ class FleetState {
   void destroy() noexcept;
   void require_alive(const char* function) const;
 
+  [[nodiscard]] FaultMask& faults();
   [[nodiscard]] size_t bytes() const;
   [[nodiscard]] Device device() const { return spec_.device; }
   [[nodiscard]] bool is_destroyed() const { return !transport_; }
@@ -69,6 +72,7 @@ class FleetState {
   void require_usable(const char* function) const;
   void require_idle(const char* function) const;
   void wait();
+  [[nodiscard]] world::MaskBook::Access mask_access();
 
   /// Calls `call()` on the transport, after the last call.
   template <class Call>
@@ -84,6 +88,7 @@ class FleetState {
   std::shared_ptr<void> waiting_stream_;
   gpu::CallOrder order_;
   std::unique_ptr<Transport> transport_;
+  std::optional<world::MaskBook> masks_;
   std::exception_ptr error_;  ///< That the transport threw.
   uint64_t dispatches_ = 0;
   bool has_staged_call_ = false;

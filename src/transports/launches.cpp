@@ -28,8 +28,8 @@ void launch_send(const Launcher& launcher, const Round& round, const Blocks& to,
 }
 
 void launch_return(const Launcher& launcher, const Round& round, const Results& results,
-                   std::byte* to, size_t source_stride, Stream stream) {
-  launcher.run_wide(Return{round, results, to, source_stride}, stream,
+                   const Blocks& to, size_t offset, bool as_records, Stream stream) {
+  launcher.run_wide(Return{round, results, to, offset, as_records}, stream,
                     expected_pieces(round, results.row_bytes));
 }
 

@@ -15,7 +15,7 @@ void launch_send(const Launcher& launcher, const Round& round, const Blocks& to,
 
 /// See `Return`.
 void launch_return(const Launcher& launcher, const Round& round, const Results& results,
-                   std::byte* to, size_t source_stride, Stream stream);
+                   const Blocks& to, size_t offset, bool as_records, Stream stream);
 
 void launch_sum(const Launcher& launcher, const Round& round, const Results& results,
                 const Sources& sources, Stream stream);

@@ -110,6 +110,7 @@ struct Place {
 /// A rank's own tables, on its device. B is the number of buckets, and a word is 32 tokens.
 struct Tables {
   uint32_t* failed = nullptr;
+  uint64_t* masked = nullptr;  ///< Bit r: rank r is left out. See protocol/masks.h.
   uint32_t* total = nullptr;
   int* counts = nullptr;        ///< `Received::counts`
   uint32_t* marks = nullptr;    ///< [words][B]: a bit for each token that goes there.
@@ -142,6 +143,9 @@ struct Round {
   Columns delivered;              ///< like this.
 
   [[nodiscard]] MOE_EP_HD uint32_t& failed() const { return *tables.failed; }
+  [[nodiscard]] MOE_EP_HD bool is_masked(int peer) const {
+    return peer < protocol::kMaxRanks && (*tables.masked >> peer & 1U) != 0;
+  }
   [[nodiscard]] MOE_EP_HD int64_t id_at(int position) const {
     return ids_are_int64 ? static_cast<const int64_t*>(ids)[position]
                          : static_cast<const int32_t*>(ids)[position];

@@ -20,6 +20,8 @@ struct TransportSpec {
   FleetOptions options;
   Device device;
   Stream stream = nullptr;
+  Tables tables{};
+  protocol::Failure* failure = nullptr;
 
   [[nodiscard]] world::Allocation request(size_t bytes, size_t zeroed) const {
     return {.device = device,
@@ -52,6 +54,9 @@ class Transport {
 
   virtual void dispatch(const Round& round, Half half, Stream stream) = 0;
   virtual void combine(const Round& round, const Results& results, Half half, Stream stream) = 0;
+
+  /// Collective, with every rank idle. Puts masked ranks in step with the others again.
+  virtual void restart(world::Rendezvous& rendezvous) = 0;
 
   /// Blocks the host until the work on `stream` has ended.
   virtual void synchronize(Stream stream) = 0;

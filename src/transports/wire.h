@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <memory>
 #include <span>
 
@@ -18,6 +19,12 @@ struct WireSpec {
   std::byte* outbox = nullptr;
   std::byte* inbox = nullptr;
   size_t bytes = 0;
+
+  /// With `options.masks_ranks`: the ranks to leave out of exchanges, a bit each, in host memory
+  /// and on the device. A rank that falls silent is no error, but is added to both, before the work
+  /// that follows `finish`. The fleet changes them only while the wire is idle.
+  uint64_t* masked = nullptr;
+  uint64_t* masked_on_device = nullptr;
 };
 
 /// Rank p gets `send_bytes[p]` from `outbox + p * stride`, at its `inbox + rank * stride`. All
@@ -40,6 +47,12 @@ class Wire {
 
   /// Whether exchanges are only queued on the stream, so that a graph can capture them.
   [[nodiscard]] virtual bool is_queued() const = 0;
+
+  /// Comes before the work that fills the outbox.
+  virtual void prepare(Stream /*stream*/) {}
+
+  /// Collective, with masks, while every rank is idle. Puts all in step again.
+  virtual void restart(world::Rendezvous& /*rendezvous*/) {}
 
   /// Starts after the work on `stream`: neither the outbox is read nor this rank's inbox written
   /// before that has ended, however far ahead a peer is. The spans are not kept.

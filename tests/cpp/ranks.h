@@ -45,7 +45,8 @@ class ScratchFolder {
 
 /// Calls `fn` in one new process per rank. Each reruns the current test up to this call, since a
 /// forked child could not use CUDA. So a test may call this once, before it has done anything else.
-inline void run_processes(const std::function<void(const Bootstrap&)>& fn, int world_size) {
+inline void run_processes(const std::function<void(const Bootstrap&)>& fn, int world_size,
+                          int killed_rank = -1) {
   // NOLINTBEGIN(concurrency-mt-unsafe): no other thread runs.
   if (const char* rank = std::getenv("MOE_EP_TEST_RANK")) {
     EXPECT_NO_THROW(fn({.world_size = world_size,
@@ -85,6 +86,10 @@ inline void run_processes(const std::function<void(const Bootstrap&)>& fn, int w
     int status = -1;
     waitpid(children[rank], &status, 0);
     const std::string log = concat(std::ifstream(log_of(rank)).rdbuf());
+    if (rank == killed_rank) {
+      EXPECT_TRUE(WIFSIGNALED(status) && WTERMSIG(status) == SIGKILL) << log;
+      continue;
+    }
     // Only a child that never reached `fn` goes on to print GoogleTest's summary.
     EXPECT_TRUE(status == 0 && log.find("[  PASSED  ]") == std::string::npos)
         << "rank " << rank << " ended with wait status " << status << ":\n"

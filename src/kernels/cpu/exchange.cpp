@@ -26,8 +26,7 @@ void send_rows(const Job& job, protocol::Range pieces) {
     const auto [token, first_channel] = protocol::piece_at<protocol::kSendChannels>(call, index);
     std::bitset<protocol::kMaxRanks> owners;
     for (int slot = 0; slot < top_k; ++slot) {
-      const int64_t id = call.given_id(token * top_k + slot);
-      if (call.is_expert(id)) owners.set(id / call.local_experts);
+      if (const int owner = emulation::owner_of(call, token, slot); owner >= 0) owners.set(owner);
     }
     const uint16_t* row = static_cast<const uint16_t*>(call.batch.x) + int64_t{token} * hidden;
     const int end = std::min(hidden, first_channel + protocol::kSendChannels);
@@ -46,25 +45,28 @@ void send_rows(const Job& job, protocol::Range pieces) {
   }
 }
 
-void combine(const Job& job, protocol::Range pieces, bool results_are_valid) {
+void combine(const Job& job, protocol::Range pieces, protocol::Arrived arrived) {
   const Call& call = job.call;
   const int hidden = call.geometry.hidden;
   const int top_k = call.geometry.top_k;
   for (int index = pieces.begin; index < pieces.end; ++index) {
     if (job.emulation.rounds_returns()) {
-      emulation::combine_rounded<OneLane>(job, index, results_are_valid);
+      emulation::combine_rounded<OneLane>(job, index, arrived);
       continue;
     }
     const auto [token, first] = protocol::piece_at<protocol::kCombineChannels>(call, index);
     const int channels = std::min(protocol::kCombineChannels, hidden - first);
     std::array<float, protocol::kCombineChannels> sums{};
-    if (!results_are_valid) sums.fill(std::numeric_limits<float>::quiet_NaN());
+    if (!arrived.valid) sums.fill(std::numeric_limits<float>::quiet_NaN());
     bool wanted = call.geometry.intake == protocol::Intake::kTokens;
-    for (int position = token * top_k; position < (token + 1) * top_k; ++position) {
-      if (!results_are_valid || !call.is_expert(call.given_id(position))) continue;
+    for (int slot = 0; arrived.valid && slot < top_k; ++slot) {
+      const int position = token * top_k + slot;
+      const int owner = emulation::owner_of(call, token, slot);
+      if (owner < 0 || protocol::holds(arrived.missing, owner)) continue;
       wanted = true;
       const float weight = call.sends_route_weights ? 1 : call.batch.topk_weights[position];
-      const uint16_t* returned = call.returned_row(call.rank, position) + first;
+      const uint16_t* returned =
+          call.returned_row(call.rank, call.return_index(owner, position)) + first;
       for (int i = 0; i < channels; ++i) sums[i] += weight * formats::from_bf16(returned[i]);
     }
     if (!wanted) continue;

@@ -13,6 +13,6 @@ void send_rows(const Job& job, protocol::Range pieces);
 void run_tile(const Job& job, const protocol::Tile& tile);
 
 /// Sums the returned rows into pieces of the output, or fills these with NaN.
-void combine(const Job& job, protocol::Range pieces, bool results_are_valid);
+void combine(const Job& job, protocol::Range pieces, protocol::Arrived arrived);
 
 }  // namespace moe_ep::kernels::cpu

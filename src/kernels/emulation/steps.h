@@ -6,6 +6,7 @@
 
 #include "kernels/emulation/rules.h"
 #include "kernels/job.h"
+#include "protocol/progress.h"
 
 namespace moe_ep::kernels::emulation {
 
@@ -60,8 +61,8 @@ MOE_EP_HD void for_each_run(const protocol::Call& call, int index, Body body) {
 
 /// The rank that computes one of this rank's routes, or -1.
 MOE_EP_HD int owner_of(const protocol::Call& call, int token, int slot) {
-  const int64_t id = call.given_id(token * call.geometry.top_k + slot);
-  return call.is_expert(id) ? static_cast<int>(id) / call.local_experts : -1;
+  const uint32_t served_by = protocol::slot_of(call, token * call.geometry.top_k + slot);
+  return served_by == protocol::kNoSlot ? -1 : call.owner_of(served_by);
 }
 
 /// Calls `body(owner)` for each rank that holds one of the token's experts, in slot order.
@@ -165,7 +166,7 @@ MOE_EP_HD void round_middle(const Job& job, const protocol::Tile& tile, Run<Lane
 
 /// Sums a piece of the output from rounded rows, or fills it with NaN.
 template <class Lanes>
-MOE_EP_HD void combine_rounded(const Job& job, int piece, bool results_are_valid) {
+MOE_EP_HD void combine_rounded(const Job& job, int piece, protocol::Arrived arrived) {
   const protocol::Call& call = job.call;
   const CombineRounding rounding = job.emulation.combine;
   const bool grouped = rounding == CombineRounding::kFp8Grouped;
@@ -179,16 +180,17 @@ MOE_EP_HD void combine_rounded(const Job& job, int piece, bool results_are_valid
     Run<Lanes> sum{};
     uint32_t taken = 0;
     MOE_EP_NO_UNROLL
-    for (int slot = 0; results_are_valid && slot < top_k; ++slot) {
+    for (int slot = 0; arrived.valid && slot < top_k; ++slot) {
       const int owner = owner_of(call, token, slot);
-      if (owner < 0 || (taken >> slot & 1U) != 0) continue;
+      if (owner < 0 || protocol::holds(arrived.missing, owner) || (taken >> slot & 1U) != 0)
+        continue;
       Run<Lanes> message{};
       MOE_EP_NO_UNROLL
       for (int member = slot; member < (grouped ? top_k : slot + 1); ++member) {
         if (owner_of(call, token, member) != owner) continue;
         taken |= 1U << member;
-        const auto row =
-            load_run<Lanes>(call.returned_row(call.rank, token * top_k + member), first, hidden);
+        const uint32_t index = call.return_index(owner, token * top_k + member);
+        const auto row = load_run<Lanes>(call.returned_row(call.rank, index), first, hidden);
         const float weight = weights_first ? weight_of(member) : 1;
         message.map([&](float value, int i) { return fmaf(weight, row.at[i], value); });
       }
@@ -196,7 +198,7 @@ MOE_EP_HD void combine_rounded(const Job& job, int piece, bool results_are_valid
       const float weight = weights_first ? 1 : weight_of(slot);
       sum.map([&](float value, int i) { return fmaf(weight, message.at[i], value); });
     }
-    if (!results_are_valid) sum.map([](float /*zero*/, int /*index*/) { return NAN; });
+    if (!arrived.valid) sum.map([](float /*zero*/, int /*index*/) { return NAN; });
     store_run(sum, static_cast<uint16_t*>(call.batch.y) + int64_t{token} * hidden, first, hidden);
   });
 }

@@ -43,10 +43,11 @@ struct Emulating {
   MOE_EP_DEVICE static bool combine(const Job& job, protocol::Range pieces, const Wait& wait) {
     if (!job.emulation.rounds_returns()) return false;
     // Each thread reads the failure flag for itself, and lanes must agree before they shuffle.
-    const bool valid = __all_sync(kAllLanes, wait()) != 0;
+    protocol::Arrived arrived = wait();
+    arrived.valid = __all_sync(kAllLanes, arrived.valid) != 0;
 #pragma unroll 1
     for (int piece = pieces.begin + warp_id(); piece < pieces.end; piece += kComputeWarps) {
-      emulation::combine_rounded<WarpLanes>(job, piece, valid);
+      emulation::combine_rounded<WarpLanes>(job, piece, arrived);
     }
     return true;
   }

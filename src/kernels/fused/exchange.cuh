@@ -3,6 +3,7 @@
 
 #include "kernels/fused/block.cuh"
 #include "kernels/fused/epilogue.cuh"
+#include "protocol/progress.h"
 
 namespace moe_ep::kernels::fused {
 
@@ -24,16 +25,15 @@ struct LaneValues {
   }
 };
 
-/// Lane k's view of slot k of a token.
-MOE_EP_DEVICE int64_t slot_id(const Call& call, int token) {
+/// In lane k, what serves the token's route k.
+MOE_EP_DEVICE uint32_t serving_slot(const Call& call, int token) {
   const int top_k = call.geometry.top_k;
-  return lane_id() < top_k ? call.given_id(token * top_k + lane_id()) : -1;
+  return lane_id() < top_k ? protocol::slot_of(call, token * top_k + lane_id()) : protocol::kNoSlot;
 }
 
 /// Bit r: rank r holds one of the token's experts.
-MOE_EP_DEVICE uint64_t owners_of(const Call& call, int64_t slot_id) {
-  const uint64_t bit =
-      call.is_expert(slot_id) ? uint64_t{1} << (static_cast<int>(slot_id) / call.local_experts) : 0;
+MOE_EP_DEVICE uint64_t owners_of(const Call& call, uint32_t slot) {
+  const uint64_t bit = slot != protocol::kNoSlot ? uint64_t{1} << call.owner_of(slot) : 0;
   return uint64_t{__reduce_or_sync(kAllLanes, static_cast<uint32_t>(bit >> 32))} << 32 |
          __reduce_or_sync(kAllLanes, static_cast<uint32_t>(bit));
 }
@@ -65,7 +65,7 @@ MOE_EP_DEVICE void send_rows(const Call& call, protocol::Range pieces) {
     const auto [token, piece_start] = protocol::piece_at<protocol::kSendChannels>(call, index);
     const int first = piece_start + lane_id() * kLaneChannels;
     const uint16_t* row = static_cast<const uint16_t*>(call.batch.x) + int64_t{token} * hidden;
-    const int64_t id = slot_id(call, token);
+    const uint32_t slot = serving_slot(call, token);
     uint4 chunks[kLoads];
 #pragma unroll
     for (int i = 0; i < kLoads; ++i) {
@@ -86,7 +86,7 @@ MOE_EP_DEVICE void send_rows(const Call& call, protocol::Range pieces) {
       for (int i = 0; i < kLoads; ++i) codes[i] = quantize_block(chunks[i], scales[i]);
     }
 #pragma unroll 1
-    for (uint64_t owners = owners_of(call, id); owners != 0; owners &= owners - 1) {
+    for (uint64_t owners = owners_of(call, slot); owners != 0; owners &= owners - 1) {
       const int owner = __ffsll(static_cast<int64_t>(owners)) - 1;
       std::byte* sent = call.sent_row(owner, token) + first * (kFp8 ? 1 : 2);
       float* sent_scales = call.sent_row_scales(owner, token) + first / formats::kScaleBlock;
@@ -107,7 +107,7 @@ MOE_EP_DEVICE void send_rows(const Call& call, protocol::Range pieces) {
 /// A piece of the output, and lane k's view of its slot k.
 struct CombinePiece {
   protocol::Piece piece{};
-  int64_t id = -1;
+  uint32_t slot = protocol::kNoSlot;
   float weight = 1;
 
   MOE_EP_DEVICE static CombinePiece load(const Job& job, int index, int end) {
@@ -115,7 +115,7 @@ struct CombinePiece {
     CombinePiece result;
     if (index >= end) return result;
     result.piece = protocol::piece_at<protocol::kCombineChannels>(call, index);
-    result.id = slot_id(call, result.piece.token);
+    result.slot = serving_slot(call, result.piece.token);
     if (!call.sends_route_weights && lane_id() < call.geometry.top_k) {
       result.weight = call.batch.topk_weights[result.piece.token * call.geometry.top_k + lane_id()];
     }
@@ -137,11 +137,11 @@ MOE_EP_DEVICE void combine(const Job& job, protocol::Range pieces, const Wait& w
   // code, which otherwise takes longer than running it.
   bool rehearsing = call.combines.per_ticket <= 2 * kComputeWarps;
   bool waited = false;
-  bool valid = false;
+  protocol::Arrived arrived;
 #pragma unroll 1
   for (;; index += rehearsing ? 0 : kComputeWarps, rehearsing = false) {
     if (!rehearsing && !waited) {
-      valid = wait();
+      arrived = wait();
       waited = true;
     }
     if (index >= pieces.end) {
@@ -151,21 +151,27 @@ MOE_EP_DEVICE void combine(const Job& job, protocol::Range pieces, const Wait& w
     const CombinePiece current = next;
     next = CombinePiece::load(job, index + (rehearsing ? 0 : kComputeWarps), pieces.end);
     const int first = current.piece.first_channel + lane_id() * kLaneChannels;
-    const uint16_t* returned =
-        call.returned_row(call.rank, current.piece.token * call.geometry.top_k) + first;
+    const int owner = call.geometry.masks_ranks && current.slot != protocol::kNoSlot
+                          ? call.owner_of(current.slot)
+                          : 0;
+    const uint32_t own_row =
+        call.return_index(owner, current.piece.token * call.geometry.top_k + lane_id());
     LaneValues sums[kLoads] = {};
-    uint32_t routed = __ballot_sync(kAllLanes, call.is_expert(current.id));
+    uint32_t routed = __ballot_sync(
+        kAllLanes, current.slot != protocol::kNoSlot && !protocol::holds(arrived.missing, owner));
     if (routed == 0 && call.geometry.intake != protocol::Intake::kTokens) continue;
 #pragma unroll 1
     for (int base = 0; routed != 0; base += kSlotsAtOnce, routed >>= kSlotsAtOnce) {
       uint4 chunks[kSlotsAtOnce][kLoads];
 #pragma unroll
       for (int k = 0; k < kSlotsAtOnce; ++k) {
+        const uint16_t* returned =
+            call.returned_row(call.rank, __shfl_sync(kAllLanes, own_row, base + k)) + first;
 #pragma unroll
         for (int i = 0; i < kLoads; ++i) {
           const bool wanted = (routed >> k & 1U) != 0 && first + i * kWarpChannels < hidden;
-          const int offset = (base + k) * hidden + i * kWarpChannels;
-          chunks[k][i] = wanted ? ptx::load_streaming(returned + offset) : uint4{};
+          chunks[k][i] =
+              wanted ? ptx::load_streaming(returned + ptrdiff_t{kWarpChannels} * i) : uint4{};
         }
       }
 #pragma unroll
@@ -189,7 +195,7 @@ MOE_EP_DEVICE void combine(const Job& job, protocol::Range pieces, const Wait& w
       const int channel = first + i * kWarpChannels;
       if (channel >= hidden || rehearsing) continue;
       *reinterpret_cast<uint4*>(output + channel) =
-          valid ? sums[i].to_bf16() : uint4{kNans, kNans, kNans, kNans};
+          arrived.valid ? sums[i].to_bf16() : uint4{kNans, kNans, kNans, kNans};
     }
   }
 }

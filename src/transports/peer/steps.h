@@ -19,6 +19,7 @@ using protocol::Awaited;
 struct alignas(64) Mailbox {
   uint64_t flags[2];
   uint64_t failure;
+  uint64_t pulse;
 };
 
 /// Beside a combine's signature: the results lie in the delivered rows.
@@ -32,11 +33,15 @@ struct Link {
   size_t sent = 0;  ///< In a block: int [W][B], every rank's rows for every bucket.
   uint32_t* finished_epoch = nullptr;
   uint32_t* failed_word = nullptr;
+  uint64_t* masked_word = nullptr;  ///< Null unless silent ranks are masked.
   protocol::Failure* failure = nullptr;
   uint64_t timeout_ns = 0;
 
   [[nodiscard]] MOE_EP_HD int world_size() const { return ranks; }
   [[nodiscard]] MOE_EP_HD uint32_t& failed() const { return *failed_word; }
+  [[nodiscard]] MOE_EP_HD protocol::RankSet masked() const {
+    return masked_word == nullptr ? 0 : protocol::load_acquire(*masked_word);
+  }
   [[nodiscard]] MOE_EP_HD Mailbox& mailbox(int owner, int source) const {
     return reinterpret_cast<Mailbox*>(blocks.of(owner))[source];
   }
@@ -57,9 +62,11 @@ struct Meeting {
   MOE_EP_HD void hold(const Link& link, const Block& block, Heard heard) const {
     const uint32_t epoch = *link.finished_epoch + 1;
     const bool failed = protocol::has_failed(link);
+    const protocol::RankSet skipped = link.masked() | protocol::RankSet{1} << link.rank;
     block.sync();
     // A lane that spins must not hold back its neighbour's flag, so all are raised first.
     for (int peer = block.index(); raises && !failed && peer < link.ranks; peer += block.size()) {
+      if (protocol::holds(skipped, peer)) continue;
       protocol::release_fence();
       protocol::store_after_fence(link.mailbox(peer, link.rank).flags[epoch & 1U],
                                   uint64_t{epoch} << 32 | signature);
@@ -67,17 +74,28 @@ struct Meeting {
     if (!awaits) return;
     block.sync();
     for (int peer = block.index(); !failed && peer < link.ranks; peer += block.size()) {
-      if (peer == link.rank) continue;
+      if (protocol::holds(skipped, peer)) continue;
+      uint64_t& flag = link.mailbox(link.rank, peer).flags[epoch & 1U];
+      if (link.masked_word != nullptr) {
+        if (!protocol::await_or_give_up(link, flag, epoch, peer, link.timeout_ns,
+                                        [] { return false; })) {
+          protocol::or_relaxed(*link.masked_word, protocol::RankSet{1} << peer);
+        }
+        continue;
+      }
       const auto theirs = static_cast<uint32_t>(
-          protocol::await_word(link, link.mailbox(link.rank, peer).flags[epoch & 1U], epoch, step,
-                               peer, link.timeout_ns));
+          protocol::await_word(link, flag, epoch, step, peer, link.timeout_ns));
       if (((theirs ^ signature) & ~kResultsInRows) != 0) {
         protocol::give_up(link, {Awaited::kSameCall, peer, link.rank}, epoch, epoch);
       }
       heard(peer, theirs);
     }
     block.sync();
-    if (block.index() == 0) *link.finished_epoch = epoch;
+    if (block.index() != 0) return;
+    *link.finished_epoch = epoch;
+    if (const protocol::RankSet masked = link.masked(); (masked & ~skipped) != 0) {
+      protocol::store_after_fence(link.failure->masked, masked);
+    }
   }
 };
 
@@ -118,10 +136,10 @@ struct Plan {
 /// Any other meeting: the rows have arrived, the results are ready, or all have read them.
 struct Meet {
   static constexpr int kThreads = kWideThreads;
-  Round round;
+  Round round{};
   Link link;
   Meeting meeting;
-  Results results;
+  Results results{};
   size_t* result_offsets = nullptr;  ///< [W]: filled in with one of these two.
   size_t rows_offset = 0;
   size_t results_offset = 0;

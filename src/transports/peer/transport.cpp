@@ -74,7 +74,9 @@ class PeerTransport final : public Transport {
     std::byte* room = round.delivery + delivery_layout_.results;
     const bool in_rows = results.rows == round.delivered.values.at(round.delivery, 0);
     if (half != Half::kReceive && !is_alone() && !in_rows && results.rows != room) {
-      launch_return(launcher_, round, results, room, 0, stream);
+      Blocks own;
+      std::ranges::fill(own.table, room);
+      launch_return(launcher_, round, results, own, 0, /*as_records=*/false, stream);
     }
     peer::Meeting ready = meeting(Awaited::kResults, half);
     if (in_rows) ready.signature |= peer::kResultsInRows;
@@ -84,6 +86,8 @@ class PeerTransport final : public Transport {
     // Only then may the caller overwrite its results.
     meet(round, results, meeting(Awaited::kReading, Half::kBoth), stream);
   }
+
+  void restart(world::Rendezvous& /*rendezvous*/) override {}  // It masks only when it is alone.
 
   void synchronize(Stream stream) override { gpu::synchronize(spec_.device, stream); }
 
@@ -111,7 +115,7 @@ class PeerTransport final : public Transport {
   }
 
   template <class Step>
-  void launch(Step step, Stream stream) const {
+  void launch(Step step, Stream stream) {
     if (!step.meeting.awaits) return launcher_.run(step, stream);
     gate_.around(stream, spec_.options.timeout_s, [&](uint64_t timeout_ns) {
       step.link.timeout_ns = timeout_ns;
@@ -120,7 +124,7 @@ class PeerTransport final : public Transport {
   }
 
   void meet(const Round& round, const Results& results, const peer::Meeting& meeting,
-            Stream stream) const {
+            Stream stream) {
     if (is_alone()) return;
     launch(peer::Meet{round, link_of(round), meeting, results, result_offsets(),
                       delivery_layout_.most.values.offset, delivery_layout_.results},

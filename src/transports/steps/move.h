@@ -35,21 +35,19 @@ struct Return {
   static constexpr int kThreads = kWideThreads;
   Round round;
   Results results;
-  std::byte* to = nullptr;
-
-  /// 0: rows keep their numbers, and this rank's own are left out. Otherwise each source gets its
-  /// records, this far after those of the last.
-  size_t source_stride = 0;
+  Blocks to;  ///< By source.
+  size_t offset = 0;
+  bool as_records = false;  ///< If not, rows keep their numbers, and this rank's own are left out.
 
   template <class Block>
   MOE_EP_HD void operator()(const Block& block) const {
     const int bytes = results.row_bytes;
     for_each_received(round, block, bytes, [&](int source, int record, int row, int piece) {
-      if (source_stride == 0 && source == round.rank) return;
-      const auto place = static_cast<size_t>(source_stride == 0 ? row : record);
+      if (round.is_masked(source) || (!as_records && source == round.rank)) return;
+      const auto place = static_cast<size_t>(as_records ? record : row);
       Piece<typename Block::Lanes>::load(results.rows + static_cast<size_t>(row) * bytes, piece,
                                          bytes)
-          .store(to + source * source_stride + place * bytes, piece, bytes);
+          .store(to.of(source) + offset + place * bytes, piece, bytes);
     });
   }
 };

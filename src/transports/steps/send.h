@@ -75,7 +75,7 @@ struct Send {
     for (int slot = 0; slot < round.top_k; ++slot) {
       const int owner = places.owners[slot];
       const int row = places.rows[slot];
-      if (owner < 0) continue;
+      if (owner < 0 || round.is_masked(owner)) continue;
       store(to.of(owner), row);
       if (piece == 0 && columns.weights.bytes > 0) send_routing<Lanes>(token, owner, row);
     }

@@ -58,7 +58,7 @@ struct Sum {
   /// 0 if the slot has none.
   [[nodiscard]] MOE_EP_HD uintptr_t row_of(int position) const {
     const Place place = round.tables.places[position];
-    if (place.owner < 0) return 0;
+    if (place.owner < 0 || round.is_masked(place.owner)) return 0;
     const std::byte* rows = sources.own;
     if (place.owner != round.rank) {
       rows = sources.others.of(place.owner) +
@@ -88,7 +88,6 @@ struct Sum {
       for (int k = 0; k < kSlotsAtOnce; ++k) {
         const uintptr_t row = rows[first + k];
         used[k] = row != 0;
-        // NOLINTNEXTLINE(performance-no-int-to-ptr): lanes can pass only numbers.
         loaded[k] = Chunks::load(reinterpret_cast<const std::byte*>(row), piece,
                                  used[k] ? results.row_bytes : 0);
       }

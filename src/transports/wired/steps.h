@@ -1,7 +1,8 @@
 // The steps on either side of a wire.
 //
 // What one rank sends another lies in a slot: a header, then a record for each row, by bucket and
-// token. Results come back in the order of the records. A rank reads its own slot in the outbox.
+// token. Results come back in the order of the records. A rank reads its own slot where it wrote
+// it. The slots to and from a masked rank are left alone.
 #pragma once
 
 #include <cstdint>
@@ -15,13 +16,13 @@ namespace moe_ep::transports::wired {
 using protocol::Awaited;
 
 struct Slots {
-  std::byte* outbox = nullptr;
+  Blocks outgoing;
   std::byte* inbox = nullptr;
   size_t stride = 0;
 
-  [[nodiscard]] MOE_EP_HD std::byte* to(int owner) const { return outbox + owner * stride; }
+  [[nodiscard]] MOE_EP_HD std::byte* to(int owner) const { return outgoing.of(owner); }
   [[nodiscard]] MOE_EP_HD std::byte* from(int source, int rank) const {
-    return (source == rank ? outbox : inbox) + source * stride;
+    return source == rank ? to(rank) : inbox + source * stride;
   }
 };
 
@@ -34,6 +35,7 @@ template <class Block>
 MOE_EP_HD void check_headers(const Round& round, const Slots& slots, const Block& block,
                              Awaited step, uint32_t signature) {
   for (int source = block.index(); source < round.shape.world_size; source += block.size()) {
+    if (round.is_masked(source)) continue;
     uint32_t& theirs = signature_in(slots.from(source, round.rank));
     if (source != round.rank && theirs != signature) {
       protocol::record_failure(round, {theirs == 0 ? step : Awaited::kSameCall, source, round.rank},
@@ -55,16 +57,17 @@ struct Announce {
   template <class Block>
   MOE_EP_HD void operator()(const Block& block) const {
     const int buckets = round.shape.local_buckets();
-    count_sent(round, block, [&](int bucket, int rows) {
-      counts_in(slots.to(bucket / buckets))[bucket % buckets] = rows;
-    });
+    int* first_rows = round.tables.first_rows;
+    count_sent(round, block, [&](int bucket, int rows) { first_rows[bucket] = rows; });
     block.sync();
     for (int owner = block.index(); owner < round.shape.world_size; owner += block.size()) {
+      if (round.is_masked(owner)) continue;
       signature_in(slots.to(owner)) = signature;
       records[owner] = scan(
-          buckets, [&](int bucket) { return counts_in(slots.to(owner))[bucket]; },
-          [&](int bucket, int earlier, int /*rows*/) {
-            round.tables.first_rows[owner * buckets + bucket] = earlier;
+          buckets, [&](int bucket) { return first_rows[owner * buckets + bucket]; },
+          [&](int bucket, int earlier, int rows) {
+            counts_in(slots.to(owner))[bucket] = rows;
+            first_rows[owner * buckets + bucket] = earlier;
           });
     }
   }
@@ -83,7 +86,8 @@ struct Admit {
     check_headers(round, slots, block, Awaited::kRouting, signature);
     const bool failed = protocol::has_failed(round);
     const auto rows_of = [&](int source, int bucket) {
-      return failed ? 0 : counts_in(slots.from(source, round.rank))[bucket];
+      return failed || round.is_masked(source) ? 0
+                                               : counts_in(slots.from(source, round.rank))[bucket];
     };
     for (int source = block.index(); source < round.shape.world_size; source += block.size()) {
       records[source] = scan(
@@ -143,7 +147,7 @@ struct Seal {
     // A failed rank has no results, and its peers must not take stale ones.
     const uint32_t word = protocol::has_failed(round) ? 0 : signature;
     for (int owner = block.index(); owner < round.shape.world_size; owner += block.size()) {
-      signature_in(slots.to(owner)) = word;
+      if (!round.is_masked(owner)) signature_in(slots.to(owner)) = word;
     }
   }
 };

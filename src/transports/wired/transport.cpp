@@ -1,4 +1,4 @@
-// Ranks that reach each other through a communication library.
+// Ranks that reach each other through a wire.
 //
 // If its exchanges can be queued, the low-latency layouts send slots of a fixed size, and the host
 // never waits. Otherwise the headers go first, and the host then sends the records in use alone.
@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "transports/launches.h"
+#include "transports/peer/wire.h"
 #include "transports/wire.h"
 #include "transports/wired/steps.h"
 
@@ -47,24 +48,34 @@ class WiredTransport final : public Transport {
         box_bytes_(ranks_ * slot_bytes(spec.shape)),
         delivery_bytes_(DeliveryLayout(spec.shape).bytes),
         launcher_(spec.device) {
-    world::require_free_memory(spec.request(delivery_bytes_ + 2 * box_bytes_, 0));
+    world::require_free_memory(spec.request(bytes(), 0));
     delivery_ = world::allocate(spec.request(delivery_bytes_, 0));
+    records_ = world::allocate_mapped_host(spec.device, 2 * ranks_ * sizeof(int));
+    const size_t stride = box_bytes_ / ranks_;
+    if (is_shared()) {
+      auto wire = std::make_unique<peer::SharedWire>(rendezvous, spec, stride);
+      slots_ = {wire->own_slots(), wire->inbox(), stride};
+      wire_ = std::move(wire);
+      return;
+    }
     outbox_ = world::allocate(spec.request(box_bytes_, 0));
     inbox_ = world::allocate(spec.request(box_bytes_, 0));
-    records_ = world::allocate_mapped_host(spec.device, 2 * ranks_ * sizeof(int));
-    slots_ = {outbox_.get(), inbox_.get(), box_bytes_ / ranks_};
+    slots_ = {{stride, {outbox_.get()}}, inbox_.get(), stride};
     const uint32_t no_signature = 0;
     for (size_t source = 0; source < ranks_; ++source) {
-      gpu::copy(spec.device, inbox_.get() + source * slots_.stride, &no_signature,
-                sizeof(no_signature), spec.stream);
+      gpu::copy(spec.device, inbox_.get() + source * stride, &no_signature, sizeof(no_signature),
+                spec.stream);
     }
-    const WireSpec wire{spec.device, spec.options, outbox_.get(), inbox_.get(), box_bytes_};
+    const WireSpec wire{spec.device, spec.options,          outbox_.get(),     inbox_.get(),
+                        box_bytes_,  &spec.failure->masked, spec.tables.masked};
     wire_ = spec.options.transport == TransportKind::kNcclEp ? make_nccl_wire(rendezvous, wire)
                                                              : make_nixl_wire(rendezvous, wire);
   }
 
   [[nodiscard]] world::Buffer delivery() const override { return delivery_; }
-  [[nodiscard]] size_t bytes() const override { return delivery_bytes_ + 2 * box_bytes_; }
+  [[nodiscard]] size_t bytes() const override {
+    return delivery_bytes_ + (is_shared() ? 1 : 2) * box_bytes_;
+  }
   [[nodiscard]] bool is_queued() const override {
     return wire_->is_queued() && spec_.shape.layout != DispatchLayout::kHighThroughput;
   }
@@ -76,8 +87,9 @@ class WiredTransport final : public Transport {
     const wired::Admit admit{round, slots_, signature, received_records()};
     if (half != Half::kReceive) {
       launch_mark(launcher_, round, stream);
+      wire_->prepare(stream);
       launcher_.run(wired::Announce{round, slots_, signature, sent_records()}, stream);
-      launch_send(launcher_, round, {slots_.stride, {slots_.outbox}}, records, false, stream);
+      launch_send(launcher_, round, slots_.outgoing, records, false, stream);
       if (!is_queued()) {
         begin(round, 0, nullptr, nullptr, stream);
         wire_->finish(stream);
@@ -99,8 +111,9 @@ class WiredTransport final : public Transport {
                      signature_of(Awaited::kResults, round.top_k, results.row_bytes, results.dtype),
                      results};
     if (half != Half::kReceive) {
+      wire_->prepare(stream);
       launcher_.run(seal, stream);
-      launch_return(launcher_, round, results, slots_.outbox + header_bytes_, slots_.stride,
+      launch_return(launcher_, round, results, slots_.outgoing, header_bytes_, /*as_records=*/true,
                     stream);
       begin(round, results.row_bytes, received_records(), sent_records(), stream);
     }
@@ -113,9 +126,11 @@ class WiredTransport final : public Transport {
     launcher_.run(seal, stream);
   }
 
+  void restart(world::Rendezvous& rendezvous) override { wire_->restart(rendezvous); }
   void synchronize(Stream stream) override { wire_->synchronize(stream); }
 
  private:
+  [[nodiscard]] bool is_shared() const { return spec_.options.transport == TransportKind::kPeer; }
   [[nodiscard]] int* sent_records() const { return reinterpret_cast<int*>(records_.get()); }
   [[nodiscard]] int* received_records() const { return sent_records() + ranks_; }
 

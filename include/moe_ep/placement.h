@@ -1,0 +1,20 @@
+// Which rank serves which expert.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+namespace moe_ep {
+
+/// For each rank, the expert in each of its slots, or -1. A rank has E / ranks + `spare_slots`
+/// slots. Every expert is somewhere, and on no rank twice. Replicas share their expert's routes
+/// evenly.
+using Placement = std::vector<std::vector<int32_t>>;
+
+/// Replicates the busiest experts and spreads all, so that the busiest rank has little to do.
+/// `load` has each expert's routes, summed over the ranks. Equal arguments give equal results.
+[[nodiscard]] Placement plan_placement(std::span<const int64_t> load, int world_size,
+                                       int spare_slots);
+
+}  // namespace moe_ep

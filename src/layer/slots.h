@@ -1,0 +1,60 @@
+// Which expert each of a layer's slots holds, and how many routes each has served.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "kernels/kernel.h"
+#include "moe_ep/placement.h"
+#include "world/buffer.h"
+
+namespace moe_ep::layer {
+
+/// The layer's device must be current, and no call of the layer under way, except in `bind`.
+class Slots {
+ public:
+  Slots() = default;
+
+  /// Each rank starts with its share of the experts, in order, and then its spare slots.
+  Slots(const protocol::Geometry& geometry, int rank, Device device, Stream stream);
+
+  /// Throws ConfigError if a slot has been given an expert, but not its weights.
+  void bind(kernels::Batch& batch) const;
+
+  /// Throws ConfigError unless `place` can take this.
+  void validate(const Placement& placement) const;
+  void place(const Placement& placement, Stream stream);
+  [[nodiscard]] const Placement& placement() const { return placement_; }
+
+  /// The slots that `experts` new experts go to: `slots` once it is checked, or else the first.
+  [[nodiscard]] std::vector<int> choose(std::span<const int> slots, int64_t experts) const;
+  void mark_written(std::span<const int> slots);
+
+  /// By expert.
+  [[nodiscard]] std::vector<int64_t> load(bool reset, Stream stream);
+
+ private:
+  enum class Weights : uint8_t {
+    kCurrent,
+    kNew,  ///< Written since the last placement, perhaps for the next.
+    kStale,
+  };
+
+  void upload(Stream stream) const;
+  void collect(Stream stream);
+  [[nodiscard]] uint64_t* served() const { return reinterpret_cast<uint64_t*>(memory_.get()); }
+  [[nodiscard]] std::byte* table() const { return memory_.get() + table_offset_; }
+
+  protocol::Geometry geometry_;
+  int rank_ = 0;
+  Device device_;
+  Placement placement_;
+  std::vector<Weights> weights_;
+  int first_stale_ = -1;
+  std::vector<int64_t> load_;  ///< What has been taken from the device's counts.
+  size_t table_offset_ = 0;
+  world::Buffer memory_;
+};
+
+}  // namespace moe_ep::layer

@@ -1,0 +1,193 @@
+#include "world/mask_book.h"
+
+#include <algorithm>
+#include <bit>
+#include <chrono>
+#include <map>
+#include <optional>
+#include <utility>
+
+#include "core/cuda_device.h"
+#include "core/limits.h"
+#include "world/waiting.h"
+
+namespace moe_ep::world {
+namespace {
+
+uint64_t bit_of(int rank) { return uint64_t{1} << rank; }
+
+std::optional<uint64_t> read_mask(Store& store, const std::string& key) {
+  const std::optional<std::string> text = store.get(key);
+  return text ? std::optional<uint64_t>(std::stoull(*text)) : std::nullopt;
+}
+
+// A rank that wakes late has masked everyone, and must not take the group down with it.
+uint64_t masked_by_any(const std::map<int, uint64_t>& views) {
+  uint64_t masked = 0;
+  for (const auto& view : views) {
+    const auto against = std::ranges::count_if(
+        views, [&](const auto& other) { return (other.second & bit_of(view.first)) != 0; });
+    masked |= 2 * against > std::ssize(views) ? bit_of(view.first) : view.second;
+  }
+  return masked;
+}
+
+/// One reconciliation: each rank's view, and one decision, under keys of their own.
+struct Ballot {
+  Store& store;
+  std::string prefix;
+  int rank;
+  int world_size;
+
+  [[nodiscard]] std::optional<uint64_t> decision() const {
+    return read_mask(store, prefix + "decision");
+  }
+
+  /// Waits for the ranks that no view masks, unless a decision comes first.
+  [[nodiscard]] uint64_t count(uint64_t own, double timeout_s) const {
+    store.set(concat(prefix, rank), concat(own));
+    const auto deadline = deadline_after(timeout_s);
+    std::map<int, uint64_t> views;
+    for (Pauses pauses;; pauses.next()) {
+      const bool late = std::chrono::steady_clock::now() >= deadline;
+      uint64_t unheard = 0;
+      for (int peer = 0; peer < world_size; ++peer) {
+        if (views.contains(peer)) continue;
+        const std::optional<uint64_t> view = read_mask(store, concat(prefix, peer));
+        if (view) views[peer] = *view;
+        if (!view) unheard |= bit_of(peer);
+      }
+      // A minority cannot tell that it is not the part that was cut off.
+      const uint64_t masked = masked_by_any(views);
+      const int live = world_size - std::popcount(masked | unheard);
+      const bool enough = (unheard & ~masked) == 0 && (2 * live > world_size || world_size == 2);
+      if (unheard == 0 || enough || late || decision()) return masked | unheard;
+    }
+  }
+
+  [[nodiscard]] uint64_t decide(uint64_t masked, double takeover_s) const {
+    const int live = world_size - std::popcount(masked);
+    const int ahead =
+        (masked & bit_of(rank)) != 0 ? live : std::popcount(~masked & (bit_of(rank) - 1));
+    const auto turn =
+        ahead == 0 ? std::chrono::steady_clock::now() : deadline_after(ahead * takeover_s);
+    for (Pauses pauses;; pauses.next()) {
+      if (const std::optional<uint64_t> made = decision()) return *made;
+      if (std::chrono::steady_clock::now() >= turn) store.set(prefix + "decision", concat(masked));
+    }
+  }
+};
+
+}  // namespace
+
+MaskBook::MaskBook(Rendezvous& rendezvous, Device device, Access access)
+    : device_(device),
+      rank_(rendezvous.rank()),
+      world_size_(rendezvous.world_size()),
+      access_(std::move(access)),
+      id_(rendezvous.all_gather(random_token(), "an id for its fault mask").front()) {}
+
+void MaskBook::refresh(Stream stream) {
+  const gpu::DeviceGuard guard(device_);
+  gpu::refuse_capture("Using the fault mask", device_, stream);
+  const uint64_t masked = access_.read(stream);
+  if (masked == masked_) return;
+  masked_ = masked;
+  has_fault_ = true;
+  ++epoch_;
+}
+
+void MaskBook::apply(uint64_t masked, Stream stream) {
+  if (masked == masked_) return;
+  const gpu::DeviceGuard guard(device_);
+  access_.write(masked, stream);
+  masked_ = masked;
+  ++epoch_;
+}
+
+void MaskBook::require_own(const Bootstrap& bootstrap) const {
+  validate(bootstrap);
+  if (bootstrap.rank == rank_ && bootstrap.world_size == world_size_) return;
+  refuse("The bootstrap is of rank ", bootstrap.rank, " of ", bootstrap.world_size,
+         ", but the mask is that of rank ", rank_, " of ", world_size_, ". Pass the group's own.");
+}
+
+std::vector<int32_t> MaskBook::active(Stream stream) {
+  refresh(stream);
+  std::vector<int32_t> mask(world_size_);
+  for (int rank = 0; rank < world_size_; ++rank) mask[rank] = (masked_ & bit_of(rank)) == 0 ? 1 : 0;
+  return mask;
+}
+
+void MaskBook::set_active(std::span<const int32_t> mask, Stream stream) {
+  if (std::ssize(mask) != world_size_) {
+    refuse("mask has ", mask.size(), " values, but world_size is ", world_size_,
+           ". Pass one for each rank.");
+  }
+  uint64_t masked = 0;
+  for (int rank = 0; rank < world_size_; ++rank) {
+    if (mask[rank] != 0 && mask[rank] != 1) {
+      refuse("mask[", rank, "] is ", mask[rank],
+             ". Pass 1 for a live rank, and 0 for a masked one.");
+    }
+    if (mask[rank] == 0) masked |= bit_of(rank);
+  }
+  if (mask[rank_] == 0) refuse("mask[", rank_, "] is 0, but that is this rank. Set it to 1.");
+  refresh(stream);
+  apply(masked, stream);
+}
+
+uint64_t MaskBook::epoch(Stream stream) {
+  refresh(stream);
+  return epoch_;
+}
+
+bool MaskBook::has_fault(Stream stream) {
+  refresh(stream);
+  return has_fault_;
+}
+
+void MaskBook::clear(Stream stream) {
+  refresh(stream);
+  has_fault_ = false;
+}
+
+void MaskBook::readmit(const Bootstrap& bootstrap) {
+  Rendezvous::run(bootstrap, "readmit", [&](Rendezvous& rendezvous) {
+    require_own(bootstrap);
+    refresh(bootstrap.stream);
+    id_ = rendezvous.all_gather(random_token(), "that its calls have ended").front();
+    const gpu::DeviceGuard guard(device_);
+    access_.restart(rendezvous);
+    apply(0, bootstrap.stream);
+    reconciliations_ = 0;
+    has_fault_ = false;
+  });
+}
+
+std::vector<int32_t> MaskBook::reconcile(const Bootstrap& bootstrap, double timeout_s,
+                                         double takeover_s) {
+  require_own(bootstrap);
+  check_timeout(timeout_s);
+  check_timeout(takeover_s, "coordinator_takeover_s");
+  refresh(bootstrap.stream);
+  if (world_size_ == 1) return {1};
+  const Ballot ballot{*bootstrap.store, concat("moe_ep/mask/", id_, "/", reconciliations_++, "/"),
+                      rank_, world_size_};
+  const uint64_t masked = ballot.decide(ballot.count(masked_, timeout_s), takeover_s);
+  if ((masked & bit_of(rank_)) != 0) {
+    throw RankEvictedError(
+        concat("Rank ", rank_, " has been masked by its group, and its outputs ",
+               "lack the other ranks' experts. Readmit it on all ranks, or stop it."));
+  }
+  apply(masked, bootstrap.stream);
+  return active(bootstrap.stream);
+}
+
+void refuse_faults(const char* owner) {
+  throw FaultToleranceUnsupportedError(
+      concat("This ", owner, " has no fault mask. Build it with FleetAlgoKnobFaultTolerance(), ",
+             "which is masks_ranks in C++."));
+}
+
+}  // namespace moe_ep::world

@@ -1,0 +1,127 @@
+// Kills or stops a random process at a random moment. MOE_EP_TRIALS sets the number of trials.
+#include <csignal>
+#include <thread>
+
+#include "any_layer.h"
+
+namespace moe_ep::test {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+constexpr int kRanks = 4;
+constexpr double kTimeoutSeconds = 1;
+
+struct Trial {
+  Device device;
+  int number;
+
+  // Every twelve trials go through all the combinations.
+  [[nodiscard]] bool masks() const { return number % 2 == 0; }
+  [[nodiscard]] bool kills() const { return number / 2 % 2 == 1; }
+  [[nodiscard]] Path path() const {
+    if (number % 3 == 0) return {};
+    return FleetOptions{.layout = number % 3 == 1 ? DispatchLayout::kRankMajor
+                                                  : DispatchLayout::kExpertMajor};
+  }
+
+  friend std::ostream& operator<<(std::ostream& out, const Trial& trial) {
+    return out << trial.number << "_" << name_of(trial.path())
+               << (trial.kills() ? "_kill" : "_stop") << (trial.masks() ? "_masked" : "");
+  }
+};
+
+auto trials(Device device) {
+  const char* count = std::getenv("MOE_EP_TRIALS");  // NOLINT(concurrency-mt-unsafe): before main.
+  std::vector<Trial> all;
+  for (int number = 0; number < (count == nullptr ? 6 : std::stoi(count)); ++number) {
+    all.push_back({device, number});
+  }
+  return testing::ValuesIn(all);
+}
+
+class TrialProcesses : public testing::TestWithParam<Trial> {
+ protected:
+  static constexpr int kFirstRiskyStep = 2;
+  static constexpr int kWakingStep = 8;
+  static constexpr int kSteps = 24;
+
+  /// Without masks, a step is right or throws, and then in time.
+  static bool step_or_fail(AnyLayer& layer, const Model& model, const Tokens& batch) {
+    const Call call(model, batch, GetParam().device, nullptr);
+    const auto start = Clock::now();
+    try {
+      layer.forward(call);
+      layer.check();
+    } catch (const TransportError& error) {
+      EXPECT_EQ(error.code_name(), kTimeout);
+      EXPECT_LT(std::chrono::duration<double>(Clock::now() - start).count(), 30 * kTimeoutSeconds);
+      return false;
+    }
+    EXPECT_TRUE(model.matches(batch, call.output()));
+    return true;
+  }
+
+  static void take_part(const Bootstrap& rank, int victim, double moment) {
+    const Trial& trial = GetParam();
+    const Model model(WeightFormat::kBf16, {8, 12, 128},
+                      {.intermediate_size = 64,
+                       .top_k = 3,
+                       .timeout_s = kTimeoutSeconds,
+                       .masks_ranks = trial.masks()});
+    if (rank.rank == victim) rank.store->set("victim", concat(getpid()));
+    AnyLayer layer(model, rank, trial.device, trial.path());
+    barrier(rank);
+
+    const bool strikes = rank.rank == (victim + 1) % kRanks;
+    const pid_t target = std::stoi(rank.store->get("victim").value());
+    std::jthread striker;
+    const auto wake = [&] {
+      if (striker.joinable()) striker.join();
+      if (strikes && !trial.kills()) kill(target, SIGCONT);
+    };
+    Clock::duration step_time{};
+    bool going = true;
+    for (int step = 0; step < kSteps && going; ++step) {
+      if (strikes && step == kFirstRiskyStep) {
+        striker = std::jthread([=, &trial] {
+          std::this_thread::sleep_for(2 * moment * step_time);
+          kill(target, trial.kills() ? SIGKILL : SIGSTOP);
+        });
+      }
+      // The others then need some steps without the victim, or they might never miss it.
+      if (strikes && step == kWakingStep - 3) striker.join();
+      if (step == kWakingStep) wake();
+      const auto start = Clock::now();
+      const Tokens batch = model.tokens((step + rank.rank) % 13, (step * kRanks) + rank.rank);
+      if (trial.masks()) {
+        EXPECT_TRUE(layer.sums_live_experts(batch)) << "step " << step;
+      } else {
+        going = step_or_fail(layer, model, batch);
+      }
+      if (step < kFirstRiskyStep)
+        step_time = std::min<Clock::duration>(Clock::now() - start, std::chrono::milliseconds(50));
+    }
+    wake();
+    if (rank.rank == victim) return;
+    std::vector<int32_t> survivors(kRanks, 1);
+    survivors[victim] = 0;
+    EXPECT_TRUE(trial.masks() ? layer.active() == survivors : !going);
+  }
+};
+
+TEST_P(TrialProcesses, EndWithNoHangAndNoWrongOutput) {
+  if (is_missing(GetParam().device)) GTEST_SKIP() << "no GPU";
+  std::mt19937 random(GetParam().number);
+  const auto victim = static_cast<int>(random() % kRanks);
+  const double moment = std::uniform_real_distribution()(random);
+  run_processes([&](const Bootstrap& rank) { take_part(rank, victim, moment); }, kRanks,
+                GetParam().kills() ? victim : -1);
+}
+
+const testing::PrintToStringParamName kName;
+INSTANTIATE_TEST_SUITE_P(Cpu, TrialProcesses, trials(kHost), kName);
+INSTANTIATE_TEST_SUITE_P(Gpu, TrialProcesses, trials(kGpu), kName);
+
+}  // namespace
+}  // namespace moe_ep::test
