@@ -1,5 +1,6 @@
 """A third-party expert kernel for the split path: SwiGLU experts in plain PyTorch.
 
+For brevity it applies each expert to every row, used or not.
 Run it to check the kernel on 4 ranks, in each layout, against the reference.
 """
 

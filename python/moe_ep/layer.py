@@ -17,7 +17,7 @@ from moe_ep.weights import MoEWeightPack
 def MoEEpLayer(
     bootstrap: BootstrapConfig,
     fleet_params: FleetParams,
-    weights: MoEWeightPack,
+    weights: MoEWeightPack | None,
     fleet_knobs: Iterable[AlgoKnob] = (),
     backend: object = "nccl_ep",
 ) -> MoEEpMegaLayer | MoEEpSplitLayer:

@@ -263,6 +263,7 @@ def test_validate_fleet_params():
         ((PARAMS, "nixl_ep", 2, None, 3), "num_experts is 8"),
         ((PARAMS, "nixl_ep", 4, None, 2), "capacity is 2"),
         ((PARAMS, "peer", 0), "world_size is 0"),
+        ((PARAMS, "peer", None), "world_size is None"),
         ((throughput, "peer", 2, None, None, FleetAlgoKnobFaultTolerance()), "LOW_LATENCY"),
     ]:
         with pytest.raises(MoEEpConfigError, match=message):

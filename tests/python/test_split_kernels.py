@@ -307,7 +307,8 @@ def test_experts_run_between_a_fleets_own_calls(device, layout):
     handle = each.handle(create_fleet(ALONE, params, backend="peer"))
     got = handle.dispatch(each.tokens)
     routes = got.recv_topk_idx, got.recv_topk_weights
-    results = kernel.compute(SplitKernelContext(got.expert_tensors, 16, params, *routes))
+    # The rows' shape decides how many are computed, not num_tokens.
+    results = kernel.compute(SplitKernelContext(got.expert_tensors, 0, params, *routes))
     problem.assert_accurate([t], [handle.combine(CombineInputParams([results])).x])
 
 

@@ -107,7 +107,7 @@ def test_one_ranks_bad_weights_end_every_ranks_construction():
         backend = SplitConfig("peer", AutoExpertsConfig(128))
         with pytest.raises((MoEEpConfigError, MoEEpTransportError), match="w13 has shape"):
             MoEEpLayer(bootstrap, problem.fleet(), weights, backend=backend)
-        build(problem, bootstrap=bootstrap).warmup(problem.batch(0))
+        build(problem, bootstrap=bootstrap).warmup()
 
     run_ranks(work, 2, "cpu")
 
@@ -153,6 +153,10 @@ def test_top_k_follows_the_call(device, layout):
         problem = Problem(device, top_k=top_k)
         t = problem.batch(11)
         problem.assert_accurate([t], [layer(t)])
+    fixed = build(problem, layout, top_k=3)
+    fixed.warmup()
+    with pytest.raises(MoEEpConfigError, match="top_k is 3"):
+        fixed(t)
 
 
 def test_capacity_deals_the_experts_into_more_shares(device):
@@ -220,6 +224,16 @@ def test_numpy_tokens_and_the_compiler():
 
 
 @pytest.mark.gpu
+def test_a_kernel_without_weights_needs_a_device():
+    params = Problem("cpu").fleet()
+    with pytest.raises(MoEEpConfigError, match="no device yet"):
+        MoEEpLayer(ALONE, params, None, backend="peer").warmup()
+    with pytest.raises(MoEEpConfigError, match="device is 99"):
+        MoEEpLayer(replace(ALONE, device=99), params, None, backend="peer")
+    MoEEpLayer(replace(ALONE, device=0), params, None, backend="peer").warmup()
+
+
+@pytest.mark.gpu
 def test_runs_on_the_bootstraps_stream():
     problem, side = Problem("cuda"), torch.cuda.Stream()
     layer, t = build(problem, bootstrap=replace(ALONE, stream=side.cuda_stream)), problem.batch(16)
@@ -237,10 +251,10 @@ def test_runs_on_the_bootstraps_stream():
 @each_layout
 def test_graph_follows_its_inputs(weight_format, layout):
     problem = Problem("cuda", weight_format)
-    layer, graph = build(problem, layout), torch.cuda.CUDAGraph()
+    layer, graph = build(problem, layout, top_k=2), torch.cuda.CUDAGraph()
     static, *batches = problem.batches([16] * 3)
     unconnected = MoEEpLayer(ALONE, problem.fleet(), None, backend="peer")
-    layer.warmup(static)
+    layer.warmup()
     gc.collect()  # Freeing a layer waits for the device, which a capture forbids.
     with torch.cuda.graph(graph):
         for refused in (layer.check, layer.destroy, lambda: unconnected(static)):

@@ -22,6 +22,15 @@ def empty_matrix(dtype: str, rows: int, columns: int, gpu: int | None) -> Tensor
     return torch.empty(rows, columns, dtype=getattr(torch, dtype), device=device)
 
 
+def empty_batch(hidden_size: int, top_k: int, gpu: int | None) -> MoEEpTensors:
+    """A batch of no tokens."""
+    return MoEEpTensors(
+        empty_matrix("bfloat16", 0, hidden_size, gpu),
+        empty_matrix("int32", 0, top_k, gpu),
+        empty_matrix("float32", 0, top_k, gpu),
+    )
+
+
 def empty_output(x: Tensor, hidden_size: int) -> Tensor:
     """bf16 rows for the tokens `x`, on their device and, if it can allocate, from their library."""
     shape, gpu = _core.shape_and_gpu(x, "hidden_states")

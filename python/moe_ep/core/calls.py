@@ -27,16 +27,19 @@ def meeting_timeout(timeout_s: object) -> float:
     return _MIN_MEETING_TIMEOUT_S
 
 
+def require_gpu(device: int) -> None:
+    """Refuses an index that torch has no stream for. Without torch, the core refuses it."""
+    if HAVE_TORCH and device >= (count := torch.cuda.device_count()):
+        raise MoEEpConfigError(f"device is {device}; pass a GPU's index below {count}.")
+
+
 def choose_gpu(bootstrap: BootstrapConfig, weights: MoEWeightPack) -> int | None:
     """The GPU that a layer of these weights runs on; None for the CPU."""
     source = _core.gpu_of(weights)
     if source is None or bootstrap.device is None or bootstrap.device == source:
         return source
     if HAVE_TORCH:
-        if bootstrap.device >= (count := torch.cuda.device_count()):
-            raise MoEEpConfigError(
-                f"device is {bootstrap.device}; pass a GPU's index below {count}."
-            )
+        require_gpu(bootstrap.device)
         torch.cuda.current_stream(source).synchronize()  # The core reads them on another stream.
     return int(bootstrap.device)
 

@@ -97,11 +97,7 @@ class MoEEpMegaLayer(LayerBase):
                 raise MoEEpConfigError(
                     "t is None, but quantize_input is False; pass warmup a pre-quantised batch."
                 )
-            t = MoEEpTensors(
-                arrays.empty_matrix("bfloat16", 0, self._hidden_size, self._gpu),
-                arrays.empty_matrix("int32", 0, self._top_k, self._gpu),
-                arrays.empty_matrix("float32", 0, self._top_k, self._gpu),
-            )
+            t = arrays.empty_batch(self._hidden_size, self._top_k, self._gpu)
         self.forward(t)
         self.check()
 

@@ -74,9 +74,22 @@ class MoEEpSplitLayer(LayerBase):
         if self._member.can_join:
             self._connect()
 
-    def warmup(self, t: MoEEpTensors) -> None:
-        """Connects, runs `t` and checks it. Calls with its K can then be captured. Collective."""
-        refuse_capture("warmup", self._member.gpu)
+    def warmup(self, t: MoEEpTensors | None = None) -> None:
+        """Connects, runs one call and checks it, so that calls with its K can be captured.
+
+        Collective. Without `t` the call has no tokens, and the K of the kernel's config, or 1.
+        """
+        gpu = self._member.gpu
+        refuse_capture("warmup", gpu)
+        if t is None:
+            if not (self._layer or self._member.has_device):
+                raise MoEEpConfigError(
+                    "t is None, but the layer has no device yet; pass warmup a batch, or pass "
+                    "BootstrapConfig a device."
+                )
+            kernel = self._live_kernel("warmup")
+            top_k = (isinstance(kernel, CoreExperts) and kernel.top_k) or 1
+            t = arrays.empty_batch(self._hidden_size, top_k, gpu)
         self.forward(t)
         self.check()
 

@@ -32,6 +32,7 @@ class CoreExperts(SplitKernelBackend):
         self._bootstrap: BootstrapConfig | None = None
         self._options: FleetOptions | None = None
         self._gpu: int | None = None
+        self.top_k = 0
 
     @classmethod
     def kernel_name(cls) -> str:
@@ -59,9 +60,11 @@ class CoreExperts(SplitKernelBackend):
         place = threads if isinstance(threads, _core.Bootstrap) else _core.Bootstrap()
         # The weights were made on the current stream, so that is the one to read them on.
         rank = place.for_rank(bootstrap, current_stream(self._gpu), self._options.timeout_s)
+        config = self._core_config(weights)
         self._transformed_weights = _core.Experts(
-            rank, fleet_params, self._options, weights, self._core_config(weights)
+            rank, fleet_params, self._options, weights, config
         )
+        self.top_k = int(config.top_k)
         if warning := self.describe()["warning"]:
             warn_caller(warning)
         return self._transformed_weights
@@ -108,4 +111,7 @@ def _completed(ctx: SplitKernelContext) -> ReceivedContext:
         results = rows.new_empty(rows.shape, dtype=torch.bfloat16)
     routes = {name: dense(getattr(ctx, name)) for name in ("recv_topk_idx", "recv_topk_weights")}
     rows = dense(rows, TOKEN_ALIGNMENT)
-    return replace(ctx, expert_tensors=rows, expert_counts=counts, results=results, **routes)
+    ctx = replace(ctx, expert_tensors=rows, expert_counts=counts, results=results, **routes)
+    # The core computes no row past this number, whatever the counts say.
+    by_expert = ctx.recv_topk_idx is None
+    return replace(ctx, num_tokens=rows.shape[1] * (1 if by_expert else len(rows)))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, replace
+from dataclasses import fields, replace
 from operator import attrgetter
 from typing import Any
 
@@ -60,7 +60,8 @@ class AutoExpertsKernel(CoreExperts):
     def _core_config(self, weights: MoEWeightPack) -> AutoMegaMoeConfig:
         if (top_k := self._config.top_k) is not None:
             require_integer("top_k", top_k, 1)
-        return replace(AutoMegaMoeConfig(**asdict(self._config)), top_k=top_k or 0)
+        options = {f.name: getattr(self._config, f.name) for f in fields(configs.AutoExpertsConfig)}
+        return replace(AutoMegaMoeConfig(**options), top_k=top_k or 0)
 
 
 def _narrow(config: Any, sizes: tuple[int, int], weights: str, rounding: str) -> AutoMegaMoeConfig:

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from moe_ep import _core
 from moe_ep.config import BootstrapConfig, require_type
 from moe_ep.core.bootstrap_utils import find_meeting_place, no_meeting_place
-from moe_ep.core.calls import meeting_timeout, own_stream, refuse_capture
+from moe_ep.core.calls import meeting_timeout, own_stream, refuse_capture, require_gpu
 from moe_ep.core.comm.options import FleetOptions
 from moe_ep.core.torch_support import HAVE_TORCH, current_stream, torch
 from moe_ep.tensors import Tensor
@@ -60,6 +60,9 @@ class Member:
     def join(self, first: Tensor = None, field: str = "") -> _core.Bootstrap:
         """What the core builds with. A rank without a device takes that of `first`, a `field`."""
         gpu = self.gpu if self.has_device else _core.shape_and_gpu(first, field)[1]
+        if gpu is not None:
+            with self.telling_peers():
+                require_gpu(gpu)
         refuse_capture("Connecting to the other ranks", gpu)
         if self._place is None:
             self._place = find_meeting_place(self.bootstrap, self._timeout_s, last_chance=True)

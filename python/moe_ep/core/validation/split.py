@@ -23,6 +23,7 @@ def validate_fleet_params(
     fault_tolerance: FleetAlgoKnobFaultTolerance | None = None,
 ) -> None:
     """Refuses sizes and knobs that a fleet of `world_size` ranks over `backend` cannot have."""
+    require_integer("world_size", world_size, 1)
     knobs: list[AlgoKnob] = [knob for knob in (quant, fault_tolerance) if knob is not None]
     if topology_capacity is not None:
         require_integer("topology_capacity", topology_capacity, 1)
