@@ -137,7 +137,7 @@ class Results:
     @property
     def cells(self) -> int:
         """How many have been measured, failed or not."""
-        return sum(map(len, (self.rows, self.overheads, self.splits, self.transfers)))
+        return len(self.rows) + len(self.overheads) + len(self.splits) + len(self.transfers)
 
     @property
     def passed(self) -> bool:

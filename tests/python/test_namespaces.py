@@ -1,0 +1,84 @@
+"""nixl_ep between two network namespaces, joined by a virtual cable, in place of two nodes."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import time
+from contextlib import ExitStack
+
+import pytest
+
+import split_rank
+from moe_ep import have_nixl_ep
+from split_oracle import LAYOUTS
+
+CABLE = "cable"
+CASES = [f"uneven_and_empty_ranks nixl_ep cpu {layout}" for layout in LAYOUTS]
+CASES.append("layer nixl_ep cpu expert_major")
+
+
+def ip(*arguments):
+    return subprocess.run(["ip", *arguments], capture_output=True, text=True, check=True).stdout
+
+
+def cable_of(node):
+    return json.loads(ip("-n", node, "-json", "-statistics", "link", "show", CABLE))[0]
+
+
+@pytest.fixture
+def nodes():
+    """Two new namespaces, which reach each other and nothing else."""
+    if not have_nixl_ep():
+        pytest.skip("NIXL is not installed")
+    if shutil.which("ip") is None:
+        pytest.skip("iproute2 is not installed")
+    names = [f"moe_ep-{os.getpid()}-{node}" for node in range(2)]
+    with ExitStack() as stack:
+        try:
+            for name in names:
+                ip("netns", "add", name)
+                stack.callback(ip, "netns", "delete", name)
+            other_end = ["peer", "name", CABLE, "netns", names[1]]
+            ip("-n", names[0], "link", "add", CABLE, "type", "veth", *other_end)
+            ip("netns", "exec", names[0], "true")
+        except subprocess.CalledProcessError as error:
+            pytest.skip(f"network namespaces are not permitted here: {error.stderr.strip()}")
+        for node, name in enumerate(names):
+            ip("-n", name, "address", "add", f"10.0.0.{node + 1}/24", "dev", CABLE)
+            for device in ("lo", CABLE):
+                ip("-n", name, "link", "set", device, "up")
+        # UCX passes over a device whose carrier the kernel has yet to notice.
+        deadline = time.monotonic() + 30
+        while any(cable_of(name)["operstate"] != "UP" for name in names):
+            assert time.monotonic() < deadline, "the cable did not come up"
+            time.sleep(0.05)
+        yield names
+
+
+def test_two_ranks_on_each_of_two_nodes(nodes, tmp_path):
+    (tmp_path / "cases").write_text("\n".join(CASES) + "\n")
+    # The namespaces share a kernel, so UCX would otherwise copy between the processes directly.
+    env = os.environ | {"UCX_TLS": "tcp", "OMP_NUM_THREADS": "1"}
+    env.pop("UCX_NET_DEVICES", None)
+    with ExitStack() as stack:
+        processes = []
+        for rank in range(4):
+            command = [sys.executable, split_rank.__file__, str(rank), "4", tmp_path / "store"]
+            process = subprocess.Popen(
+                ["ip", "netns", "exec", nodes[rank // 2], *command],
+                stdin=stack.enter_context((tmp_path / "cases").open()),
+                stdout=subprocess.PIPE,
+                text=True,
+                env=env,
+            )
+            processes.append(stack.enter_context(process))
+            stack.callback(process.kill)
+        for process in processes:
+            answers = process.communicate(timeout=300)[0].splitlines()
+            assert dict(zip(CASES, map(json.loads, answers), strict=True)) == dict.fromkeys(CASES)
+            assert process.returncode == 0
+    # In one round of each layout, every rank sends 16 rows of 288 values to the last, and back.
+    least = len(LAYOUTS) * 2 * 16 * 288 * 2
+    assert min(cable_of(nodes[0])["stats64"][way]["bytes"] for way in ("rx", "tx")) > least
