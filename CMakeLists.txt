@@ -17,6 +17,7 @@ option(MOE_EP_BUILD_PYTHON "Build the Python extension" OFF)
 option(MOE_EP_BUILD_TESTS "Build the C++ tests (needs GoogleTest)" OFF)
 option(MOE_EP_BUILD_EXAMPLES "Build the C++ examples" ${PROJECT_IS_TOP_LEVEL})
 option(MOE_EP_WERROR "Treat compiler warnings as errors" OFF)
+option(MOE_EP_UNITY "Compile C++ files in groups, which shortens a full build" ON)
 set(MOE_EP_SANITIZE "" CACHE STRING "Value of -fsanitize=, such as thread or address,undefined")
 
 include(cmake/cuda.cmake)
@@ -44,6 +45,15 @@ file(GLOB folder_lists CONFIGURE_DEPENDS src/*/CMakeLists.txt)
 foreach(folder_list IN LISTS folder_lists)
   cmake_path(GET folder_list PARENT_PATH folder)
   add_subdirectory(${folder})
+endforeach()
+
+# A group for each folder, so the private names of its files must differ.
+set_target_properties(moe_ep_core PROPERTIES UNITY_BUILD ${MOE_EP_UNITY} UNITY_BUILD_MODE GROUP)
+get_target_property(sources moe_ep_core SOURCES)
+foreach(source IN LISTS sources)
+  if(source MATCHES ".*/src/([a-z]+)/.*[.]cpp$")
+    set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${CMAKE_MATCH_1})
+  endif()
 endforeach()
 
 if(MOE_EP_BUILD_PYTHON)

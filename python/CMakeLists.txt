@@ -18,6 +18,7 @@ nanobind_add_module(_core STABLE_ABI NB_STATIC NB_SUPPRESS_WARNINGS NOMINSIZE
   bindings/world.cpp)
 get_target_property(nanobind_library _core LINK_LIBRARIES)
 target_compile_options(${nanobind_library} PRIVATE -w)  # Its sources are not ours to lint.
+set_target_properties(_core PROPERTIES UNITY_BUILD ${MOE_EP_UNITY} UNITY_BUILD_BATCH_SIZE 0)
 target_link_libraries(_core PRIVATE moe_ep_internal)
 # Keeps the static CUDA runtime private: torch loads another into the same process.
 target_link_options(_core PRIVATE LINKER:--exclude-libs,ALL)

@@ -28,7 +28,9 @@ compiled() {
   done
 }
 
-compiled cpp | tidy -p build/lint --extra-arg=-Wno-unknown-warning-option
+# Most C++ files are in groups, which the build generates and which are linted as they are compiled.
+sed -n 's/^ *"file": "\(.*[.]c\(pp\|xx\)\)".*/\1/p' build/lint/compile_commands.json |
+  grep -v -- '-packages/' | tidy -p build/lint --extra-arg=-Wno-unknown-warning-option
 # clang does not take nvcc's flags. A build without CUDA has no such files.
 cuda=(-x cuda --cuda-device-only --cuda-gpu-arch=sm_90a -Wno-unknown-cuda-version
   --cuda-path="$(cache CUDAToolkit_BIN_DIR)/.." -std=c++20 -DMOE_EP_WITH_CUDA -Iinclude -Isrc)

@@ -2,6 +2,9 @@ find_package(GTest REQUIRED)
 
 file(GLOB test_sources CONFIGURE_DEPENDS *_test.cpp)
 add_executable(moe_ep_tests ${test_sources})
+# Each file has a namespace of its own, so that any can be compiled together.
+set_target_properties(moe_ep_tests PROPERTIES UNITY_BUILD ${MOE_EP_UNITY} UNITY_BUILD_BATCH_SIZE 7)
+target_compile_options(moe_ep_tests PRIVATE -O1)
 target_link_libraries(moe_ep_tests PRIVATE moe_ep_internal GTest::gtest_main)
 if(NOT MOE_EP_SANITIZE)
   # The binary then needs glibc alone, so it can be built here and run on a machine with a GPU.

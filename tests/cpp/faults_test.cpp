@@ -1,7 +1,7 @@
 // Fault masks, on threads as ranks.
 #include "any_layer.h"
 
-namespace moe_ep::test {
+namespace moe_ep::test::faults_test {
 namespace {
 
 using Mask = std::vector<int32_t>;
@@ -119,4 +119,4 @@ TEST(FaultConfig, IsRefusedWhereItCannotWork) {
 }
 
 }  // namespace
-}  // namespace moe_ep::test
+}  // namespace moe_ep::test::faults_test

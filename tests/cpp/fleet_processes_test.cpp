@@ -2,7 +2,7 @@
 #include "fleet_round.h"
 #include "moe_ep/libraries.h"
 
-namespace moe_ep::test {
+namespace moe_ep::test::fleet_processes_test {
 namespace {
 
 struct Case {
@@ -63,4 +63,4 @@ INSTANTIATE_TEST_SUITE_P(Gpu, FleetProcesses,
                          kName);
 
 }  // namespace
-}  // namespace moe_ep::test
+}  // namespace moe_ep::test::fleet_processes_test

@@ -1,7 +1,7 @@
 // Dispatch and combine over `peer`, on threads as ranks.
 #include "fleet_round.h"
 
-namespace moe_ep::test {
+namespace moe_ep::test::fleet_test {
 namespace {
 
 struct Case {
@@ -226,4 +226,4 @@ TEST(Float16, RoundsToNearestEven) {
 }
 
 }  // namespace
-}  // namespace moe_ep::test
+}  // namespace moe_ep::test::fleet_test

@@ -6,7 +6,7 @@
 #include "formats_oracle.h"
 #include "tensors.h"
 
-namespace moe_ep::test {
+namespace moe_ep::test::formats_choice_test {
 namespace {
 
 using enum WeightFormat;
@@ -183,4 +183,4 @@ TEST(Choice, RanksMustAgreeOnTheActivation) {
 }
 
 }  // namespace
-}  // namespace moe_ep::test
+}  // namespace moe_ep::test::formats_choice_test

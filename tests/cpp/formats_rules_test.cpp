@@ -9,7 +9,7 @@
 #include "formats_oracle.h"
 #include "tensors.h"
 
-namespace moe_ep::test {
+namespace moe_ep::test::formats_rules_test {
 namespace {
 
 using enum WeightFormat;
@@ -268,4 +268,4 @@ INSTANTIATE_TEST_SUITE_P(Cpu, Rules, testing::Values(kHost));
 INSTANTIATE_TEST_SUITE_P(GpuOneRank, Rules, testing::Values(kGpu));
 
 }  // namespace
-}  // namespace moe_ep::test
+}  // namespace moe_ep::test::formats_rules_test

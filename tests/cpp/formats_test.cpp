@@ -6,7 +6,7 @@
 #include "formats_oracle.h"
 #include "tensors.h"
 
-namespace moe_ep::test {
+namespace moe_ep::test::formats_test {
 namespace {
 
 constexpr WeightFormat kFp8 = WeightFormat::kFp8Block;
@@ -254,4 +254,4 @@ TEST(Packs, AreConvertedOnlyIntoTheirLayout) {
 }
 
 }  // namespace
-}  // namespace moe_ep::test
+}  // namespace moe_ep::test::formats_test

@@ -3,7 +3,7 @@
 
 #include "layer_model.h"
 
-namespace moe_ep::test {
+namespace moe_ep::test::layer_errors_test {
 namespace {
 
 using LayerErrors = LayerFixture;
@@ -124,4 +124,4 @@ INSTANTIATE_TEST_SUITE_P(Cpu, GroupErrors, settings(kHost, {2, 4}), kName);
 INSTANTIATE_TEST_SUITE_P(GpuThreads, GroupErrors, settings(kGpu, {2, 4}), kName);
 
 }  // namespace
-}  // namespace moe_ep::test
+}  // namespace moe_ep::test::layer_errors_test

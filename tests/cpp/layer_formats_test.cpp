@@ -3,7 +3,7 @@
 
 #include "layer_model.h"
 
-namespace moe_ep::test {
+namespace moe_ep::test::layer_formats_test {
 namespace {
 
 /// One way to hold weights.
@@ -151,4 +151,4 @@ INSTANTIATE_TEST_SUITE_P(Cpu, OneRankFormatLayer, forms(kHost, {1}), kName);
 INSTANTIATE_TEST_SUITE_P(GpuOneRank, OneRankFormatLayer, forms(kGpu, {1}), kName);
 
 }  // namespace
-}  // namespace moe_ep::test
+}  // namespace moe_ep::test::layer_formats_test

@@ -3,7 +3,7 @@
 
 #include "layer_model.h"
 
-namespace moe_ep::test {
+namespace moe_ep::test::layer_processes_test {
 namespace {
 
 using LayerProcesses = LayerFixture;
@@ -24,4 +24,4 @@ INSTANTIATE_TEST_SUITE_P(Cpu, LayerProcesses, settings(kHost, {2}), kName);
 INSTANTIATE_TEST_SUITE_P(GpuTwoProcesses, LayerProcesses, settings(kGpu, {2}), kName);
 
 }  // namespace
-}  // namespace moe_ep::test
+}  // namespace moe_ep::test::layer_processes_test

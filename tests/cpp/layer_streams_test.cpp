@@ -4,7 +4,7 @@
 #include "core/cuda_check.h"
 #include "layer_model.h"
 
-namespace moe_ep::test {
+namespace moe_ep::test::layer_streams_test {
 namespace {
 
 using LayerStreams = LayerFixture;
@@ -76,6 +76,6 @@ INSTANTIATE_TEST_SUITE_P(GpuOneRank, LayerStreams, settings(kGpu, {1}), kName);
 INSTANTIATE_TEST_SUITE_P(GpuThreads, LayerStreams, settings(kGpu, {2}), kName);
 
 }  // namespace
-}  // namespace moe_ep::test
+}  // namespace moe_ep::test::layer_streams_test
 
 #endif

@@ -3,7 +3,7 @@
 
 #include "layer_model.h"
 
-namespace moe_ep::test {
+namespace moe_ep::test::layer_test {
 namespace {
 
 class Layer : public LayerFixture {
@@ -254,4 +254,4 @@ INSTANTIATE_TEST_SUITE_P(Cpu, OneRankLayer, settings(kHost, {1}), kName);
 INSTANTIATE_TEST_SUITE_P(GpuOneRank, OneRankLayer, settings(kGpu, {1}), kName);
 
 }  // namespace
-}  // namespace moe_ep::test
+}  // namespace moe_ep::test::layer_test

@@ -3,7 +3,7 @@
 
 #include "ranks.h"
 
-namespace moe_ep::test {
+namespace moe_ep::test::mpi_test {
 namespace {
 
 TEST(MpiProcesses, MeetThroughTheirCommunicator) {
@@ -23,4 +23,4 @@ TEST(MpiProcesses, MeetThroughTheirCommunicator) {
 }
 
 }  // namespace
-}  // namespace moe_ep::test
+}  // namespace moe_ep::test::mpi_test

@@ -12,7 +12,7 @@
 #include "core/cuda_check.h"
 #endif
 
-namespace moe_ep::transports {
+namespace moe_ep::transports::nccl_wire_test {
 namespace {
 
 using test::raises;
@@ -217,4 +217,4 @@ TEST_F(NcclProcesses, RanksOnOneGpuAreToldTheRemedy) {
 #endif
 
 }  // namespace
-}  // namespace moe_ep::transports
+}  // namespace moe_ep::transports::nccl_wire_test

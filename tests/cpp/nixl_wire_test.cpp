@@ -12,7 +12,7 @@
 #include "transports/wire.h"
 #include "world/buffer.h"
 
-namespace moe_ep::test {
+namespace moe_ep::test::nixl_wire_test {
 namespace {
 
 using namespace std::chrono_literals;
@@ -220,4 +220,4 @@ INSTANTIATE_TEST_SUITE_P(Cpu, NixlProcesses, testing::Values(DeviceType::kCpu));
 INSTANTIATE_TEST_SUITE_P(Gpu, NixlProcesses, testing::Values(DeviceType::kCuda));
 
 }  // namespace
-}  // namespace moe_ep::test
+}  // namespace moe_ep::test::nixl_wire_test

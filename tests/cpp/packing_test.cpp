@@ -5,7 +5,7 @@
 #include "kernels/cpu/multiply.h"
 #include "stored_weights.h"
 
-namespace moe_ep::test {
+namespace moe_ep::test::packing_test {
 namespace {
 
 using kernels::Encoding;
@@ -362,4 +362,4 @@ TEST(PackedSize, StaysWithinATenthOfAFourBitCheckpoint) {
 }
 
 }  // namespace
-}  // namespace moe_ep::test
+}  // namespace moe_ep::test::packing_test

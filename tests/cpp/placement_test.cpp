@@ -3,7 +3,7 @@
 
 #include "layer_model.h"
 
-namespace moe_ep::test {
+namespace moe_ep::test::placement_test {
 namespace {
 
 /// Gives each of the rank's slots its expert, one at a time.
@@ -153,4 +153,4 @@ TEST(PlanPlacement, PlacesEveryExpertAndNoneTwiceOnARank) {
 }
 
 }  // namespace
-}  // namespace moe_ep::test
+}  // namespace moe_ep::test::placement_test

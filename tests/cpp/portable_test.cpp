@@ -9,7 +9,7 @@
 #include "kernels/cuda/products.h"
 #include "stored_weights.h"
 
-namespace moe_ep::test {
+namespace moe_ep::test::portable_test {
 namespace {
 
 using kernels::Encoding;
@@ -215,4 +215,4 @@ TEST(PortableKernel, IsChosenOffHopperOrOnRequest) {
 }
 
 }  // namespace
-}  // namespace moe_ep::test
+}  // namespace moe_ep::test::portable_test

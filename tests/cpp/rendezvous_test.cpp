@@ -8,7 +8,7 @@
 #include "ranks.h"
 #include "world/waiting.h"
 
-namespace moe_ep::world {
+namespace moe_ep::world::rendezvous_test {
 namespace {
 
 using test::raises;
@@ -176,4 +176,4 @@ TEST(Rendezvous, WaitsForALibrarysCallOnlyUntilTheDeadlineOrAFailure) {
 }
 
 }  // namespace
-}  // namespace moe_ep::world
+}  // namespace moe_ep::world::rendezvous_test

@@ -8,7 +8,7 @@
 #include <random>
 #include <vector>
 
-namespace moe_ep::protocol {
+namespace moe_ep::protocol::schedule_test {
 namespace {
 
 constexpr Tiling kGpuLike{.block_capacity = 128,
@@ -148,4 +148,4 @@ TEST(Schedule, OrdersEveryTileForAnyLoadsAndTiling) {
 }
 
 }  // namespace
-}  // namespace moe_ep::protocol
+}  // namespace moe_ep::protocol::schedule_test

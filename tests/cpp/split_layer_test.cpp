@@ -2,7 +2,7 @@
 #include "fleet_round.h"
 #include "layer_model.h"
 
-namespace moe_ep::test {
+namespace moe_ep::test::split_layer_test {
 namespace {
 
 class Split : public LayerFixture {
@@ -119,4 +119,4 @@ INSTANTIATE_TEST_SUITE_P(Cpu, SplitAlone, settings(kHost, {1}), kName);
 INSTANTIATE_TEST_SUITE_P(GpuOneRank, SplitAlone, settings(kGpu, {1}), kName);
 
 }  // namespace
-}  // namespace moe_ep::test
+}  // namespace moe_ep::test::split_layer_test

@@ -8,7 +8,7 @@
 #include "moe_ep/libraries.h"
 #include "ranks.h"
 
-namespace moe_ep::world {
+namespace moe_ep::world::symmetric_memory_test {
 namespace {
 
 using test::raises;
@@ -295,4 +295,4 @@ TEST(HostMemory, RanksOnTwoHostsAreRefused) {
 }
 
 }  // namespace
-}  // namespace moe_ep::world
+}  // namespace moe_ep::world::symmetric_memory_test

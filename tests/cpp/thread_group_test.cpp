@@ -5,7 +5,7 @@
 #include "ranks.h"
 #include "world/gate.h"
 
-namespace moe_ep::world {
+namespace moe_ep::world::thread_group_test {
 namespace {
 
 using test::raises;
@@ -115,4 +115,4 @@ TEST(Gate, LetsOneThreadDriveAllRanks) {
 }
 
 }  // namespace
-}  // namespace moe_ep::world
+}  // namespace moe_ep::world::thread_group_test

@@ -6,7 +6,7 @@
 #include <tuple>
 #include <vector>
 
-namespace moe_ep {
+namespace moe_ep::timeline_test {
 namespace {
 
 using protocol::Activity;
@@ -76,4 +76,4 @@ TEST(Timeline, PlacesALatePublishAndMarksAFullTrack) {
 }
 
 }  // namespace
-}  // namespace moe_ep
+}  // namespace moe_ep::timeline_test

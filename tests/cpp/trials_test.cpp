@@ -4,7 +4,7 @@
 
 #include "any_layer.h"
 
-namespace moe_ep::test {
+namespace moe_ep::test::trials_test {
 namespace {
 
 using Clock = std::chrono::steady_clock;
@@ -124,4 +124,4 @@ INSTANTIATE_TEST_SUITE_P(Cpu, TrialProcesses, trials(kHost), kName);
 INSTANTIATE_TEST_SUITE_P(Gpu, TrialProcesses, trials(kGpu), kName);
 
 }  // namespace
-}  // namespace moe_ep::test
+}  // namespace moe_ep::test::trials_test

@@ -8,7 +8,7 @@
 #include "core/inputs.h"
 #include "tensors.h"
 
-namespace moe_ep::test {
+namespace moe_ep::test::validation_test {
 namespace {
 
 constexpr FleetParams kFleet{.num_experts = 8, .max_tokens_per_rank = 16, .token_hidden_size = 64};
@@ -206,4 +206,4 @@ TEST_F(Inputs, AreRefusedByName) {
 }
 
 }  // namespace
-}  // namespace moe_ep::test
+}  // namespace moe_ep::test::validation_test
