@@ -8,6 +8,7 @@ find_package(nanobind CONFIG REQUIRED)
 nanobind_add_module(_core STABLE_ABI NB_STATIC NB_SUPPRESS_WARNINGS NOMINSIZE
   bindings/arrays.cpp
   bindings/dlpack.cpp
+  bindings/faults.cpp
   bindings/fleet.cpp
   bindings/layer.cpp
   bindings/libraries.cpp

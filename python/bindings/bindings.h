@@ -14,6 +14,7 @@ namespace moe_ep::python {
 namespace nb = nanobind;
 
 void bind_arrays(nb::module_& module);
+void bind_faults(nb::module_& module);
 void bind_fleet(nb::module_& module);
 void bind_layer(nb::module_& module);
 void bind_libraries(nb::module_& module);

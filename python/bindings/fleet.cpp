@@ -11,6 +11,7 @@
 #include <string>
 #include <utility>
 
+#include "faults.h"
 #include "records.h"
 #include "split.h"
 
@@ -150,6 +151,10 @@ class BoundFleet {
     turns_.take([&] { fleet_->check(to_stream(stream)); });
   }
 
+  BoundMask faults() {
+    return {turns_, [this]() -> FaultMask& { return fleet_->faults(); }};
+  }
+
   void destroy() {
     turns_.take([&] { fleet_->destroy(); });
   }
@@ -176,7 +181,8 @@ FleetOptions to_fleet_options(nb::handle options) {
           .timeout_s = read_field<double>(options, "timeout_s", "a number of seconds"),
           .nccl_comm = std::bit_cast<void*>(
               read_field<uintptr_t>(options, "nccl_comm", "an ncclComm_t as an integer")),
-          .channels = count("channels")};
+          .channels = count("channels"),
+          .masks_ranks = read_field<bool>(options, "masks_ranks", "True or False")};
 }
 
 nb::object to_python(Received received) { return nb::cast(Delivery(std::move(received))); }
@@ -205,6 +211,7 @@ void bind_fleet(nb::module_& module) {
       .def_static("abandon", &Fleet::abandon, nb::call_guard<nb::gil_scoped_release>())
       .def("create_handle", &BoundFleet::create_handle, any, any, any, nb::arg())
       .def("check", &BoundFleet::check)
+      .def("faults", &BoundFleet::faults, nb::keep_alive<0, 1>())
       .def("destroy", &BoundFleet::destroy);
 
   module.def("validate_fleet", [](nb::handle params, nb::handle options, nb::handle world_size) {

@@ -10,12 +10,12 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
-#include <mutex>
 #include <string_view>
 #include <utility>
 
 #include "bindings.h"
 #include "core/cuda_device.h"
+#include "faults.h"
 #include "records.h"
 
 namespace moe_ep::python {
@@ -39,10 +39,11 @@ Knobs own_knobs(nb::handle given) {
 class Layer {
  public:
   Layer(const Bootstrap& bootstrap, nb::handle fleet_params, nb::handle weights,
-        nb::handle kernel_config, bool connect) {
+        nb::handle kernel_config, bool connect, bool masks_ranks) {
     const FleetParams fleet = to_fleet_params(fleet_params);
     Lender lender;
-    const MegaConfig config = to_mega_config(kernel_config, lender);
+    MegaConfig config = to_mega_config(kernel_config, lender);
+    config.masks_ranks = masks_ranks;
     const BorrowedPack source = borrow_pack(weights);
     const nb::gil_scoped_release unlocked;
     layer_ = std::make_unique<MegaLayer>(
@@ -147,6 +148,28 @@ class Layer {
                           found->candidates);
   }
 
+  void update_weights(nb::handle weights, nb::handle slots, uintptr_t stream) {
+    const BorrowedPack source = borrow_pack(weights);
+    const std::vector<int> chosen = to_slots(slots);
+    use([&] { layer_->update_weights(source.pack, chosen, to_stream(stream)); });
+  }
+
+  void set_placement(const Bootstrap& bootstrap, const Placement& placement) {
+    use([&] { layer_->set_placement(bootstrap, placement); });
+  }
+
+  Placement placement() {
+    return turns_.take([&] { return layer_->placement(); });
+  }
+
+  std::vector<int64_t> expert_load(bool reset, uintptr_t stream) {
+    return turns_.take([&] { return layer_->expert_load(reset, to_stream(stream)); });
+  }
+
+  BoundMask faults() {
+    return {turns_, [this]() -> FaultMask& { return layer_->faults(); }};
+  }
+
   void check(uintptr_t stream) {
     use([&] { layer_->check(to_stream(stream)); });
   }
@@ -162,15 +185,12 @@ class Layer {
   }
 
  private:
-  /// The core's layer is for one thread at a time, which the GIL no longer ensures here.
   template <class Call>
   void use(const Call& call) {
-    const nb::gil_scoped_release unlocked;
-    const std::scoped_lock lock(mutex_);
-    call();
+    turns_.take(call);
   }
 
-  std::mutex mutex_;
+  Turns turns_;
   std::unique_ptr<MegaLayer> layer_;
 };
 
@@ -178,9 +198,9 @@ class Layer {
 
 void bind_layer(nb::module_& module) {
   nb::class_<Layer>(module, "MegaLayer")
-      .def(nb::init<const Bootstrap&, nb::handle, nb::handle, nb::handle, bool>(),
+      .def(nb::init<const Bootstrap&, nb::handle, nb::handle, nb::handle, bool, bool>(),
            nb::arg("bootstrap"), nb::arg("fleet_params"), nb::arg("weights"),
-           nb::arg("kernel_config"), nb::arg("connect"))
+           nb::arg("kernel_config"), nb::arg("connect"), nb::arg("masks_ranks") = false)
       .def_static("abandon", &MegaLayer::abandon, nb::arg("bootstrap"), nb::arg("reason"),
                   nb::call_guard<nb::gil_scoped_release>())
       .def("connect", &Layer::connect, nb::arg("bootstrap"))
@@ -191,6 +211,11 @@ void bind_layer(nb::module_& module) {
       .def("trace", &Layer::trace)
       .def("set_knobs", &Layer::set_knobs)
       .def("tune", &Layer::tune)
+      .def("update_weights", &Layer::update_weights, nb::arg(), nb::arg().none(), nb::arg())
+      .def("set_placement", &Layer::set_placement)
+      .def("placement", &Layer::placement)
+      .def("expert_load", &Layer::expert_load)
+      .def("faults", &Layer::faults, nb::keep_alive<0, 1>())
       .def("check", &Layer::check, nb::arg("stream"))
       .def("describe", &Layer::describe)
       .def("destroy", &Layer::destroy);

@@ -24,6 +24,10 @@ void translate_error(const std::exception_ptr& thrown, void* /*payload*/) {
     set_error("MoEEpConfigError", error.what());
   } catch (const NotBuiltError& error) {
     set_error("MoEEpNotBuiltError", error.what());
+  } catch (const FaultToleranceUnsupportedError& error) {
+    set_error("MoEEpFaultToleranceUnsupportedError", error.what());
+  } catch (const RankEvictedError& error) {
+    set_error("MoEEpRankEvictedError", error.what());
   } catch (const TransportError& error) {
     set_error("MoEEpTransportError", error.function(), error.code(), error.detail(),
               error.code_name());
@@ -47,6 +51,7 @@ NB_MODULE(_core, module) {
   bind_arrays(module);
   bind_world(module);
   bind_weights(module);
+  bind_faults(module);
   bind_layer(module);
   bind_fleet(module);
   bind_split_layer(module);

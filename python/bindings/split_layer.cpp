@@ -1,10 +1,13 @@
 // The split layer, and the built-in experts that it runs.
 #include "moe_ep/split_layer.h"
 
+#include <nanobind/stl/vector.h>
+
 #include <cstdint>
 #include <memory>
 #include <optional>
 
+#include "faults.h"
 #include "records.h"
 #include "split.h"
 
@@ -57,6 +60,16 @@ class BoundExperts {
     Lender lender;
     const Received received = to_received(context, options_, lender);
     turns_.take([&] { experts_->run(received, to_stream(stream)); });
+  }
+
+  void update_weights(nb::handle weights, nb::handle slots, uintptr_t stream) {
+    const BorrowedPack source = borrow_pack(weights);
+    const std::vector<int> chosen = to_slots(slots);
+    turns_.take([&] { experts_->update_weights(source.pack, chosen, to_stream(stream)); });
+  }
+
+  std::vector<int64_t> expert_load(bool reset, uintptr_t stream) {
+    return turns_.take([&] { return experts_->expert_load(reset, to_stream(stream)); });
   }
 
   [[nodiscard]] nb::dict describe() const {
@@ -119,6 +132,10 @@ class BoundLayer {
     turns_.take([&] { layer_->check(to_stream(stream)); });
   }
 
+  BoundMask faults() {
+    return {turns_, [this]() -> FaultMask& { return layer_->faults(); }};
+  }
+
   [[nodiscard]] size_t fleet_bytes() const {
     return turns_.take([&] { return layer_->fleet_bytes(); });
   }
@@ -154,6 +171,8 @@ void bind_split_layer(nb::module_& module) {
   nb::class_<BoundExperts>(module, "Experts")
       .def(nb::init<const Bootstrap&, nb::handle, nb::handle, nb::handle, nb::handle>())
       .def("run", &BoundExperts::run)
+      .def("update_weights", &BoundExperts::update_weights, nb::arg(), any, nb::arg())
+      .def("expert_load", &BoundExperts::expert_load)
       .def("describe", &BoundExperts::describe);
 
   nb::class_<BoundLayer>(module, "SplitLayer")
@@ -163,6 +182,7 @@ void bind_split_layer(nb::module_& module) {
       .def("forward", &BoundLayer::forward, any, any, any, nb::arg(), nb::arg(), any, any,
            nb::arg())
       .def("check", &BoundLayer::check)
+      .def("faults", &BoundLayer::faults, nb::keep_alive<0, 1>())
       .def("fleet_bytes", &BoundLayer::fleet_bytes)
       .def("destroy", &BoundLayer::destroy);
 }

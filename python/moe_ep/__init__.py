@@ -109,6 +109,7 @@ from moe_ep.layer import MoEEpLayer
 from moe_ep.modes.config import AutoMegaMoeConfig, MegaConfig, SplitConfig
 from moe_ep.modes.mega_layer import MoEEpMegaLayer
 from moe_ep.modes.split_layer import MoEEpSplitLayer
+from moe_ep.placement import plan_placement
 from moe_ep.ranks import run_ranks
 from moe_ep.tensors import MoEEpTensors
 from moe_ep.weights import (
@@ -203,6 +204,7 @@ __all__ = [
     "kernel_requires_weights",
     "load_experts",
     "load_model_config",
+    "plan_placement",
     "preprocess_bf16_cutedsl_mega_weights",
     "preprocess_mega_weights",
     "preprocess_mxfp8_cutedsl_mega_weights",

@@ -112,9 +112,13 @@ class FleetAlgoKnobAllocator(AlgoKnob):
 
 @dataclass(frozen=True)
 class FleetAlgoKnobFaultTolerance(AlgoKnob):
-    """Asks that a silent rank be masked, which no transport does: `enabled` is refused.
+    """Masks a rank that stays silent past the deadline, so that calls go on without it.
 
-    Without `enabled`, a `timeout_ms` above 0 still sets the deadline of every wait on a peer.
+    Attributes:
+        enabled: False keeps only the deadline.
+        timeout_ms: Above 0, the deadline of every wait on a peer, in place of `timeout_s`.
+        reconcile_timeout_s: How long `reconcile_active_mask` waits for a rank's view.
+        coordinator_takeover_s: How long it waits for one rank's decision, before the next decides.
     """
 
     enabled: bool = True
@@ -128,6 +132,14 @@ class FleetAlgoKnobFaultTolerance(AlgoKnob):
             value = getattr(self, name)
             if not (isinstance(value, Real) and 0 < float(value) < math.inf):
                 raise MoEEpConfigError(f"{name} is {value!r}; pass a number of seconds above 0.")
+
+
+def masking_knob(knobs: Iterable[AlgoKnob]) -> FleetAlgoKnobFaultTolerance:
+    """The fault tolerance that a fleet's knobs ask for; a disabled one if they do not."""
+    found: FleetAlgoKnobFaultTolerance = index_knobs(knobs, "Fleet").get(
+        FleetAlgoKnobFaultTolerance, FleetAlgoKnobFaultTolerance(enabled=False)
+    )
+    return found
 
 
 @dataclass(frozen=True)

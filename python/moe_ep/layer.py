@@ -6,7 +6,6 @@ from collections.abc import Iterable
 
 from moe_ep.algo_knobs import AlgoKnob
 from moe_ep.config import BootstrapConfig, FleetParams
-from moe_ep.core.caller import warn_caller
 from moe_ep.core.kernel.registry import is_split_kernel_config
 from moe_ep.modes.config import MegaConfig
 from moe_ep.modes.mega_layer import MoEEpMegaLayer
@@ -27,9 +26,7 @@ def MoEEpLayer(
     a `MoEEpSplitLayer`.
     """
     if isinstance(backend, MegaConfig):
-        if tuple(fleet_knobs):
-            warn_caller("fleet_knobs have no effect on the mega path.")
-        return MoEEpMegaLayer(bootstrap, fleet_params, weights, backend)
+        return MoEEpMegaLayer(bootstrap, fleet_params, weights, backend, fleet_knobs=fleet_knobs)
     if hasattr(backend, "kernel_name"):
         kind = type(backend).__name__
         wrapper = (

@@ -124,7 +124,7 @@ def test_bad_arguments_of_forward(device):
         ({"activation": "silu"}, "activation.*silu.*swiglu.*swiglu_oai.*relu2.*situ.*geglu"),
         ({"activation": None}, "activation is None"),
         ({"apply_weight_on_input": "no"}, "apply_weight_on_input is 'no'"),
-        ({"spare_slots": 1}, "spare_slots is 1"),
+        ({"spare_slots": -1}, "spare_slots is -1"),
         ({"w13_order": "gate"}, "w13_order.*gate_up.*up_gate.*interleaved"),
         ({"clamp": -1.0}, "clamp is -1"),
         ({"clamp": float("nan")}, "clamp is nan"),

@@ -41,7 +41,7 @@ SIGNATURES = {
     "batch_invariant=False, max_sms=None, timeout_s=60.0, spare_slots=0, *, w13_order='gate_up', "
     "knobs=None",
     "MoEEpLayer": "bootstrap, fleet_params, weights, fleet_knobs=(), backend='nccl_ep'",
-    "MoEEpMegaLayer": "bootstrap, fleet_params, weights, backend",
+    "MoEEpMegaLayer": "bootstrap, fleet_params, weights, backend, *, fleet_knobs=()",
     "MoEEpTransportError": "fn, code, detail='', code_name=None",
 }
 

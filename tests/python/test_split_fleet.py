@@ -21,7 +21,6 @@ from moe_ep import (
     HandleAlgoKnobUserStream,
     HandleParams,
     MoEEpConfigError,
-    MoEEpFaultToleranceUnsupportedError,
     MoEEpTransportError,
     QuantType,
     create_fleet,
@@ -195,18 +194,6 @@ def test_every_rank_raises_if_one_differs(change, message):
             fleet.create_handle(HandleParams(torch.zeros(1, 1, dtype=torch.int32)))
 
     run_ranks(work, 2, "cpu")
-
-
-def test_no_transport_masks_ranks():
-    with pytest.raises(MoEEpFaultToleranceUnsupportedError, match="enabled=False"):
-        create_fleet(ALONE, PARAMS, [FleetAlgoKnobFaultTolerance()], "peer")
-    fleet = create_fleet(ALONE, PARAMS, backend="peer")
-    assert (fleet.supports_fault_tolerance, fleet.active_mask_epoch) == (False, 0)
-    for name in ("query_fault", "query_active_mask", "clear_faults", "reconcile_active_mask"):
-        with pytest.raises(MoEEpFaultToleranceUnsupportedError, match=name):
-            getattr(fleet, name)()
-    with pytest.raises(MoEEpFaultToleranceUnsupportedError):
-        fleet.set_active_mask([1])
 
 
 @pytest.mark.parametrize(

@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import operator
+import reprlib
 import sys
+from array import array
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import fields, replace
 from typing import Any
 
 from moe_ep import _core
 from moe_ep.core.torch_support import HAVE_TORCH, TorchTensor, current_stream, torch
+from moe_ep.errors import MoEEpConfigError
 from moe_ep.tensors import MoEEpTensors, Tensor
 
 _DLPACK_DEFAULT_STREAM = 1
@@ -29,6 +34,33 @@ def empty_batch(hidden_size: int, top_k: int, gpu: int | None) -> MoEEpTensors:
         empty_matrix("int32", 0, top_k, gpu),
         empty_matrix("float32", 0, top_k, gpu),
     )
+
+
+def integer_tensor(values: list[Any], dtype: str, gpu: int | None = None) -> Tensor:
+    """A torch tensor; without torch, the list itself."""
+    if not HAVE_TORCH:
+        return values
+    device = "cpu" if gpu is None else f"cuda:{gpu}"
+    return torch.tensor(values, dtype=getattr(torch, dtype), device=device)
+
+
+def integers_of(given: Any, field: str, dimensions: tuple[int, ...]) -> list[Any]:
+    """A tensor's or a sequence's 64-bit integers, as a list or as a list of equally long lists."""
+
+    def row(values: Any) -> list[int]:
+        return list(array("q", map(operator.index, values)))
+
+    values = given.tolist() if hasattr(given, "tolist") else given
+    if 1 in dimensions:
+        with suppress(TypeError, OverflowError):
+            return row(values)
+    if 2 in dimensions:
+        with suppress(TypeError, OverflowError):
+            rows = list(map(row, values))
+            if len(set(map(len, rows))) == 1:
+                return rows
+    shapes = " or ".join(("a vector", "a matrix")[count - 1] for count in dimensions)
+    raise MoEEpConfigError(f"{field} is {reprlib.repr(values)}; pass {shapes} of integers.")
 
 
 def empty_output(x: Tensor, hidden_size: int) -> Tensor:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from moe_ep.core.comm.fault_tolerance import FaultTolerance
 from moe_ep.core.custom_op import call_operator, register_layer
 from moe_ep.core.torch_support import HAVE_TORCH, Module, torch
+from moe_ep.modes.balancing import Balancing
 from moe_ep.tensors import MoEEpTensors, Tensor
 
 if HAVE_TORCH:
@@ -22,8 +24,8 @@ def needs_operator(t: MoEEpTensors) -> bool:
     )
 
 
-class LayerBase(Module):
-    """A subclass implements `_forward`, and sets `_hidden_size`."""
+class LayerBase(Module, FaultTolerance, Balancing):
+    """A subclass implements `_forward`, `_masking` and `_held_experts`, and sets `_hidden_size`."""
 
     _hidden_size: int
 

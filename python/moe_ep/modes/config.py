@@ -26,6 +26,7 @@ class AutoMegaMoeConfig:
             of ranks. The fused kernel gives this always.
         max_sms: SMs (worker threads on the CPU) that the layer may take.
         timeout_s: The deadline of every wait on a peer.
+        spare_slots: Room on each rank for replicas of experts. See docs/balancing.md.
         knobs: A dict, None (the knob cache, else defaults) or "auto". See docs/tuning.md.
     """
 

@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Iterable
 from typing import Any
 
-from moe_ep.backends.mega.packed import tell_peers
+from moe_ep.algo_knobs import AlgoKnob, FleetAlgoKnobFaultTolerance, list_knobs, masking_knob
+from moe_ep.backends.mega.backend import FusedKernel
+from moe_ep.backends.mega.packed import PackedExperts, tell_peers
 from moe_ep.config import BootstrapConfig, FleetParams, require_type
 from moe_ep.core import arrays
+from moe_ep.core.caller import warn_caller
 from moe_ep.core.calls import on_stream, own_stream, refuse_capture
+from moe_ep.core.comm.fault_tolerance import Masking
 from moe_ep.core.custom_op import call_operator
 from moe_ep.core.kernel.base import MegaKernelBackend
 from moe_ep.core.kernel.registry import create_mega_kernel
@@ -20,7 +25,8 @@ from moe_ep.core.runtime import (
     finalize_moe_ep_runtime,
 )
 from moe_ep.core.torch_support import TorchTensor, current_stream, torch
-from moe_ep.errors import MoEEpConfigError
+from moe_ep.errors import MoEEpConfigError, MoEEpFaultToleranceUnsupportedError
+from moe_ep.modes.balancing import HeldExperts, no_built_in_experts
 from moe_ep.modes.base import LayerBase, needs_operator
 from moe_ep.modes.config import MegaConfig
 from moe_ep.tensors import MoEEpTensors, Tensor
@@ -34,7 +40,8 @@ class MoEEpMegaLayer(LayerBase):
 
     Every rank builds its layers, and calls them, in the same order. Construction is collective: if
     one rank's arguments are bad, or differ from the others', every rank raises. Where the ranks
-    have no way to meet yet, the layer connects on its first `forward` or `warmup`.
+    have no way to meet yet, the layer connects on its first `forward` or `warmup`. Of the
+    `fleet_knobs`, only `FleetAlgoKnobFaultTolerance` has an effect.
     """
 
     _gpu: int | None
@@ -47,6 +54,8 @@ class MoEEpMegaLayer(LayerBase):
         fleet_params: FleetParams,
         weights: MoEWeightPack | None,
         backend: MegaConfig,
+        *,
+        fleet_knobs: Iterable[AlgoKnob] = (),
     ) -> None:
         super().__init__()
         require_type("bootstrap", bootstrap, BootstrapConfig)
@@ -62,6 +71,7 @@ class MoEEpMegaLayer(LayerBase):
             tell_peers(bootstrap, getattr(backend, "megakernel", None), str(error))
             raise
         try:
+            self._take_knobs(list_knobs(fleet_knobs))
             self._build(weights, backend)
         except Exception as error:
             self._kernel.abandon(str(error))
@@ -111,6 +121,20 @@ class MoEEpMegaLayer(LayerBase):
         self._require_alive("check")
         self._kernel.check(self._workspace)
 
+    @property
+    def placement(self) -> Tensor:
+        """int32 [W, slots] on the CPU: the expert in each slot of each rank, or -1."""
+        return arrays.integer_tensor(self._packed("placement").core.placement(), "int32")
+
+    def set_placement(self, placement: Tensor) -> None:
+        """Moves and replicates experts in place; callers keep their ids, and graphs follow.
+
+        Collective: all ranks pass the same, between the same two calls. A slot whose expert changes
+        needs `update_weights`, just before or after; until then `forward` refuses.
+        """
+        refuse_capture("set_placement", self._gpu)
+        self._packed("set_placement").set_placement(placement)
+
     def describe(self) -> dict[str, Any]:
         """The kernel that runs, its formats, its memory, and any change to the weights' values."""
         self._require_alive("describe")
@@ -127,6 +151,35 @@ class MoEEpMegaLayer(LayerBase):
         self._destroyed, self._has_workspace = True, False
         self._kernel.destroy(workspace)
         finalize_moe_ep_runtime(self._runtime)
+
+    def _take_knobs(self, knobs: list[AlgoKnob]) -> None:
+        own = [knob for knob in knobs if isinstance(knob, FleetAlgoKnobFaultTolerance)]
+        self._fault_tolerance, kernel = masking_knob(own), self._kernel
+        if isinstance(kernel, FusedKernel):
+            kernel.fault_tolerance = self._fault_tolerance
+        elif self._fault_tolerance.enabled:
+            raise MoEEpFaultToleranceUnsupportedError(
+                f"FleetAlgoKnobFaultTolerance is enabled, but the kernel {kernel.kernel_name()!r} "
+                "cannot mask a failed rank; use a built-in kernel, or leave the knob out."
+            )
+        else:
+            own = []
+        if ignored := [type(knob).__name__ for knob in knobs if knob not in own]:
+            warn_caller(f"These fleet_knobs have no effect on the mega path: {', '.join(ignored)}.")
+
+    def _packed(self, method: str) -> PackedExperts:
+        self._require_alive(method)
+        if not isinstance(self._transformed, PackedExperts):
+            raise no_built_in_experts(method, self._kernel.kernel_name())
+        return self._transformed
+
+    def _held_experts(self, method: str) -> HeldExperts:
+        packed = self._packed(method)
+        return HeldExperts(packed.core, packed.gpu, self._stream)
+
+    def _masking(self) -> Masking | None:
+        knob = self._fault_tolerance
+        return self._packed("A fault method").masking(knob) if knob.enabled else None
 
     def _build(self, weights: MoEWeightPack | None, backend: MegaConfig) -> None:
         kernel, bootstrap, fleet_params = self._kernel, self._bootstrap, self._fleet_params

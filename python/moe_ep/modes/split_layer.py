@@ -7,13 +7,14 @@ from functools import partial
 from typing import Any
 
 from moe_ep import _core
-from moe_ep.algo_knobs import AlgoKnob
+from moe_ep.algo_knobs import AlgoKnob, list_knobs, masking_knob
 from moe_ep.backends.split.context import context_of
 from moe_ep.backends.split.experts import CoreExperts
 from moe_ep.backends.split.kernels import IdentityKernel
 from moe_ep.config import BootstrapConfig, FleetParams, require_type
 from moe_ep.core import arrays
 from moe_ep.core.calls import TOKEN_ALIGNMENT, choose_gpu, dense, on_stream, refuse_capture
+from moe_ep.core.comm.fault_tolerance import Masking
 from moe_ep.core.comm.member import Member
 from moe_ep.core.comm.options import FleetOptions, fleet_options
 from moe_ep.core.kernel.base import SplitKernelBackend
@@ -21,6 +22,7 @@ from moe_ep.core.kernel.registry import create_split_kernel
 from moe_ep.core.torch_support import TorchTensor, torch
 from moe_ep.core.validation.common import validate_fleet_weights, validate_split_forward_inputs
 from moe_ep.errors import MoEEpConfigError
+from moe_ep.modes.balancing import HeldExperts, no_built_in_experts
 from moe_ep.modes.base import LayerBase
 from moe_ep.modes.config import SplitConfig
 from moe_ep.tensors import MoEEpTensors, Tensor
@@ -60,7 +62,9 @@ class MoEEpSplitLayer(LayerBase):
         self.last_timings_ms: dict[str, float] = {}
         with self._member.telling_peers():
             kernel = create_split_kernel(config.kernel)
-            options = fleet_options(bootstrap, fleet_params, config.comm, fleet_knobs, timeout_s)
+            knobs = list_knobs(fleet_knobs)
+            self._fault_tolerance = masking_knob(knobs)
+            options = fleet_options(bootstrap, fleet_params, config.comm, knobs, timeout_s)
             if isinstance(kernel, CoreExperts):
                 options = kernel.bind_fleet(options)
             self._options = options
@@ -103,6 +107,21 @@ class MoEEpSplitLayer(LayerBase):
         self._live_kernel("check")
         if self._layer:
             self._layer.check(self._member.stream)
+
+    @property
+    def placement(self) -> Tensor:
+        """int32 [W, L] on the CPU: the expert in each slot of each rank, which never changes."""
+        bootstrap = self._member.bootstrap
+        local = int(self._params.num_experts // self._options.ranks(bootstrap))
+        rows = [list(range(r * local, (r + 1) * local)) for r in range(bootstrap.world_size)]
+        return arrays.integer_tensor(rows, "int32")
+
+    def set_placement(self, placement: Tensor) -> None:
+        """Raises: only a mega layer moves experts."""
+        raise MoEEpConfigError(
+            "set_placement was called on a split layer, whose experts do not move. Build the layer "
+            "with a MegaConfig, or move weights with update_weights and remap topk_ids."
+        )
 
     def describe(self) -> dict[str, Any]:
         """The transport and its memory; for built-in experts, also what a mega layer tells."""
@@ -178,6 +197,19 @@ class MoEEpSplitLayer(LayerBase):
         rows = int(self._params.max_tokens_per_rank * self._options.ranks(self._member.bootstrap))
         results = self._live_kernel("forward").compute(context_of(received, rows, self._params))
         return dense(results, TOKEN_ALIGNMENT)
+
+    def _masking(self) -> Masking | None:
+        return self._member.masking(self._fault_tolerance, self._layer)
+
+    def _held_experts(self, method: str) -> HeldExperts:
+        kernel = self._live_kernel(method)
+        if not isinstance(kernel, CoreExperts):
+            raise no_built_in_experts(method, kernel.kernel_name())
+        return HeldExperts(kernel.experts, self._member.gpu, self._member.own_stream)
+
+    def _as_at_construction(self, weights: MoEWeightPack) -> MoEWeightPack:
+        assert isinstance(self._kernel, CoreExperts)
+        return self._kernel.for_the_core(weights)
 
     def _live_kernel(self, method: str) -> SplitKernelBackend:
         if self._kernel is None:

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Hashable
+from dataclasses import replace
 from typing import Any, ClassVar
 
 from moe_ep import _core
+from moe_ep.algo_knobs import FleetAlgoKnobFaultTolerance
 from moe_ep.backends.mega.buffer import SymmBuffer
 from moe_ep.backends.mega.packed import PackedExperts, construction_timeout, tell_peers
 from moe_ep.backends.mega.preprocessors import pack_of_pairs
@@ -25,6 +27,9 @@ class FusedKernel(MegaKernelBackend):
 
     row: ClassVar[Row]
     prepares_workspace_early = True
+
+    fault_tolerance = FleetAlgoKnobFaultTolerance(enabled=False)
+    """That of the layer, which sets it before `validate_init`."""
 
     def __init__(self, config: Any) -> None:
         super().__init__(config)
@@ -48,7 +53,8 @@ class FusedKernel(MegaKernelBackend):
     def preprocess_weights(self, weights: MoEWeightPack, fleet_params: FleetParams) -> Any:
         arguments = self._bound_bootstrap(), fleet_params, weights, self._options()
         self._packing_began = True
-        self._experts = PackedExperts(*arguments, construction_timeout(self._config))
+        timeout_s, masks = construction_timeout(self._config), bool(self.fault_tolerance.enabled)
+        self._experts = PackedExperts(*arguments, timeout_s, masks)
         return self._experts
 
     def validate_transformed_weights(
@@ -116,7 +122,9 @@ class FusedKernel(MegaKernelBackend):
         super().destroy(workspace)
 
     def _options(self) -> AutoMegaMoeConfig:
-        return resolve_kernel(self.row, self._config, self.quantize_input)
+        options = resolve_kernel(self.row, self._config, self.quantize_input)
+        timeout_ms = self.fault_tolerance.timeout_ms
+        return replace(options, timeout_s=timeout_ms / 1000) if timeout_ms else options
 
 
 def _register(row: Row) -> type[FusedKernel]:

@@ -5,12 +5,16 @@ from __future__ import annotations
 from dataclasses import replace
 
 from moe_ep import _core
+from moe_ep.algo_knobs import FleetAlgoKnobFaultTolerance
 from moe_ep.backends.mega.tuning import CacheSlot, Search, Tuning, given_knobs
 from moe_ep.config import BootstrapConfig, FleetParams
+from moe_ep.core.arrays import integers_of
 from moe_ep.core.bootstrap_utils import find_meeting_place, no_meeting_place
 from moe_ep.core.caller import warn_caller
 from moe_ep.core.calls import TOKEN_ALIGNMENT, choose_gpu, dense, meeting_timeout, own_stream
+from moe_ep.core.comm.fault_tolerance import Masking
 from moe_ep.core.torch_support import current_stream
+from moe_ep.errors import MoEEpConfigError
 from moe_ep.modes.config import AutoMegaMoeConfig
 from moe_ep.tensors import MoEEpTensors, Tensor
 from moe_ep.weights import MoEWeightPack
@@ -41,6 +45,7 @@ class PackedExperts:
         weights: MoEWeightPack,
         options: AutoMegaMoeConfig,
         timeout_s: float,
+        masks_ranks: bool = False,
     ) -> None:
         self._bootstrap, self._timeout_s = bootstrap, timeout_s
         self._stream = own_stream(bootstrap)
@@ -54,7 +59,9 @@ class PackedExperts:
             if place is not None:
                 _core.MegaLayer.abandon(place.for_rank(bootstrap, 0, timeout_s), str(error))
             raise
-        self.core = _core.MegaLayer(rank, fleet_params, weights, options, connect=place is not None)
+        self.core = _core.MegaLayer(
+            rank, fleet_params, weights, options, place is not None, masks_ranks
+        )
         facts = self.core.describe()
         if facts["warning"]:
             warn_caller(facts["warning"])
@@ -92,6 +99,25 @@ class PackedExperts:
     def check(self) -> None:
         """Waits for queued calls, and raises what the device recorded."""
         self.core.check(self._stream or current_stream(self.gpu))
+
+    def set_placement(self, placement: Tensor) -> None:
+        """Collective. If one rank's placement is bad, every rank raises."""
+        try:
+            rows = integers_of(placement, "placement", (2,))
+            if any(abs(expert) >= 2**31 for row in rows for expert in row):
+                raise MoEEpConfigError("placement holds a value past int32; pass experts' ids.")
+        except MoEEpConfigError as error:
+            _core.MegaLayer.abandon(self._place(), str(error))
+            raise
+        if self.gpu is not None and self._stream:
+            _core.synchronize(self.gpu, self._stream)  # Graphs may have been replayed on it.
+        self.core.set_placement(self._place(), rows)
+
+    def masking(self, knob: FleetAlgoKnobFaultTolerance) -> Masking:
+        """For the layer's `FaultTolerance`."""
+        mask = None if self._must_connect else self.core.faults()
+        stream = self._stream or current_stream(self.gpu)
+        return Masking(knob, mask, self._bootstrap.world_size, self.gpu, stream, self._place)
 
     def _connect(self) -> None:
         self.core.connect(self._place())

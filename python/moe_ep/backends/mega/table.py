@@ -163,10 +163,6 @@ def resolve_kernel(row: Row, config: Any, quantize_input: bool) -> AutoMegaMoeCo
         )
     validate_knobs(knobs := getattr(config, "knobs", None))
     if isinstance(config, AutoMegaMoeConfig):
-        if config.spare_slots != 0:
-            raise MoEEpConfigError(
-                f"spare_slots is {config.spare_slots!r}, which is not available; leave it at 0."
-            )
         return config
 
     config.validate()

@@ -47,6 +47,10 @@ class CoreExperts(SplitKernelBackend):
         self._options = options
         return options
 
+    def for_the_core(self, weights: MoEWeightPack) -> MoEWeightPack:
+        """The weights after any conversion that the core would not make."""
+        return weights
+
     def validate_init(self, bootstrap: BootstrapConfig, fleet_params: FleetParams) -> None:
         self._bootstrap = bootstrap
 
@@ -62,7 +66,7 @@ class CoreExperts(SplitKernelBackend):
         rank = place.for_rank(bootstrap, current_stream(self._gpu), self._options.timeout_s)
         config = self._core_config(weights)
         self._transformed_weights = _core.Experts(
-            rank, fleet_params, self._options, weights, config
+            rank, fleet_params, self._options, self.for_the_core(weights), config
         )
         self.top_k = int(config.top_k)
         if warning := self.describe()["warning"]:

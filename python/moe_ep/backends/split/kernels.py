@@ -102,13 +102,13 @@ class FusedMoeKernel(CoreExperts):
             )
         super().validate_init(bootstrap, fleet_params)
 
-    def preprocess_weights(self, weights: MoEWeightPack, fleet_params: FleetParams) -> Any:
+    def for_the_core(self, weights: MoEWeightPack) -> MoEWeightPack:
         # For bf16 activations the core would add global scales, which this variant does not have.
         if self._formats() == ("nvfp4", "none") and isinstance(weights, UnquantizedMoEWeights):
             order = self._config.w13_order
             weights = quantize(weights, "nvfp4", w13_order=order, global_scale=False)
             self._conversion_error = weights.quantization_error
-        return super().preprocess_weights(weights, fleet_params)
+        return weights
 
     def describe(self) -> dict[str, Any]:
         facts = super().describe()

@@ -6,10 +6,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable
 
 from moe_ep import _core
-from moe_ep.algo_knobs import AlgoKnob, list_knobs
+from moe_ep.algo_knobs import AlgoKnob, list_knobs, masking_knob
 from moe_ep.config import BootstrapConfig, FleetParams, HandleParams, require_type
 from moe_ep.core.calls import refuse_capture
-from moe_ep.core.comm.fault_tolerance import FaultTolerance
+from moe_ep.core.comm.fault_tolerance import FaultTolerance, Masking
 from moe_ep.core.comm.handle import CoreHandle, Handle
 from moe_ep.core.comm.member import Member
 from moe_ep.core.comm.options import fleet_options
@@ -28,7 +28,10 @@ class Fleet(FaultTolerance, ABC):
     def update_topology(
         self, bootstrap: BootstrapConfig, algo_knobs: Iterable[AlgoKnob] = ()
     ) -> None:
-        """Moves to another group, in which it is collective. Without knobs, the old ones stay."""
+        """Moves to another group, in which it is collective. Without knobs, the old ones stay.
+
+        It resets the mask, and waits for no rank of the old group.
+        """
 
     def check(self) -> None:
         """Waits for queued calls, and for the stream, and raises what the device recorded."""
@@ -73,6 +76,9 @@ class _CoreFleet(Fleet):
         self._require_alive("update_topology")
         # The old buffers go last, so that a refused update leaves the fleet as it was.
         successor = _CoreFleet(bootstrap, self._params, algo_knobs, self._options.transport, self)
+        if own := self._masking():
+            changed = own.active() != [1] * bootstrap.world_size
+            successor._earlier_epochs = self.active_mask_epoch + changed
         self.destroy()
         vars(self).update(vars(successor))
 
@@ -86,6 +92,9 @@ class _CoreFleet(Fleet):
         self._destroyed = True
         if self._fleet:
             self._fleet.destroy()
+
+    def _masking(self) -> Masking | None:
+        return self._member.masking(masking_knob(self._knobs), self._fleet)
 
     def _connect(self, topk_ids: Tensor = None) -> _core.Fleet:
         place = self._member.join(topk_ids, "topk_ids")

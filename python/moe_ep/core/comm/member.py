@@ -6,9 +6,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from moe_ep import _core
+from moe_ep.algo_knobs import FleetAlgoKnobFaultTolerance
 from moe_ep.config import BootstrapConfig, require_type
 from moe_ep.core.bootstrap_utils import find_meeting_place, no_meeting_place
 from moe_ep.core.calls import meeting_timeout, own_stream, refuse_capture, require_gpu
+from moe_ep.core.comm.fault_tolerance import Masking
 from moe_ep.core.comm.options import FleetOptions
 from moe_ep.core.torch_support import HAVE_TORCH, current_stream, torch
 from moe_ep.tensors import Tensor
@@ -46,6 +48,15 @@ class Member:
         """Fixes the device."""
         self.gpu, self.has_device = gpu, True
 
+    def masking(
+        self, knob: FleetAlgoKnobFaultTolerance, core: _core.Fleet | _core.SplitLayer | None
+    ) -> Masking | None:
+        """For the `FaultTolerance` of what this rank is a member of, which may not be connected."""
+        if not knob.enabled:
+            return None
+        mask = core.faults() if core else None
+        return Masking(knob, mask, self.bootstrap.world_size, self.gpu, self.stream, self.join)
+
     @contextmanager
     def telling_peers(self) -> Iterator[None]:
         """An error in this context ends the construction that the other ranks are waiting in."""
@@ -68,5 +79,5 @@ class Member:
             self._place = find_meeting_place(self.bootstrap, self._timeout_s, last_chance=True)
         if self._place is None:
             raise no_meeting_place(self.bootstrap)
-        self.gpu = gpu
+        self.settle_on(gpu)
         return self._place.for_rank(self.bootstrap, current_stream(gpu), self._timeout_s)

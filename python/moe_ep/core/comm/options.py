@@ -16,6 +16,7 @@ from moe_ep.config import (
     QuantType,
     require_type,
 )
+from moe_ep.core.libraries import MASKING_TRANSPORTS
 from moe_ep.errors import MoEEpConfigError, MoEEpFaultToleranceUnsupportedError, MoEEpNotBuiltError
 
 _LIBRARIES = {"peer": None, "nccl_ep": _core.Library.NCCL, "nixl_ep": _core.Library.NIXL}
@@ -33,6 +34,7 @@ class FleetOptions:
     timeout_s: float = 60.0
     nccl_comm: int = 0
     channels: int | None = None
+    masks_ranks: bool = False
 
     def ranks(self, bootstrap: BootstrapConfig) -> int:
         """The W of the buffers' shapes and of L."""
@@ -73,7 +75,13 @@ def read_options(params: FleetParams, backend: object, knobs: dict[type, Any]) -
     if (knob := knobs.get(algo_knobs.FleetAlgoKnobNumChannelsPerRank)) and transport == "nccl_ep":
         chosen["channels"] = knob.n
     masking = knobs.get(algo_knobs.FleetAlgoKnobFaultTolerance)
-    if masking and masking.enabled and params.algorithm != EpAlgorithm.LOW_LATENCY:
+    chosen["masks_ranks"] = bool(masking and masking.enabled)
+    if chosen["masks_ranks"] and transport not in MASKING_TRANSPORTS:
+        raise MoEEpFaultToleranceUnsupportedError(
+            f"FleetAlgoKnobFaultTolerance is enabled, but {transport!r} cannot mask a failed rank; "
+            "use 'peer', or pass enabled=False, with which timeout_ms still sets the deadline."
+        )
+    if chosen["masks_ranks"] and params.algorithm != EpAlgorithm.LOW_LATENCY:
         raise MoEEpConfigError(
             "FleetAlgoKnobFaultTolerance is enabled, but algorithm is HIGH_THROUGHPUT; "
             "pass algorithm=EpAlgorithm.LOW_LATENCY, or leave the knob out."
@@ -97,11 +105,6 @@ def fleet_options(
     if options.transport == "nccl_ep" and bootstrap.nccl_comm is not None:
         options = replace(options, nccl_comm=bootstrap.nccl_comm)
     _core.validate_fleet(params, options, bootstrap.world_size)
-    if masking and masking.enabled:
-        raise MoEEpFaultToleranceUnsupportedError(
-            f"FleetAlgoKnobFaultTolerance is enabled, but {options.transport!r} cannot mask a "
-            "failed rank; pass enabled=False, with which timeout_ms still sets the deadline."
-        )
     if (library := _LIBRARIES[options.transport]) is not None:
         found, detail = _core.probe(library)
         if not found:

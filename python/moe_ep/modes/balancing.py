@@ -1,0 +1,78 @@
+"""The methods by which a layer counts its experts' load and changes their weights in place."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from moe_ep import _core
+from moe_ep.config import require_type
+from moe_ep.core.arrays import integer_tensor, integers_of
+from moe_ep.core.calls import refuse_capture
+from moe_ep.core.torch_support import current_stream
+from moe_ep.errors import MoEEpConfigError
+from moe_ep.tensors import Tensor
+from moe_ep.weights import MoEWeightPack
+
+
+class HeldExperts(NamedTuple):
+    """Where a layer's experts are. `own_stream` is 0 where launches follow torch's stream."""
+
+    core: _core.MegaLayer | _core.Experts
+    gpu: int | None
+    own_stream: int
+
+
+class Balancing:
+    """For the built-in kernels. The methods wait for queued calls, so none can be captured."""
+
+    def update_weights(
+        self, weights: MoEWeightPack, *, slots: Sequence[int] | Tensor | None = None
+    ) -> None:
+        """Writes the experts of `weights` to this rank's `slots`, or else to its first ones.
+
+        Not collective. Captured graphs follow. The weights are converted as the first ones were,
+        and a refusal changes nothing.
+        """
+        core, gpu, own_stream = self._experts_for("update_weights")
+        require_type("weights", weights, MoEWeightPack)
+        source = _core.gpu_of(weights)
+        chosen = None if slots is None else integers_of(slots, "slots", (1,))
+        if chosen == []:
+            if (shape := list(weights.w13.shape))[:1] != [0]:
+                raise MoEEpConfigError(
+                    f"slots is empty, but w13 has shape {shape}; name a slot for each expert."
+                )
+            return
+        if source is not None:
+            _core.synchronize(source, current_stream(source))  # They were made on that stream.
+        stream = own_stream or current_stream(gpu)
+        core.update_weights(self._as_at_construction(weights), chosen, stream)
+
+    def expert_load(self, *, reset: bool = False) -> Tensor:
+        """int64 [E] on the layer's device: the routes that this rank has computed for each expert.
+
+        The count starts at construction, and again after a call with `reset`.
+        """
+        core, gpu, own_stream = self._experts_for("expert_load")
+        load = core.expert_load(bool(reset), own_stream or current_stream(gpu))
+        return integer_tensor(load, "int64", gpu)
+
+    def _held_experts(self, method: str) -> HeldExperts:
+        raise NotImplementedError
+
+    def _as_at_construction(self, weights: MoEWeightPack) -> MoEWeightPack:
+        return weights
+
+    def _experts_for(self, method: str) -> HeldExperts:
+        held = self._held_experts(method)
+        refuse_capture(method, held.gpu)
+        return held
+
+
+def no_built_in_experts(method: str, kernel: str) -> MoEEpConfigError:
+    """The error for a kernel whose weights, if it has any, the core does not hold."""
+    return MoEEpConfigError(
+        f"{method} needs built-in experts, but the kernel is {kernel!r}; build the layer with "
+        "AutoMegaMoeConfig or AutoExpertsConfig."
+    )

@@ -1,0 +1,25 @@
+"""Plans which rank serves which expert."""
+
+from __future__ import annotations
+
+from moe_ep import _core
+from moe_ep.core.arrays import integer_tensor, integers_of
+from moe_ep.tensors import Tensor
+
+
+def plan_placement(load: Tensor, world_size: int, spare_slots: int = 0) -> Tensor:
+    """Replicates the busiest experts and spreads all, so that the busiest rank has little to do.
+
+    Args:
+        load: Each expert's routes as integers [E], or as [ranks, E], which is summed.
+        world_size: The number of ranks.
+        spare_slots: That of the layer's `AutoMegaMoeConfig`.
+
+    Returns:
+        int32 [W, E / W + spare_slots] on the CPU, for `set_placement`: the expert in each slot of
+        each rank. Equal arguments give equal results.
+    """
+    counts = integers_of(load, "load", (1, 2))
+    if counts and isinstance(counts[0], list):
+        counts = [sum(column) for column in zip(*counts, strict=True)]
+    return integer_tensor(_core.plan_placement(counts, world_size, spare_slots), "int32")
