@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
 
-from moe_ep import BootstrapConfig, MoEEpMegaLayer, MoEEpTensors, MoEWeightPack, run_ranks
+from moe_ep import AlgoKnob, BootstrapConfig, MoEEpMegaLayer, MoEEpTensors, MoEWeightPack, run_ranks
 from moe_ep.bench.checked import DEADLINES_S, Expected, expect, one_line
 from moe_ep.bench.formats import Format, random_weights
 from moe_ep.bench.grid import MAX_TOKENS
@@ -57,7 +57,7 @@ def run_overhead(plan: OverheadPlan, timer: Timer) -> Iterator[Overhead]:
             size = 3 * shape.experts * plan.format.expert_bytes(shape)
             require_memory(f"{shape.name} in {plan.format.name}, built twice,", size, device)
             weights = random_weights(shape, plan.format, range(shape.experts), device)
-            sides = [_build(plan, weights, count, stack) for count in (1, ranks)]
+            sides = [build_ranks(plan, weights, count, stack) for count in (1, ranks)]
         except Exception as error:
             failed = Measurement(failure=one_line(error))
             yield from (cell(tokens, one=failed, many=failed) for tokens in plan.tokens)
@@ -66,15 +66,20 @@ def run_overhead(plan: OverheadPlan, timer: Timer) -> Iterator[Overhead]:
             try:
                 batch = random_batch(shape, balanced_routing(shape, tokens, ranks), device)
                 (expected,) = expect(weights, shape, [batch], ERROR_BOUNDS[plan.format.activations])
-                one, many = (_measure(layers, batch, expected, timer) for layers in sides)
+                one, many = (measure_ranks(layers, batch, expected, timer) for layers in sides)
             except Exception as error:
                 one = many = Measurement(failure=one_line(error))
             yield cell(tokens, one=one, many=many)
 
 
-def _build(
-    plan: OverheadPlan, weights: MoEWeightPack, ranks: int, stack: ExitStack
+def build_ranks(
+    plan: OverheadPlan,
+    weights: MoEWeightPack,
+    ranks: int,
+    stack: ExitStack,
+    knobs: Sequence[AlgoKnob] = (),
 ) -> list[MoEEpMegaLayer]:
+    """The layers of thread ranks that together take the workers of the plan's ranks."""
     device = weights.w13.device
     if device.type == "cuda":
         workers = min(SHARED_SMS, torch.cuda.get_device_properties(device).multi_processor_count)
@@ -92,6 +97,7 @@ def _build(
             plan.shape,
             replace(weights, **tensors),
             max(MAX_TOKENS, *plan.tokens) // ranks,
+            knobs,
             max_sms=share * plan.ranks // ranks,
             activation_format=plan.format.activations,
             timeout_s=DEADLINES_S[device.type],
@@ -102,9 +108,10 @@ def _build(
     return run_ranks(build, ranks, device)
 
 
-def _measure(
+def measure_ranks(
     layers: list[MoEEpMegaLayer], batch: MoEEpTensors, expected: Expected, timer: Timer
 ) -> Measurement:
+    """Times and checks one call of all the layers, each on its share of `batch`."""
     tensors = (batch.hidden_states, batch.topk_ids, batch.topk_weights)
     shares = zip(*(tensor.chunk(len(layers)) for tensor in tensors), strict=True)
     calls = [

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import torch
 
 from moe_ep import (
+    AlgoKnob,
     AutoExpertsConfig,
     AutoMegaMoeConfig,
     BootstrapConfig,
@@ -126,6 +128,7 @@ def build_layer(
     shape: Shape,
     weights: MoEWeightPack,
     max_tokens: int,
+    fleet_knobs: Sequence[AlgoKnob] = (),
     **options: Any,
 ) -> MoEEpMegaLayer:
     """This rank's fused layer. `options` are fields of `AutoMegaMoeConfig`."""
@@ -136,6 +139,7 @@ def build_layer(
         MegaConfig(
             AutoMegaMoeConfig(shape.intermediate, shape.top_k, **shape.arithmetic, **options)
         ),
+        fleet_knobs=fleet_knobs,
     )
 
 

@@ -25,7 +25,9 @@ _MAX_RANKS = 64
 _MAX_TOKENS = 131072
 
 
-def _whole_number(low: int, high: int) -> Callable[[str], int]:
+def whole_number(low: int, high: int) -> Callable[[str], int]:
+    """An argument type that takes `low` to `high`."""
+
     def parse(text: str) -> int:
         if not (text.isdecimal() and low <= int(text) <= high):
             raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from {low} to {high}")
@@ -81,7 +83,7 @@ def _add_run(command: argparse.ArgumentParser) -> None:
     add = command.add_argument
     add(
         "--ranks",
-        type=_whole_number(1, _MAX_RANKS),
+        type=whole_number(1, _MAX_RANKS),
         metavar="N",
         help="ranks, as threads (default: 4, or the processes of torchrun, mpirun or srun)",
     )
@@ -90,7 +92,7 @@ def _add_run(command: argparse.ArgumentParser) -> None:
     source.add_argument("--shape", metavar="NAME", help=f"random weights: {_SHAPES}")
     add(
         "--layer",
-        type=_whole_number(0, 9999),
+        type=whole_number(0, 9999),
         metavar="L",
         help="the model's layer (default: its first MoE layer)",
     )
@@ -98,7 +100,7 @@ def _add_run(command: argparse.ArgumentParser) -> None:
     add("--trace", metavar="NAME", help="the trace to use (default: the file's first by name)")
     add(
         "--tokens",
-        type=_whole_number(0, _MAX_TOKENS),
+        type=whole_number(0, _MAX_TOKENS),
         nargs="+",
         default=[64],
         metavar="T",
@@ -144,7 +146,7 @@ def _add_bench(command: argparse.ArgumentParser) -> None:
     add("--activation", choices=_ACTIVATIONS, default="swiglu", help="(default: swiglu)")
     add(
         "--tokens",
-        type=_whole_number(1, _MAX_TOKENS),
+        type=whole_number(1, _MAX_TOKENS),
         nargs="+",
         metavar="T",
         help="(default: 1 16 128 512 2048 8192; the first three on the CPU)",
@@ -152,7 +154,7 @@ def _add_bench(command: argparse.ArgumentParser) -> None:
     add("--routing", type=_path, metavar="FILE", help="also run every trace of this file")
     add(
         "--ranks",
-        type=_whole_number(2, _MAX_RANKS),
+        type=whole_number(2, _MAX_RANKS),
         nargs="+",
         metavar="N",
         help="in place of the grid, measure the protocol overhead of N ranks sharing the device",
@@ -179,7 +181,7 @@ def _add_bench(command: argparse.ArgumentParser) -> None:
 
 def _add_tune(command: argparse.ArgumentParser) -> None:
     add = command.add_argument
-    size, tokens = _whole_number(1, 2**20), _whole_number(1, _MAX_TOKENS)
+    size, tokens = whole_number(1, 2**20), whole_number(1, _MAX_TOKENS)
     for name in ("--hidden", "--intermediate", "--num-experts", "--topk"):
         add(name, type=size, required=True, metavar="N")
     add("--max-tokens", type=tokens, nargs="+", required=True, metavar="M", help="an entry each")
@@ -194,7 +196,7 @@ def _add_tune(command: argparse.ArgumentParser) -> None:
     add("--gate-up-clamp", type=float, metavar="V")
     add(
         "--ranks",
-        type=_whole_number(1, _MAX_RANKS),
+        type=whole_number(1, _MAX_RANKS),
         metavar="N",
         help="ranks, as threads (default: 1, or the processes of torchrun, mpirun or srun)",
     )
@@ -205,10 +207,10 @@ def _add_tune(command: argparse.ArgumentParser) -> None:
         help="schedule keeps block_tokens, and starts from the cache's knobs",
     )
     add("--base-knobs", metavar="JSON", help="the knobs to start from")
-    add("--max-candidates", type=_whole_number(1, 1000), metavar="N", help="(default: all)")
+    add("--max-candidates", type=whole_number(1, 1000), metavar="N", help="(default: all)")
     add("--allow-nondeterministic", action="store_true", help="no effect: no knob changes a result")
     add("--live-tokens", type=tokens, metavar="T", help="tokens in a timed call (default: M)")
     add("--skew", type=float, metavar="S", help="one expert's load over the mean (default: even)")
-    add("--warmup-iters", type=_whole_number(0, 1000), default=3, metavar="N", help="(default: 3)")
-    add("--timed-iters", type=_whole_number(1, 1000), default=10, metavar="N", help="(default: 10)")
-    add("--seed", type=_whole_number(0, 2**62), default=0, metavar="N", help="(default: 0)")
+    add("--warmup-iters", type=whole_number(0, 1000), default=3, metavar="N", help="(default: 3)")
+    add("--timed-iters", type=whole_number(1, 1000), default=10, metavar="N", help="(default: 10)")
+    add("--seed", type=whole_number(0, 2**62), default=0, metavar="N", help="(default: 0)")

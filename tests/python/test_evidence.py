@@ -1,0 +1,41 @@
+"""The soak, the cost of masks and the balance of a trace, each at a small size."""
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from moe_ep.bench import balance, masking, soak
+from moe_ep.bench.formats import FORMATS
+
+
+@pytest.mark.parametrize("path", ["mega", "split"])
+def test_soak(device, path, capsys):
+    # Other tests' memory comes and goes in this process, so only the tokens are judged.
+    soak.main(["--steps", "12", "--cycles", "1", "--path", path, "--device", device])
+    assert capsys.readouterr().out.count(": 0 wrong tokens") == 2
+
+
+def test_soak_sees_one_wrong_bit_and_a_leak(capsys):
+    subject = soak.Subject("mega", FORMATS["bf16"], torch.device("cpu"))
+    subject.expected.view(torch.int16)[:, 7] ^= 1
+    assert not soak.soak(subject, 3)
+    assert ": 0 wrong" not in capsys.readouterr().out
+    before = soak.resources(subject.device)
+    with open(__file__, encoding="utf-8"):
+        assert not soak.report("", 0, 0, soak.growth_since(before, subject.device))
+
+
+def test_masking(device, capsys):
+    assert masking.main(["--shape", "128x128x4x2", "--tokens", "4", "--device", device]) == 0
+    assert "\n| 4 | " in capsys.readouterr().out
+
+
+def test_balance(tmp_path, capsys):
+    ids = torch.tensor([[0, 1 + token % 7] for token in range(280)])
+    save_file({"hot.topk_ids": ids, "hot.topk_weights": torch.ones(280, 2)}, tmp_path / "routing")
+    assert balance.main([str(tmp_path / "routing"), "--ranks", "4"]) == 0
+    before, after = (
+        float(word.strip(";")) for word in capsys.readouterr().out.split() if "." in word
+    )
+    assert before == pytest.approx((280 + 40) / 140, abs=1e-3)
+    assert after < 1.2
