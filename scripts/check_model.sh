@@ -1,0 +1,43 @@
+#!/usr/bin/env bash
+# Verifies the Spin model of the mega path's protocol, and that each deliberate break is caught.
+set -euo pipefail
+model=$(realpath "$(dirname "$0")/../tests/model/mega.pml")
+folder=$(mktemp -d)
+trap 'rm -rf "$folder"' EXIT
+cd "$folder"
+
+spin -a "$model"
+cc -O1 -w -DSAFETY -DNOREDUCE -DMEMLIM=1024 -o pan pan.c
+
+# expect VERDICT [OPTION...], where the verdict is `holds` or the property that must be violated.
+expect() {
+  local options=("${@:2}") report verdict
+  report=$(env -i "${options[@]/%/=1}" ./pan -E -n -w21)
+  verdict=$(sed -n 's/.*assertion violated \(\w*\).*/\1/p' <<<"$report")
+  if [[ $report == *"errors: 0"* && ! $report =~ "not completed"|"too small" ]]; then
+    verdict=holds
+  fi
+  if [[ $verdict != "$1" ]]; then
+    printf '%s\nWith options "%s", the verdict is not %s.\n' "$report" "${options[*]}" "$1" >&2
+    exit 1
+  fi
+  [[ $verdict == holds ]] || verdict="violates $verdict"
+  printf '%-32s %-22s %8d states\n' "${options[*]:-no options}" "$verdict" \
+    "$(awk '/states, stored/ { print $1 }' <<<"$report")"
+}
+
+expect holds
+expect holds masks
+expect holds faults
+expect holds faults masks
+
+expect fresh_ids no_routing_acquire
+expect sound_output no_rows_acquire
+expect sound_output no_results_acquire
+expect no_hang one_flag_set
+expect fresh_ids one_id_set
+expect fresh_ids ordered_epochs
+expect no_hang faults no_notices
+expect sound_output faults masks one_return_buffer
+expect sound_output faults masks flags_to_silent
+echo "The model holds, and every break is caught."
