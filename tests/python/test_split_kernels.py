@@ -194,6 +194,19 @@ def test_fused_moe_in_nvfp4(device, layout, variant, activations):
     assert same_bits(torch.cat(outputs), torch.cat(prequantized))
 
 
+@pytest.mark.parametrize("variant", [Variant.NVFP4, Variant.W4A16])
+def test_fused_moe_converts_new_weights_as_it_did_the_first(device, variant):
+    problem = Problem(device, ranks=1, experts=4)
+    t, source = problem.batch(16), replace(problem.source, w2=problem.source.w2 / 8)
+    backend = SplitConfig("peer", fused(problem, variant, ranks=1))
+    built, updated = (
+        MoEEpLayer(ALONE, problem.fleet(), pack, backend=backend)
+        for pack in (source, problem.source)
+    )
+    updated.update_weights(source)
+    assert same_bits(updated(t), built(t))
+
+
 @each_layout
 def test_fp8_by_fp4_has_the_same_bits_with_mxfp8_dispatch(device, layout):
     problem, config = Problem(device, "mxfp4"), Sm100_Mxfp8_Mxfp4_Bf16_Cutedsl_SplitConfig
