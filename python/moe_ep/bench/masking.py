@@ -32,7 +32,7 @@ def compare_sides(plan: OverheadPlan, device: torch.device) -> None:
     print(f"{shape.name}, {plan.format.name}, {plan.ranks} ranks on {device}")
     print("| Tokens | Plain, us | With masks, us | Cost |\n|---:|---:|---:|---:|")
     with ExitStack() as stack:
-        knobs = ([], [FleetAlgoKnobFaultTolerance()])
+        knobs = ((), (FleetAlgoKnobFaultTolerance(),))
         sides = [build_ranks(plan, weights, plan.ranks, stack, each) for each in knobs]
         for tokens in plan.tokens:
             batch = random_batch(shape, balanced_routing(shape, tokens, plan.ranks), device)

@@ -15,6 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -97,7 +98,7 @@ class Subject:
             raise RuntimeError(f"One rank's output is not the reference's: {accuracy}.")
 
     @property
-    def _options(self) -> dict[str, object]:
+    def _options(self) -> dict[str, Any]:
         timeout_s = TIMEOUT_S[self.device.type]
         return {"activation_format": self._format.activations, "timeout_s": timeout_s}
 
@@ -111,7 +112,7 @@ class Subject:
 
     def wrong_tokens(self, y: torch.Tensor, index: torch.Tensor | slice) -> torch.Tensor:
         """How many rows of `y` lack the bits of those tokens of the pool."""
-        return (y.view(torch.int16) != self.expected[index].view(torch.int16)).any(1).sum()
+        return torch.ne(y.view(torch.int16), self.expected[index].view(torch.int16)).any(1).sum()
 
 
 @dataclass
