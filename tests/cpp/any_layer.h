@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "layer_model.h"
+#include "moe_ep/libraries.h"
 
 namespace moe_ep::test {
 
@@ -12,6 +13,10 @@ using Path = std::optional<FleetOptions>;
 
 inline std::string name_of(const Path& path) {
   return path ? concat(path->transport, "_", path->layout) : "mega";
+}
+
+inline bool lacks_library(const Path& path) {
+  return path && path->transport == TransportKind::kNixlEp && !probe(Library::kNixl).available;
 }
 
 class AnyLayer {

@@ -17,13 +17,15 @@ struct Case {
 
 auto cases(Device device) {
   return testing::Values(Case{device, {}}, Case{device, FleetOptions{}},
-                         Case{device, FleetOptions{.layout = DispatchLayout::kRankMajor}});
+                         Case{device, FleetOptions{.layout = DispatchLayout::kRankMajor}},
+                         Case{device, FleetOptions{.transport = TransportKind::kNixlEp}});
 }
 
 class Faults : public testing::TestWithParam<Case> {
  protected:
   void SetUp() override {
     if (is_missing(GetParam().device)) GTEST_SKIP() << "no GPU";
+    if (lacks_library(GetParam().path)) GTEST_SKIP() << "no NIXL";
   }
 
   void on_layer(const std::function<void(const Bootstrap&, AnyLayer&)>& fn) const {

@@ -15,14 +15,16 @@ constexpr double kTimeoutSeconds = 1;
 struct Trial {
   Device device;
   int number;
+  TransportKind transport = TransportKind::kPeer;
 
   // Every twelve trials go through all the combinations.
   [[nodiscard]] bool masks() const { return number % 2 == 0; }
   [[nodiscard]] bool kills() const { return number / 2 % 2 == 1; }
   [[nodiscard]] Path path() const {
-    if (number % 3 == 0) return {};
-    return FleetOptions{.layout = number % 3 == 1 ? DispatchLayout::kRankMajor
-                                                  : DispatchLayout::kExpertMajor};
+    if (number % 3 == 0 && transport == TransportKind::kPeer) return {};
+    return FleetOptions{
+        .transport = transport,
+        .layout = number % 3 == 1 ? DispatchLayout::kRankMajor : DispatchLayout::kExpertMajor};
   }
 
   friend std::ostream& operator<<(std::ostream& out, const Trial& trial) {
@@ -36,6 +38,9 @@ auto trials(Device device) {
   std::vector<Trial> all;
   for (int number = 0; number < (count == nullptr ? 6 : std::stoi(count)); ++number) {
     all.push_back({device, number});
+  }
+  for (int number = 0; number < (count == nullptr ? 4 : std::stoi(count)); number += 2) {
+    all.push_back({device, number, TransportKind::kNixlEp});  // With masks.
   }
   return testing::ValuesIn(all);
 }
@@ -112,6 +117,7 @@ class TrialProcesses : public testing::TestWithParam<Trial> {
 
 TEST_P(TrialProcesses, EndWithNoHangAndNoWrongOutput) {
   if (is_missing(GetParam().device)) GTEST_SKIP() << "no GPU";
+  if (lacks_library(GetParam().path())) GTEST_SKIP() << "no NIXL";
   std::mt19937 random(GetParam().number);
   const auto victim = static_cast<int>(random() % kRanks);
   const double moment = std::uniform_real_distribution()(random);

@@ -94,19 +94,18 @@ Object transfer_list(const Block& block) {
 
 }  // namespace
 
-Agent::Agent(const std::string& name, bool local) {
+Agent::Agent(const std::string& name, bool local, bool resilient) {
   // The wheel of NIXL 1.5.2 has its own libnl, yet its UCX also loads the system's through libefa,
   // where that exists. Loaded second, the system's binds to the wheel's and crashes at exit.
   [[maybe_unused]] static const void* const kLoadedFirst = dlopen("libefa.so.1", RTLD_NOW);
   const AgentConfig config;
   agent_ = make("create_configured_agent", "destroy_agent", name.c_str(), &config);
   const Object settings = make("create_params", "destroy_params");
-  if (local) {
-    // UCX_NET_DEVICES overrides the first. Shared memory cannot report a dead peer, so UCX takes it
-    // only with the second; our deadlines do the reporting.
-    call("params_add", settings.get(), "engine_config", "NET_DEVICES=lo");
-    call("params_add", settings.get(), "ucx_error_handling_mode", "none");
-  }
+  // UCX_NET_DEVICES overrides this.
+  if (local) call("params_add", settings.get(), "engine_config", "NET_DEVICES=lo");
+  // Shared memory cannot report a dead peer, so UCX takes it only if none is to be reported.
+  call("params_add", settings.get(), "ucx_error_handling_mode",
+       local && !resilient ? "none" : "peer");
   void* backend = nullptr;
   const int status = try_call("create_backend", agent_.get(), "UCX", settings.get(), &backend);
   if (status < 0) {

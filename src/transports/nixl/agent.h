@@ -30,8 +30,9 @@ struct Notification {
 /// TransportErrors that bear the name of NIXL's function.
 class Agent {
  public:
-  /// `local`: every peer shares this process's loopback device. Throws NotBuiltError without NIXL.
-  Agent(const std::string& name, bool local);
+  /// `local`: every peer shares this process's loopback device. `resilient`: one peer's death must
+  /// leave the others reachable. Throws NotBuiltError without NIXL.
+  Agent(const std::string& name, bool local, bool resilient);
 
   /// Makes `block` usable in transfers, for as long as the agent lives.
   void expose(const Block& block);

@@ -1,6 +1,6 @@
 // The wire over NIXL. For each pair with bytes to move, the receiver says that its inbox is free,
-// and the sender then writes, with a notification that follows the data. Neither message can get an
-// exchange ahead of the other, so they need no epoch.
+// and the sender then writes, with a notification that follows the data. Both messages bear the
+// number of their exchange, so that ranks which masks have put out of step never pair up.
 #include "transports/wire.h"
 
 #include <algorithm>
@@ -14,6 +14,7 @@
 
 #include "core/cuda_device.h"
 #include "core/text.h"
+#include "protocol/masks.h"
 #include "transports/nixl/agent.h"
 #include "world/waiting.h"
 
@@ -21,9 +22,12 @@ namespace moe_ep::transports {
 namespace {
 
 using namespace std::chrono_literals;
+using Clock = std::chrono::steady_clock;
+using Seconds = std::chrono::duration<double>;
 
-constexpr const char* kInboxFree = "free";
-constexpr const char* kWritten = "written";
+constexpr const char* kInboxFree = "free ";
+constexpr const char* kWritten = "written ";
+constexpr const char* kPulse = "pulse";
 constexpr const char* kGaveUp = "gave up";
 
 /// Whether all ranks share a kernel and a network namespace.
@@ -38,13 +42,15 @@ bool share_loopback(world::Rendezvous& rendezvous) {
 struct Peer {
   std::string name;
   nixl::Block inbox;
-  bool inbox_free = false;  ///< It has said so, and we have not written since.
-  bool gave_up = false;
+  std::string last_free;  ///< Its last such message, which may come an exchange early.
+  bool gave_up = false;   ///< It has left us, or we it.
 
   // What is left of the current exchange.
   size_t unsent_bytes = 0;
   nixl::Object transfer;
+  bool uninvited = false;
   bool expected = false;
+  Clock::time_point deadline;
 
   [[nodiscard]] bool is_pending() const { return unsent_bytes > 0 || transfer || expected; }
 };
@@ -52,58 +58,67 @@ struct Peer {
 class NixlWire final : public Wire {
  public:
   NixlWire(world::Rendezvous& rendezvous, const WireSpec& spec)
-      : spec_(spec),
-        rank_(rendezvous.rank()),
-        agent_(concat("rank ", rank_), share_loopback(rendezvous)),
-        peers_(rendezvous.world_size()) {
-    agent_.expose(block(spec.outbox, spec.bytes));
-    const nixl::Block inbox = block(spec.inbox, spec.bytes);
-    agent_.expose(inbox);
-    const auto inboxes =
-        rendezvous.all_gather(concat(inbox.address, " ", inbox.device.index), "its inbox");
-    const auto metadata = rendezvous.all_gather(agent_.metadata(), "its NIXL metadata");
-    for (int rank = 0; rank < rendezvous.world_size(); ++rank) {
-      if (rank == rank_) continue;
-      Peer& peer = peers_[rank];
-      peer.name = agent_.add_peer(metadata[rank]);
-      peer.inbox = inbox;
-      std::istringstream(inboxes[rank]) >> peer.inbox.address >> peer.inbox.device.index;
-      by_name_[peer.name] = &peer;
-    }
+      : spec_(spec), rank_(rendezvous.rank()) {
+    restart(rendezvous);
   }
 
   ~NixlWire() override {
     abandoned_ = true;
     if (running_.valid()) running_.wait();
-    // Our inbox is about to be freed. On one host, nothing else stops a late peer's write to it.
-    for (const Peer& peer : peers_) {
-      try {
-        if (peer.is_pending()) agent_.notify(peer.name, kGaveUp);
-      } catch (const TransportError&) {  // NOLINT(bugprone-empty-catch): the dead do not write.
-      }
+    for (Peer& peer : peers_) {
+      if (peer.is_pending()) give_up(peer);
     }
   }
 
   [[nodiscard]] bool is_queued() const override { return false; }
 
+  // A new agent has no broken connection, and gets no message that was meant for the old one.
+  void restart(world::Rendezvous& rendezvous) override {
+    peers_ = std::vector<Peer>(rendezvous.world_size());
+    exchanges_ = 0;
+    agent_.emplace(concat("rank ", rank_), share_loopback(rendezvous), spec_.options.masks_ranks);
+    agent_->expose(block(spec_.outbox, spec_.bytes));
+    const nixl::Block inbox = block(spec_.inbox, spec_.bytes);
+    agent_->expose(inbox);
+    const auto inboxes =
+        rendezvous.all_gather(concat(inbox.address, " ", inbox.device.index), "its inbox");
+    const auto metadata = rendezvous.all_gather(agent_->metadata(), "its NIXL metadata");
+    for (int rank = 0; rank < rendezvous.world_size(); ++rank) {
+      if (rank == rank_) continue;
+      Peer& peer = peers_[rank];
+      peer.name = agent_->add_peer(metadata[rank]);
+      peer.inbox = inbox;
+      std::istringstream(inboxes[rank]) >> peer.inbox.address >> peer.inbox.device.index;
+      rank_of_[peer.name] = rank;
+    }
+  }
+
   // A thread carries the exchange, so that it goes on while the caller does other work.
   void begin(const Exchange& exchange, Stream stream) override {
     finish(stream);  // In case the last one was interrupted.
     gpu::synchronize(spec_.device, stream);
-    for (size_t rank = 0; rank < peers_.size(); ++rank) {
+    if (spec_.options.masks_ranks) masked_ = *spec_.masked;
+    stride_ = exchange.stride;
+    free_ = kInboxFree + std::to_string(exchanges_);
+    written_ = kWritten + std::to_string(exchanges_++);
+    for (int rank = 0; rank < std::ssize(peers_); ++rank) {
+      if (is_masked(rank)) continue;
       Peer& peer = peers_[rank];
       peer.unsent_bytes = exchange.send_bytes[rank];
-      peer.expected = exchange.receive_bytes[rank] > 0;
-      if (peer.expected) agent_.notify(peer.name, kInboxFree);
+      peer.uninvited = peer.expected = exchange.receive_bytes[rank] > 0;
+      peer.deadline = world::deadline_after(spec_.options.timeout_s);
     }
-    running_ = std::async(std::launch::async, &NixlWire::run, this, exchange.stride);
+    running_ = std::async(std::launch::async, &NixlWire::run, this);
   }
 
-  void finish(Stream /*stream*/) override {
+  void finish(Stream stream) override {
     if (!running_.valid()) return;
     world::Pauses pauses;  // They let Ctrl-C in, which only the caller's thread can.
     while (running_.wait_for(20ms) == std::future_status::timeout) pauses.next();
     running_.get();
+    if (!spec_.options.masks_ranks || (masked_ & ~*spec_.masked) == 0) return;
+    *spec_.masked |= masked_;
+    gpu::copy(spec_.device, spec_.masked_on_device, spec_.masked, sizeof(masked_), stream);
   }
 
   void synchronize(Stream stream) override { gpu::synchronize(spec_.device, stream); }
@@ -113,14 +128,35 @@ class NixlWire final : public Wire {
     return {spec_.device, reinterpret_cast<uintptr_t>(address), bytes};
   }
 
-  void run(size_t stride) {
-    using Clock = std::chrono::steady_clock;
+  [[nodiscard]] bool is_masked(int rank) const {
+    return spec_.options.masks_ranks && protocol::holds(masked_, rank);
+  }
+
+  void run() {
     gpu::set_device(spec_.device);
-    const auto deadline = world::deadline_after(spec_.options.timeout_s);
+    const double timeout_s = spec_.options.timeout_s;
+    const Seconds quarter(timeout_s / 4);
     const auto spin_until = Clock::now() + 1ms;
-    while (!advance(stride) && !abandoned_) {
-      const auto now = Clock::now();
-      if (now >= deadline) time_out();
+    auto last_deadline = world::deadline_after(protocol::kMostTimeouts * timeout_s);
+    auto next_pulse = world::deadline_after(quarter.count());
+    for (auto polled = Clock::now();;) {
+      const auto now = Clock::now();  // First, so that whatever came before it counts.
+      // If this thread was not running, the whole job may have been suspended.
+      const auto gap = now - std::exchange(polled, now);
+      if (spec_.options.masks_ranks && gap > std::max(quarter, Seconds(10ms))) {
+        for (Peer& peer : peers_) peer.deadline += gap;
+        last_deadline += gap;
+      }
+      read_messages(last_deadline);
+      // Each rank starts with its successor, so that not all write to rank 0 at once.
+      for (size_t step = 1; step < peers_.size(); ++step) {
+        serve(static_cast<int>((rank_ + step) % peers_.size()), now);
+      }
+      if (abandoned_ || std::ranges::none_of(peers_, &Peer::is_pending)) return;
+      if (spec_.options.masks_ranks && now >= next_pulse) {
+        pulse();
+        next_pulse = world::deadline_after(quarter.count());
+      }
       if (now < spin_until) {
         std::this_thread::yield();
       } else {
@@ -129,33 +165,67 @@ class NixlWire final : public Wire {
     }
   }
 
-  /// Does what can be done without waiting, and returns whether the exchange has ended.
-  bool advance(size_t stride) {
-    for (const auto& [sender, text] : agent_.notifications()) {
-      Peer& peer = *by_name_.at(sender);
-      if (text == kInboxFree) peer.inbox_free = true;
-      if (text == kWritten) peer.expected = false;
+  void read_messages(Clock::time_point last_deadline) {
+    for (const auto& [sender, text] : agent_->notifications()) {
+      Peer& peer = peers_[rank_of_.at(sender)];
+      if (text.starts_with(kInboxFree)) peer.last_free = text;
+      if (text == written_) peer.expected = false;
       if (text == kGaveUp) peer.gave_up = true;
+      if (text == kPulse) {
+        peer.deadline = std::min(world::deadline_after(spec_.options.timeout_s), last_deadline);
+      }
     }
-    // Each rank starts with its successor, so that not all write to rank 0 at once.
-    for (size_t step = 1; step < peers_.size(); ++step) {
-      const size_t rank = (rank_ + step) % peers_.size();
-      Peer& peer = peers_[rank];
-      if (peer.gave_up && peer.is_pending()) {
+  }
+
+  /// Does for one peer what can be done without waiting. With masks, its failure is no error.
+  void serve(int rank, Clock::time_point now) {
+    Peer& peer = peers_[rank];
+    if (!peer.is_pending()) return;
+    try {
+      if (peer.gave_up) {
         throw TransportError("nixl_ep", ECANCELED,
                              concat(peer.name, " destroyed its fleet in an exchange with rank ",
                                     rank_, ". See its error, and build the fleet again."),
                              kPeerFailed);
       }
-      if (peer.unsent_bytes > 0 && std::exchange(peer.inbox_free, false)) {
+      if (std::exchange(peer.uninvited, false)) agent_->notify(peer.name, free_);
+      if (peer.unsent_bytes > 0 && peer.last_free == free_) {
         const size_t bytes = std::exchange(peer.unsent_bytes, 0);
+        const nixl::Block slot{peer.inbox.device, peer.inbox.address + rank_ * stride_, bytes};
         peer.transfer =
-            agent_.write(block(spec_.outbox + rank * stride, bytes), peer.name,
-                         {peer.inbox.device, peer.inbox.address + rank_ * stride, bytes}, kWritten);
+            agent_->write(block(spec_.outbox + rank * stride_, bytes), peer.name, slot, written_);
       }
-      if (peer.transfer && agent_.is_done(peer.transfer, peer.name)) peer.transfer.reset();
+      if (peer.transfer && agent_->is_done(peer.transfer, peer.name)) peer.transfer.reset();
+      if (peer.is_pending() && now >= peer.deadline) time_out();
+    } catch (const TransportError&) {
+      if (!spec_.options.masks_ranks) throw;
+      masked_ |= uint64_t{1} << rank;
+      give_up(peer);
     }
-    return std::ranges::none_of(peers_, &Peer::is_pending);
+  }
+
+  /// A rank that waits for a dead one is late for all others, who must not mask it for that.
+  void pulse() {
+    for (int rank = 0; rank < std::ssize(peers_); ++rank) {
+      const Peer& peer = peers_[rank];
+      if (rank != rank_ && !is_masked(rank) && !peer.is_pending()) tell(peer, kPulse);
+    }
+  }
+
+  /// Takes back the invitation to our inbox, which may be freed before the peer wakes. On one host,
+  /// nothing else would stop its write.
+  void give_up(Peer& peer) {
+    peer.unsent_bytes = 0;
+    peer.transfer.reset();
+    peer.expected = false;
+    if (!std::exchange(peer.gave_up, true)) tell(peer, kGaveUp);
+  }
+
+  void tell(const Peer& peer, const char* text) {
+    try {
+      agent_->notify(peer.name, text);
+    } catch (const TransportError&) {  // NOLINT(bugprone-empty-catch): the dead need not know.
+    }
   }
 
   [[noreturn]] void time_out() const {
@@ -174,11 +244,18 @@ class NixlWire final : public Wire {
 
   WireSpec spec_;
   int rank_;
-  nixl::Agent agent_;
-  std::vector<Peer> peers_;
-  std::map<std::string, Peer*> by_name_;
+  std::map<std::string, int> rank_of_;
+  uint64_t exchanges_ = 0;
   std::atomic<bool> abandoned_ = false;
-  std::future<void> running_;  ///< While it is valid, its thread owns the agent and the peers.
+
+  // While `running_` is valid, its thread owns these.
+  std::optional<nixl::Agent> agent_;
+  std::vector<Peer> peers_;
+  protocol::RankSet masked_ = 0;
+  size_t stride_ = 0;
+  std::string free_;
+  std::string written_;
+  std::future<void> running_;
 };
 
 }  // namespace

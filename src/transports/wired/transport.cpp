@@ -101,7 +101,8 @@ class WiredTransport final : public Transport {
     }
     if (half == Half::kSend) return;
     wire_->finish(stream);
-    if (is_queued()) launcher_.run(admit, stream);
+    // A rank may have been masked between its header and its records.
+    if (is_queued() || spec_.options.masks_ranks) launcher_.run(admit, stream);
     launcher_.run_wide(wired::Unpack{round, slots_, records}, stream,
                        expected_pieces(round, row_bytes));
   }
