@@ -65,13 +65,16 @@ def test_a_silent_rank_is_left_out_until_it_is_readmitted(device, path):
         problem.assert_accurate(served, outputs.values())
 
 
-def test_a_rank_that_stops_between_dispatch_and_combine(device):
+@pytest.mark.parametrize("transport", ["peer", "nixl_ep"])
+def test_a_rank_that_stops_between_dispatch_and_combine(device, transport):
+    if not supports_fault_tolerance(transport):
+        pytest.skip(f"the library of {transport} is not installed")
     problem = Problem(device, ranks=4)
     calls, barrier = [problem.batches() for _ in range(3)], threading.Barrier(4, timeout=60)
 
     def work(bootstrap):
         rank, outputs = bootstrap.rank, []
-        fleet = create_fleet(bootstrap, problem.fleet(), MASKING, "peer")
+        fleet = create_fleet(bootstrap, problem.fleet(), MASKING, transport)
         barrier.wait()
         for step, batches in enumerate(calls):
             each = Round(problem, "expert_major", rank, batches)

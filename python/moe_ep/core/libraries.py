@@ -13,7 +13,7 @@ from moe_ep.modes.config import AutoMegaMoeConfig, MegaConfig, SplitConfig
 _NIXL_FILES = {f"nixl-cu{n}": f".nixl_cu{n}.mesonpy.libs/libnixl_capi.so" for n in (13, 12)}
 _TRANSPORTS = ("peer", "nccl_ep", "nixl_ep")
 
-MASKING_TRANSPORTS = ("peer",)
+MASKING_TRANSPORTS = ("peer", "nixl_ep")
 
 
 def name_wheel_files() -> None:

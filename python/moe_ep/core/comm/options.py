@@ -79,7 +79,8 @@ def read_options(params: FleetParams, backend: object, knobs: dict[type, Any]) -
     if chosen["masks_ranks"] and transport not in MASKING_TRANSPORTS:
         raise MoEEpFaultToleranceUnsupportedError(
             f"FleetAlgoKnobFaultTolerance is enabled, but {transport!r} cannot mask a failed rank; "
-            "use 'peer', or pass enabled=False, with which timeout_ms still sets the deadline."
+            "use 'peer' or 'nixl_ep', or pass enabled=False, with which timeout_ms still sets the "
+            "deadline."
         )
     if chosen["masks_ranks"] and params.algorithm != EpAlgorithm.LOW_LATENCY:
         raise MoEEpConfigError(
