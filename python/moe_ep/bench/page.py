@@ -68,8 +68,10 @@ cost of counting, signalling and waiting, and says nothing about NVLink.
 uniform routing. Each call is a graph on each rank's stream, and is timed from the start of all
 ranks to the end of the last, after a flush. Combine returns the rows where they were received. The
 copy moves as many rows as dispatch delivers in one call on the whole GPU, and is the faster of the
-driver's copy and an element-wise kernel; it too starts from and joins one stream. The check covers
-the counts received and the round trip. These times say nothing about NVLink.
+driver's copy and an element-wise kernel; it too starts from and joins one stream. The copy reads
+and writes every row, whereas dispatch reads a token once for all its rows and combine writes it
+once, so they can pass the copy's rate. The check covers the counts received and the round trip.
+These times say nothing about NVLink.
 
 **Split layer.** `AutoExpertsConfig` over `peer`, on one rank, with the weights, tokens, check and
 `max_tokens_per_rank` of the mega layer's cell in the same run. Groups are geometric means.
