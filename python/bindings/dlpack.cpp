@@ -103,7 +103,7 @@ TensorView to_view(const nb::dlpack::dltensor& tensor, const char* field) {
   return view;
 }
 
-/// NumPy takes these from ml_dtypes, and exports none of them.
+/// NumPy takes these from ml_dtypes, and only its latest releases export them.
 std::optional<DType> narrow_float_of(nb::handle tensor) {
   if (!nb::hasattr(tensor, "view")) return std::nullopt;
   const std::string name = nb::str(nb::getattr(tensor, "dtype", nb::none())).c_str();
@@ -141,7 +141,7 @@ BorrowedTensor borrow_tensor(nb::handle tensor, const char* field) {
                    .strides = const_cast<int64_t*>(array.stride_ptr())};
   } else if (const std::optional<DType> dtype = narrow_float_of(tensor)) {
     borrowed =
-        borrow_tensor(tensor.attr("view")(element_bytes(*dtype) == 1 ? "uint8" : "uint16"), field);
+        borrow_tensor(tensor.attr("view")(element_bytes(*dtype) == 1 ? "int8" : "int16"), field);
     borrowed.view.dtype = *dtype;
     return borrowed;
   } else {

@@ -6,6 +6,8 @@ from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 
+import ml_dtypes
+import numpy as np
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
@@ -102,6 +104,20 @@ def test_a_tensor_that_offers_only_dlpack(device):
     assert same_bits(layer(MoEEpTensors(*map(Wrapper, tensors(t)))), layer(t))
 
 
+def test_narrow_arrays_that_an_older_numpy_cannot_export():
+    class Older(np.ndarray):
+        def __dlpack__(self, **options):
+            if self.dtype == ml_dtypes.bfloat16:
+                raise BufferError("DLPack only supports signed/unsigned integers and floats")
+            return super().__dlpack__(**options)
+
+    problem = Problem("cpu")
+    layer, t = problem.layer(), problem.batch(5)
+    x = t.hidden_states.view(torch.int16).numpy().view(ml_dtypes.bfloat16).view(Older)
+    y = layer(replace(t, hidden_states=x))
+    assert same_bits(torch.from_numpy(y.view("int16")), layer(t))
+
+
 def test_other_libraries_without_torch(device):
     script = Path(__file__).with_name("without_torch.py")
     libraries = ["numpy", "jax"] if device == "cpu" else ["cupy", "jax"]
@@ -116,3 +132,17 @@ def test_the_manuals_numpy_example():
     (code,) = examples("frameworks.md", "NumPy, CuPy and JAX")
     exec(code, names := {})
     assert names["y"].shape == (2, 32)
+
+
+def test_numpy_tokens_of_another_dtype_are_named():
+    script = """
+import sys; sys.modules["torch"] = None
+import numpy as np
+from moe_ep import *
+pack = MoEWeightPack(np.ones((1, 64, 32), "f"), np.ones((1, 32, 32), "f"))
+backend = MegaConfig(AutoMegaMoeConfig(32, 1))
+layer = MoEEpLayer(BootstrapConfig(1, 0), FleetParams(1, 1, 32), pack, backend=backend)
+layer(MoEEpTensors(np.ones((1, 32)), np.zeros((1, 1), int), np.ones((1, 1), "f")))
+"""
+    failed = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert "MoEEpConfigError: hidden_states has dtype float64" in failed.stderr

@@ -71,7 +71,8 @@ def empty_output(x: Tensor, hidden_size: int) -> Tensor:
         library = x.__array_namespace__()
     else:
         library = sys.modules.get(type(x).__module__.partition(".")[0])
-    if library is None or library is torch or not hasattr(library, "empty"):
+    # These libraries take bf16 from ml_dtypes. Without it `x` is bad, and the core says so.
+    if library is None or library is torch or not _allocates_bf16(library):
         return empty_matrix("bfloat16", rows, hidden_size, gpu)
     if library.__name__ == "cupy":  # Its arrays are made on the current device.
         with x.device:
@@ -110,6 +111,10 @@ def order_stream_after(stream: int, t: MoEEpTensors, output: Tensor) -> None:
     for tensor in (*_tensors_of(t).values(), output):
         if hasattr(tensor, "__dlpack__") and not isinstance(tensor, TorchTensor):
             _exportable(tensor).__dlpack__(stream=stream or _DLPACK_DEFAULT_STREAM)
+
+
+def _allocates_bf16(library: Any) -> bool:
+    return hasattr(library, "empty") and "ml_dtypes" in sys.modules
 
 
 def _exportable(tensor: Tensor) -> Tensor:

@@ -19,10 +19,9 @@ def register_layer(layer: Any) -> int:
     number = next(_numbers)
     _layers[number] = layer
     if HAVE_TORCH:
-        from torch.fx.experimental import sym_node
+        from torch.fx.experimental.sym_node import DynamicInt
 
-        # From torch 2.10: as an input of the graph, it lets like layers share one compilation.
-        return getattr(sym_node, "DynamicInt", int)(number)
+        return DynamicInt(number)  # As an input of the graph, it lets like layers share one.
     return number
 
 
