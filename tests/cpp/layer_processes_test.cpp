@@ -2,6 +2,7 @@
 #include <array>
 
 #include "layer_model.h"
+#include "world/libraries.h"
 
 namespace moe_ep::test::layer_processes_test {
 namespace {
@@ -17,6 +18,27 @@ TEST_P(LayerProcesses, MatchTheReference) {
     }
   };
   run_processes(body, GetParam().ranks);
+}
+
+TEST(NvshmemProcesses, LayersMatchTheReference) {
+  if (is_missing(kGpu)) GTEST_SKIP() << "no GPU";
+  if (!probe(Library::kNvshmem).available) GTEST_SKIP() << "no NVSHMEM";
+  const auto body = [](Bootstrap rank) {
+    alarm(40);  // A hang fails the test.
+    rank.timeout_s = 20;
+    setenv("MOE_EP_MEMORY", "nvshmem", 1);  // NOLINT(concurrency-mt-unsafe): no other thread yet.
+    // The second layer gets the block that the first has dirtied.
+    for (const WeightFormat format : {WeightFormat::kBf16, WeightFormat::kFp8Block}) {
+      const Model model{format, {8, 200, 160}, {.intermediate_size = 160, .top_k = 3}, 1};
+      MegaLayer layer = model.build(rank, kGpu);
+      for (const auto& counts : {std::array{5, 16, 0, 1}, {0, 0, 0, 0}, {200, 1, 7, 200}}) {
+        const int tokens = counts.at(rank.rank);
+        EXPECT_TRUE(computes(layer, model, model.tokens(tokens, rank.rank), nullptr));
+      }
+    }
+    EXPECT_EQ(world::function<int()>(Library::kNvshmem, "nvshmem_n_pes")(), 4);
+  };
+  run_processes(body, 4);
 }
 
 const testing::PrintToStringParamName kName;
