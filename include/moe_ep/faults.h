@@ -23,7 +23,7 @@ class FaultMask {
 
   [[nodiscard]] virtual std::vector<int32_t> active(Stream stream) = 0;
 
-  /// Changes this rank's view alone. A rank cannot mask itself.
+  /// Changes this rank's view alone. A rank cannot mask itself, nor unmask one that timed out.
   virtual void set_active(std::span<const int32_t> mask, Stream stream) = 0;
 
   /// Counts the changes of the view that this object has seen.
@@ -39,9 +39,10 @@ class FaultMask {
   virtual void readmit(const Bootstrap& bootstrap) = 0;
 
   /// Collective over the live ranks. They agree, through the store, on the ranks that no view masks
-  /// and that answer within `timeout_s`; the view of a rank that most others mask is ignored. The
-  /// lowest of them decides, or the next after `takeover_s`. Applies and returns the decision, or
-  /// throws RankEvictedError if it masks this rank.
+  /// and that answer within `timeout_s`; views count from the least accused rank on, and that of a
+  /// rank which is masked by then does not. The lowest of them decides, or the next after
+  /// `takeover_s`. Applies and returns the decision, or throws RankEvictedError if it masks this
+  /// rank.
   virtual std::vector<int32_t> reconcile(const Bootstrap& bootstrap, double timeout_s,
                                          double takeover_s) = 0;
 };

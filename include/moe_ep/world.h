@@ -89,8 +89,9 @@ class ThreadGroup {
   /// A host barrier that a layer passes before and after each launch on `stream`. Between the two,
   /// no rank frees memory or loads a kernel, which would stall behind a peer's waiting kernel.
   /// Returns false if a rank failed, left, or did not come within `timeout_s`. Returns true at once
-  /// on the CPU, under graph capture, and on any thread but the rank's own.
-  bool pass_launch_gate(int rank, Stream stream, double timeout_s);
+  /// on the CPU, under graph capture, and on any thread but the rank's own. With
+  /// `masks_ranks`, the ranks that came go on passing it without those that did not.
+  bool pass_launch_gate(int rank, Stream stream, double timeout_s, bool masks_ranks = false);
 
   /// Forgets the gates that `rank` has passed, so that a group in which some rank missed a call is
   /// in step again. Every rank calls it between two collectives.

@@ -102,8 +102,10 @@ struct MegaLayer::State {
     return acquired;
   }
 
-  void adopt(const layer::Workspace::Acquired& acquired) {
+  void adopt(const layer::Workspace::Acquired& acquired, Stream stream) {
+    const gpu::DeviceGuard guard(spec.device);
     workspace = acquired.item;
+    if (slots.is_placed()) workspace->expect_placements(stream);
     if (!acquired.reused) peak_bytes = std::max(peak_bytes, experts.bytes + workspace->bytes());
   }
 
@@ -145,7 +147,7 @@ MegaLayer::MegaLayer(const Bootstrap& bootstrap, const FleetParams& fleet,
     state_ = std::make_unique<State>(bootstrap, fleet, weights, config);
     acquired = state_->join(rendezvous, &weights);
   });
-  state_->adopt(acquired);
+  state_->adopt(acquired, bootstrap.stream);
 }
 
 MegaLayer MegaLayer::prepare(const Bootstrap& bootstrap, const FleetParams& fleet,
@@ -160,7 +162,7 @@ void MegaLayer::connect(const Bootstrap& bootstrap) {
   world::Rendezvous::run(bootstrap, kConstruction, [&](world::Rendezvous& rendezvous) {
     acquired = self.join(rendezvous, nullptr);
   });
-  self.adopt(acquired);
+  self.adopt(acquired, bootstrap.stream);
 }
 
 void MegaLayer::abandon(const Bootstrap& bootstrap, std::string_view reason) noexcept {
@@ -180,7 +182,7 @@ MegaLayer::State& MegaLayer::state(const char* function) const {
 void MegaLayer::forward(const TensorView& hidden_states, const TensorView& topk_ids,
                         const TensorView& topk_weights, const TensorView& output, Stream stream,
                         const CallExtras& extras) {
-  const State& self = state("forward");
+  State& self = state("forward");
   if (!self.workspace) refuse("forward was called on a layer that is only prepared. Call connect.");
   self.throw_if_failed("forward");
   const int num_tokens =
@@ -308,6 +310,7 @@ void MegaLayer::set_placement(const Bootstrap& bootstrap, const Placement& place
                         {{"the placement's hash", concat(std::hash<std::string>{}(text))}});
   });
   self.slots.place(placement, bootstrap.stream);
+  if (self.workspace) self.workspace->expect_placements(bootstrap.stream);
 }
 
 std::vector<int64_t> MegaLayer::expert_load(bool reset, Stream stream) {

@@ -31,11 +31,15 @@ Slots::Slots(const protocol::Geometry& geometry, int rank, Device device, Stream
   if (geometry.spare_slots > 0) upload(stream);
 }
 
-void Slots::bind(kernels::Batch& batch) const {
+void Slots::bind(kernels::Batch& batch) {
   if (first_stale_ >= 0) {
     refuse("Slot ", first_stale_, " of rank ", rank_, " has been given expert ",
            placement_[rank_][first_stale_], ", but not its weights. Call update_weights for it.");
   }
+  for (size_t slot = 0; has_new_ && slot < weights_.size(); ++slot) {
+    if (placement_[rank_][slot] >= 0) weights_[slot] = Weights::kCurrent;
+  }
+  has_new_ = false;
   batch.placement = reinterpret_cast<const PlacementTable*>(table());
   batch.served = served();
 }
@@ -82,7 +86,7 @@ void Slots::place(const Placement& placement, Stream stream) {
   upload(stream);
 }
 
-void Slots::upload(Stream stream) const {
+void Slots::upload(Stream stream) {
   std::vector<std::vector<uint16_t>> holders(geometry_.num_experts);
   uint16_t slot = 0;
   for (const auto& row : placement_) {
@@ -101,6 +105,7 @@ void Slots::upload(Stream stream) const {
   gpu::copy(device_, table() + sizeof(header), choices.data(), choices.size() * sizeof(Choices),
             stream);
   gpu::copy(device_, table(), &header, sizeof(header), stream);
+  is_placed_ = true;
 }
 
 std::vector<int> Slots::choose(std::span<const int> slots, int64_t experts) const {
@@ -130,6 +135,7 @@ void Slots::mark_written(std::span<const int> slots) {
   for (const int slot : slots) {
     weights_[slot] = weights_[slot] == Weights::kStale ? Weights::kCurrent : Weights::kNew;
   }
+  has_new_ = true;
   const auto stale = std::ranges::find(weights_, Weights::kStale);
   first_stale_ = stale == weights_.end() ? -1 : static_cast<int>(stale - weights_.begin());
 }

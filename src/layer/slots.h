@@ -20,11 +20,12 @@ class Slots {
   Slots(const protocol::Geometry& geometry, int rank, Device device, Stream stream);
 
   /// Throws ConfigError if a slot has been given an expert, but not its weights.
-  void bind(kernels::Batch& batch) const;
+  void bind(kernels::Batch& batch);
 
   /// Throws ConfigError unless `place` can take this.
   void validate(const Placement& placement) const;
   void place(const Placement& placement, Stream stream);
+  [[nodiscard]] bool is_placed() const { return is_placed_; }
   [[nodiscard]] const Placement& placement() const { return placement_; }
 
   /// The slots that `experts` new experts go to: `slots` once it is checked, or else the first.
@@ -37,11 +38,11 @@ class Slots {
  private:
   enum class Weights : uint8_t {
     kCurrent,
-    kNew,  ///< Written since the last placement, perhaps for the next.
+    kNew,  ///< Written, perhaps for the next placement, and not used by a call since.
     kStale,
   };
 
-  void upload(Stream stream) const;
+  void upload(Stream stream);
   void collect(Stream stream);
   [[nodiscard]] uint64_t* served() const { return reinterpret_cast<uint64_t*>(memory_.get()); }
   [[nodiscard]] std::byte* table() const { return memory_.get() + table_offset_; }
@@ -50,8 +51,10 @@ class Slots {
   int rank_ = 0;
   Device device_;
   Placement placement_;
+  bool is_placed_ = false;  ///< Whether calls have to read the table.
   std::vector<Weights> weights_;
   int first_stale_ = -1;
+  bool has_new_ = false;
   std::vector<int64_t> load_;  ///< What has been taken from the device's counts.
   size_t table_offset_ = 0;
   world::Buffer memory_;

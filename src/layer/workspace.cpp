@@ -57,6 +57,7 @@ world::MaskBook::Access Workspace::mask_access() {
           .write =
               [this, counters](uint64_t masked, Stream stream) {
                 gpu::copy(device_, &counters->masked, &masked, sizeof(masked), stream);
+                gpu::copy(device_, &counters->silent, &masked, sizeof(masked), stream);
                 failure().masked = masked;
               },
           .restart =
@@ -67,7 +68,7 @@ world::MaskBook::Access Workspace::mask_access() {
                           stream);
                 gpu::copy(device_, &counters->finished_epoch, zeros.data(), sizeof(uint32_t),
                           stream);
-                gate_.restart(rendezvous.bootstrap());
+                world::LaunchGate::reset(rendezvous.bootstrap());
               }};
 }
 
@@ -82,6 +83,13 @@ void Workspace::launch(const kernels::Kernel& kernel, const std::byte* packed_we
     kernel.launch(view, packed_weights, batch, stream);
   });
   if (!capturing) order_.after_call(stream);
+}
+
+void Workspace::expect_placements(Stream stream) {
+  const uint32_t yes = 1;
+  wait();
+  gpu::copy(device_, &reinterpret_cast<protocol::Counters*>(local_.get())->has_placements, &yes,
+            sizeof(yes), stream);
 }
 
 bool Workspace::is_reusable() const {

@@ -44,6 +44,9 @@ class Workspace {
 
   [[nodiscard]] bool is_reusable() const;
 
+  /// Makes every later call look at its layer's placement table. Waits for the eager calls.
+  void expect_placements(Stream stream);
+
   /// Only if the geometry masks ranks.
   [[nodiscard]] FaultMask& faults() { return masks_.value(); }
 

@@ -14,6 +14,7 @@
 #include "core/host_device.h"
 #include "protocol/geometry.h"
 #include "protocol/layout.h"
+#include "protocol/masks.h"
 #include "protocol/report.h"
 #include "protocol/trace.h"
 
@@ -201,7 +202,7 @@ inline void derive_work(Call& call) {
   if (geometry.intake != Intake::kTokens) call.layout.row_stride = call.batch.row_stride;
   // Local work stalls only behind a wait on a peer, whose earlier deadline names the cause. This
   // one is a last resort, and must outlast honest work however short the user's deadline is.
-  call.local_timeout_ns = 2 * call.batch.timeout_ns + kLocalWorkAllowanceNs;
+  call.local_timeout_ns = 3 * kMostTimeouts * call.batch.timeout_ns + kLocalWorkAllowanceNs;
   call.routing_sends =
       Split::of(ceil_div(tokens * geometry.top_k, kGroupRoutes), kGroupsPerTicket, call.workers);
   call.row_sends = call.layout.rows_in_place

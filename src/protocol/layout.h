@@ -37,12 +37,14 @@ struct Verdicts {
   uint32_t results;
 };
 
-/// Shared by the workers of one rank. The last worker to leave a call zeroes those after `masked`.
+/// Shared by the workers of one rank. The last worker to leave a call zeroes those from
+/// `input_ticket` on.
 struct Counters {
   uint32_t finished_epoch;
   uint32_t failed;
-  uint64_t masked;  ///< The ranks that are left out from the start of a call,
-  uint64_t silent;  ///< and those that fell silent during it.
+  uint64_t masked;          ///< The ranks that are left out from the start of a call,
+  uint64_t silent;          ///< and with them those that have fallen silent in it.
+  uint32_t has_placements;  ///< If not, no call reads its table, whose page would be a slow miss.
   uint32_t input_ticket;
   uint32_t count_ticket;
   uint32_t tile_ticket;

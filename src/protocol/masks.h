@@ -29,6 +29,7 @@ MOE_EP_HD bool await_or_give_up(const Link& link, uint64_t& flag, uint32_t epoch
   uint64_t start_ns = 0;
   uint64_t heard_ns = 0;
   uint64_t pulsed_ns = 0;
+  uint64_t checked_ns = 0;
   uint64_t last_pulse = 0;
   MOE_EP_NO_UNROLL
   for (uint32_t polls = 1; load_acquire(flag) >> 32 != epoch; ++polls) {
@@ -36,8 +37,15 @@ MOE_EP_HD bool await_or_give_up(const Link& link, uint64_t& flag, uint32_t epoch
     if (polls % kPollsPerCheck != 0) continue;
     const uint64_t time_ns = now_ns();
     const uint64_t pulse = load_acquire(link.mailbox(link.rank, peer).pulse);
-    if (start_ns == 0) start_ns = heard_ns = pulsed_ns = time_ns;
+    if (start_ns == 0) start_ns = heard_ns = pulsed_ns = checked_ns = time_ns;
+    // If this thread did not run, the whole job may have been suspended: that time does not count.
+    if (const uint64_t gap_ns = time_ns - checked_ns; gap_ns > timeout_ns / 4) {
+      const uint64_t lost_ns = gap_ns - timeout_ns / 4;
+      start_ns += lost_ns;
+      heard_ns += lost_ns;
+    }
     if (pulse != last_pulse) heard_ns = time_ns;
+    checked_ns = time_ns;
     last_pulse = pulse;
     if (is_settled() ||
         time_ns >= smaller(heard_ns, start_ns + (kMostTimeouts - 1) * timeout_ns) + timeout_ns) {

@@ -226,6 +226,16 @@ MOE_EP_HD void list_group(const Call& call, const Plan& plan, const IdGroup& ids
   }
 }
 
+/// Nothing waits for these sums, which at the call's end would hold it up.
+template <class Team>
+MOE_EP_HD void count_served(const Call& call, const Team& team, const Schedule& schedule) {
+  MOE_EP_NO_UNROLL
+  for (int expert = team.index(); expert < call.local_experts; expert += team.size()) {
+    const int routes = schedule.first_row[expert + 1] - schedule.first_row[expert];
+    if (routes > 0) add_relaxed(call.batch.served[expert], routes);
+  }
+}
+
 /// Works through the list tickets, from the one that `send_inputs` returned.
 template <class Team>
 MOE_EP_HD void build_lists(const Call& call, uint32_t epoch, const Team& team, const Plan& plan,
@@ -251,6 +261,7 @@ MOE_EP_HD void build_lists(const Call& call, uint32_t epoch, const Team& team, c
     }
     team.sync();
     if (team.index() == 0) add_release(counters.lists_built, 1);  // Pairs with await_fc1_inputs.
+    if (ticket == 0 && call.batch.served != nullptr) count_served(call, team, plan.schedule);
   }
 }
 

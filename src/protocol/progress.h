@@ -88,8 +88,6 @@ MOE_EP_HD void leave_call(const Call& call, uint32_t epoch, const Team& team, co
   MOE_EP_NO_UNROLL
   for (int expert = team.index(); expert < call.local_experts; expert += team.size()) {
     call.tally(expert) = {};
-    const int routes = plan.schedule.first_row[expert + 1] - plan.schedule.first_row[expert];
-    if (routes > 0 && call.batch.served != nullptr) add_relaxed(call.batch.served[expert], routes);
   }
   MOE_EP_NO_UNROLL
   for (int peer = team.index(); call.geometry.masks_ranks && peer < call.world_size();
@@ -101,9 +99,8 @@ MOE_EP_HD void leave_call(const Call& call, uint32_t epoch, const Team& team, co
     call.block_progress(block) = 0;
   }
   if (team.index() != 0) return;
-  if (call.geometry.masks_ranks && counters.silent != 0) {
-    counters.masked |= counters.silent;
-    counters.silent = 0;
+  if (call.geometry.masks_ranks && counters.silent != counters.masked) {
+    counters.masked = counters.silent;
     store_after_fence(call.failure->masked, counters.masked);
   }
   counters.finished_epoch = epoch;

@@ -9,18 +9,46 @@
 
 namespace moe_ep::protocol {
 
-/// The slots of one group of this rank's own routes: `slot_of` with its loads side by side.
+/// `detour` for a group of routes from position `first` on.
+MOE_EP_HD IdGroup detour_group(const Call& call, IdGroup ids, int first) {
+  const Choices* choices = choices_of(call);
+  if (call.masked() != 0) {
+    // The group turns once around, so that no register needs an index.
+    MOE_EP_NO_UNROLL
+    for (int i = 0; i < kGroupRoutes; ++i) {
+      const uint32_t slot = detour(call, ids.pairs[0] & kNoSlot, first + i);
+      MOE_EP_UNROLL
+      for (int j = 0; j < kGroupRoutes / 2; ++j) {
+        ids.pairs[j] = ids.pairs[j] >> 16 |
+                       (j + 1 < kGroupRoutes / 2 ? ids.pairs[(j + 1) % (kGroupRoutes / 2)] : slot)
+                           << 16;
+      }
+    }
+    return ids;
+  }
+  if (choices == nullptr) return ids;
+  IdGroup slots{};
+  MOE_EP_UNROLL
+  for (int i = 0; i < kGroupRoutes; ++i) {
+    const uint32_t id = ids.pairs[i / 2] >> (i % 2 * 16) & kNoSlot;
+    const uint32_t slot = id == kNoSlot ? id : choices[id].slots[turn_of(call, first + i)];
+    slots.pairs[i / 2] |= slot << (i % 2 * 16);
+  }
+  return slots;
+}
+
+/// The slots of one group of this rank's own routes.
 MOE_EP_HD IdGroup read_own_ids(const Call& call, int group) {
-  const Detours detours = Detours::of(call);
+  const bool detours = has_detours(call);
   const int first = group * kGroupRoutes;
   const int count = call.batch.num_tokens * call.geometry.top_k - first;
-  uint32_t ids[kGroupRoutes];
-  uint32_t slots[kGroupRoutes];
+  IdGroup result{};
   const auto read = [&](const auto* given) {
     MOE_EP_UNROLL
     for (int i = 0; i < kGroupRoutes; ++i) {
       const int64_t id = i < count ? int64_t{given[i]} : -1;
-      slots[i] = ids[i] = call.is_expert(id) ? static_cast<uint32_t>(id) : kNoSlot;
+      result.pairs[i / 2] |= (call.is_expert(id) ? static_cast<uint32_t>(id) : kNoSlot)
+                             << (i % 2 * 16);
     }
   };
   if (call.batch.ids_are_int64) {
@@ -28,20 +56,7 @@ MOE_EP_HD IdGroup read_own_ids(const Call& call, int group) {
   } else {
     read(static_cast<const int32_t*>(call.batch.topk_ids) + first);
   }
-  if (detours.choices != nullptr) {
-    MOE_EP_UNROLL
-    for (int i = 0; i < kGroupRoutes; ++i) slots[i] = detours.first_choice(call, ids[i], first + i);
-  }
-  if (detours.masked != 0) {
-    MOE_EP_UNROLL
-    for (int i = 0; i < kGroupRoutes; ++i) {
-      slots[i] = detours.avoid_masked(call, ids[i], first + i, slots[i]);
-    }
-  }
-  IdGroup result{};
-  MOE_EP_UNROLL
-  for (int i = 0; i < kGroupRoutes; ++i) result.pairs[i / 2] |= slots[i] << (i % 2 * 16);
-  return result;
+  return detours ? detour_group(call, result, first) : result;
 }
 
 template <class Team>

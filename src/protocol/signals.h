@@ -44,7 +44,7 @@ MOE_EP_HD uint64_t& flag_of(Mailbox& mailbox, Awaited what, uint32_t epoch) {
 
 /// The ranks that this call leaves out, as far as this worker has learnt.
 MOE_EP_HD RankSet left_out(const Call& call) {
-  return call.geometry.masks_ranks ? call.masked() | load_acquire(call.counters().silent) : 0;
+  return call.geometry.masks_ranks ? load_acquire(call.counters().silent) : 0;
 }
 
 /// Releases all that this thread wrote or acquired to every rank; pairs with `await_flag`.

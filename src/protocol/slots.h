@@ -13,47 +13,46 @@ namespace moe_ep::protocol {
 /// Past every rank's slots, like any other id that is to be skipped.
 inline constexpr uint32_t kNoSlot = 0xffff;
 
-/// What turns routes from their usual slots. It stays the same throughout a call.
-struct Detours {
-  const Choices* choices;  ///< Null without a placement.
-  RankSet masked;
+/// Whether routes may go elsewhere than to the slot of their id. It holds throughout a call.
+MOE_EP_HD bool has_detours(const Call& call) {
+  return (call.counters().has_placements | call.masked()) != 0;
+}
 
-  MOE_EP_HD static Detours of(const Call& call) {
-    const PlacementTable* table = call.batch.placement;
-    return {table != nullptr && table->in_use != 0 ? table->choices() : nullptr, call.masked()};
-  }
+/// Null without a placement.
+MOE_EP_HD const Choices* choices_of(const Call& call) {
+  const PlacementTable* table = call.batch.placement;
+  return call.counters().has_placements != 0 && table->in_use != 0 ? table->choices() : nullptr;
+}
 
-  /// For the route at `position`. `id` is in range, or kNoSlot.
-  [[nodiscard]] MOE_EP_HD uint32_t first_choice(const Call& call, uint32_t id, int position) const {
-    if (choices == nullptr || id == kNoSlot) return id;
-    return choices[id].slots[turn(call, position) % Choices::kCount];
-  }
+/// The route's turn among an expert's choices. Multiples of the golden ratio spread any regular
+/// pattern of routes evenly.
+MOE_EP_HD uint32_t turn_of(const Call& call, int position) {
+  static_assert(Choices::kCount == 1 << 6);
+  return static_cast<uint32_t>(position + call.rank * 1021) * 0x9e3779b9U >> 26;
+}
 
-  /// If `slot` is on a masked rank, a replica that is not, or kNoSlot.
-  [[nodiscard]] MOE_EP_HD uint32_t avoid_masked(const Call& call, uint32_t id, int position,
-                                                uint32_t slot) const {
-    MOE_EP_NO_UNROLL
-    for (uint32_t tries = 1; slot != kNoSlot && holds(masked, call.owner_of(slot)); ++tries) {
-      if (choices == nullptr || tries == Choices::kCount) return kNoSlot;
-      slot = choices[id].slots[(turn(call, position) + tries) % Choices::kCount];
-    }
-    return slot;
+/// The slot for a route to expert `id`: its turn's, or the next replica on a rank that is not
+/// masked.
+MOE_EP_HD uint32_t detour(const Call& call, uint32_t id, int position) {
+  const Choices* choices = choices_of(call);
+  const RankSet masked = call.masked();
+  MOE_EP_NO_UNROLL
+  for (uint32_t tries = 0; id != kNoSlot && tries < (choices == nullptr ? 1 : Choices::kCount);
+       ++tries) {
+    const uint32_t slot =
+        choices == nullptr ? id
+                           : choices[id].slots[(turn_of(call, position) + tries) % Choices::kCount];
+    if (masked == 0 || !holds(masked, call.owner_of(slot))) return slot;
   }
-
- private:
-  /// Multiples of the golden ratio spread any regular pattern of routes evenly.
-  MOE_EP_HD static uint32_t turn(const Call& call, int position) {
-    return static_cast<uint32_t>(position + call.rank * 1021) * 0x9e3779b9U >> 26;
-  }
-};
+  return kNoSlot;
+}
 
 /// The slot for one of this rank's own routes, or kNoSlot.
 MOE_EP_HD uint32_t slot_of(const Call& call, int position) {
-  const Detours detours = Detours::of(call);
+  const bool detours = has_detours(call);
   const int64_t given = call.given_id(position);
   const uint32_t id = call.is_expert(given) ? static_cast<uint32_t>(given) : kNoSlot;
-  const uint32_t slot = detours.first_choice(call, id, position);
-  return detours.masked == 0 ? slot : detours.avoid_masked(call, id, position, slot);
+  return detours ? detour(call, id, position) : id;
 }
 
 }  // namespace moe_ep::protocol

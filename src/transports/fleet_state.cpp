@@ -114,6 +114,8 @@ world::MaskBook::Access FleetState::mask_access() {
               },
           .write =
               [this](uint64_t masked, Stream stream) {
+                // A rank that comes back has had no rows of the present round.
+                if ((spec_.failure->masked & ~masked) != 0) ++dispatches_;
                 gpu::copy(spec_.device, spec_.tables.masked, &masked, sizeof(masked), stream);
                 spec_.failure->masked = masked;
               },

@@ -20,7 +20,7 @@ struct ThreadBlock {
 };
 
 template <class Step>
-__global__ void __launch_bounds__(Step::kThreads) run_step(const __grid_constant__ Step step) {
+__global__ void __launch_bounds__(Step::kThreads, 2) run_step(const __grid_constant__ Step step) {
   step(ThreadBlock{});
 }
 

@@ -25,25 +25,31 @@ std::optional<int> Gate::failed_rank() const {
   return failed_rank_;
 }
 
-bool Gate::pass(int rank, double timeout_s) {
+bool Gate::pass(int rank, double timeout_s, bool excuses) {
   std::unique_lock lock(mutex_);
   Rank& self = ranks_.at(rank);
-  if (self.thread != std::this_thread::get_id()) return true;
+  if (self.thread != std::this_thread::get_id() || (excuses && self.excused)) return true;
 
   const uint64_t passes = ++self.passes;
-  const auto has_come = [&](const Rank& peer) { return peer.passes >= passes; };
+  const auto has_come = [&](const Rank& peer) {
+    return peer.passes >= passes || (excuses && (peer.excused || peer.left));
+  };
   const auto has_quit = [&](const Rank& peer) { return peer.left && !has_come(peer); };
   const auto all_came = [&] { return std::ranges::all_of(ranks_, has_come); };
   if (all_came()) changed_.notify_all();  // Only the last to come can free anyone.
   changed_.wait_until(lock, deadline_after(timeout_s), [&] {
-    return all_came() || failed_rank_ || std::ranges::any_of(ranks_, has_quit);
+    return all_came() || (!excuses && failed_rank_) || std::ranges::any_of(ranks_, has_quit);
   });
-  return all_came();
+  if (!excuses || all_came()) return all_came();
+  for (Rank& peer : ranks_) peer.excused = peer.excused || !has_come(peer);
+  changed_.notify_all();
+  return true;
 }
 
 void Gate::reset(int rank) {
   const std::scoped_lock lock(mutex_);
   ranks_.at(rank).passes = 0;
+  ranks_[rank].excused = false;
 }
 
 }  // namespace moe_ep::world

@@ -22,7 +22,10 @@ class Gate {
   /// Waits until every rank has called this as often as `rank` has, and returns whether they have.
   /// Stops waiting once a rank fails or an awaited one leaves. A thread that is not the rank's own
   /// passes at once and is not counted.
-  bool pass(int rank, double timeout_s);
+  ///
+  /// With `excuses`, a rank that has left or misses the deadline is not awaited again, by such
+  /// calls, until its `reset`, and passes them at once.
+  bool pass(int rank, double timeout_s, bool excuses = false);
 
   /// Zeroes the rank's count. No rank may be waiting in `pass`.
   void reset(int rank);
@@ -31,6 +34,7 @@ class Gate {
   struct Rank {
     std::thread::id thread{};
     bool left = false;
+    bool excused = false;
     uint64_t passes = 0;
   };
 

@@ -17,43 +17,34 @@ class LaunchGate {
         rank_(bootstrap.rank),
         masks_ranks_(masks_ranks) {}
 
-  /// Building anew is how ranks recover from a missed call. They must just have met in a
-  /// collective, so that none is still at the gate, and meet in another before their next launch.
+  /// Building anew, or readmitting, is how ranks recover from a missed call. They must just have
+  /// met in a collective, so that none is still at the gate, and meet in another before their next
+  /// launch.
   static void reset(const Bootstrap& bootstrap) {
     if (bootstrap.threads) bootstrap.threads->reset_launch_gate(bootstrap.rank);
-  }
-
-  /// Likewise, for masked ranks that come back.
-  void restart(const Bootstrap& bootstrap) {
-    reset(bootstrap);
-    is_open_ = false;
   }
 
   /// Calls `launch(timeout_ns)`. Record events only afterwards: in a hardware queue that two ranks'
   /// streams share, one that waits for this kernel would hold back the peer's kernel, for which
   /// this one waits.
   template <class Launch>
-  void around(Stream stream, double timeout_s, Launch launch) {
+  void around(Stream stream, double timeout_s, Launch launch) const {
     // Once a rank is found missing the waiting is over, and the kernel only has to record who is
     // silent. This is long enough for the ranks that did come to launch.
     constexpr double kMissedTimeoutSeconds = 0.1;
-    if (!pass(stream, timeout_s) && !masks_ranks_) timeout_s = kMissedTimeoutSeconds;
+    if (!pass(stream, timeout_s)) timeout_s = kMissedTimeoutSeconds;
     launch(static_cast<uint64_t>(timeout_s * 1e9));
     pass(stream, timeout_s);  // If a rank is missing here, the kernel's own deadline reports it.
   }
 
  private:
-  bool pass(Stream stream, double timeout_s) {
-    if (!threads_ || is_open_ || threads_->pass_launch_gate(rank_, stream, timeout_s)) return true;
-    is_open_ = masks_ranks_;
-    return false;
+  bool pass(Stream stream, double timeout_s) const {
+    return !threads_ || threads_->pass_launch_gate(rank_, stream, timeout_s, masks_ranks_);
   }
 
   std::shared_ptr<ThreadGroup> threads_;
   int rank_;
   bool masks_ranks_;
-  bool is_open_ =
-      false;  ///< With masks, the others go on without a missing rank, and so without this.
 };
 
 }  // namespace moe_ep::world

@@ -21,29 +21,41 @@ std::optional<uint64_t> read_mask(Store& store, const std::string& key) {
   return text ? std::optional<uint64_t>(std::stoull(*text)) : std::nullopt;
 }
 
-// A rank that wakes late has masked everyone, and must not take the group down with it.
+// A rank that wakes late masks those that have masked it, and must not take them down with it. So
+// the views of the least accused ranks come first, and a rank that those mask has no say.
 uint64_t masked_by_any(const std::map<int, uint64_t>& views) {
+  std::vector<std::pair<int, uint64_t>> order(views.begin(), views.end());
+  std::ranges::stable_sort(order, {}, [&](const auto& view) {
+    const auto accuses = [&](const auto& other) {
+      return (other.second & bit_of(view.first)) != 0;
+    };
+    return std::pair(std::ranges::count_if(views, accuses), std::popcount(view.second));
+  });
   uint64_t masked = 0;
-  for (const auto& view : views) {
-    const auto against = std::ranges::count_if(
-        views, [&](const auto& other) { return (other.second & bit_of(view.first)) != 0; });
-    masked |= 2 * against > std::ssize(views) ? bit_of(view.first) : view.second;
+  for (const auto& [rank, view] : order) {
+    if ((masked & bit_of(rank)) == 0) masked |= view;
   }
   return masked;
 }
 
-/// One reconciliation: each rank's view, and one decision, under keys of their own.
+/// One reconciliation: each rank's view, and the decision, under keys of their own.
 struct Ballot {
   Store& store;
   std::string prefix;
   int rank;
   int world_size;
 
+  /// Whether the ranks outside `masked` speak for the group. Of two, the first to decide does.
+  [[nodiscard]] bool is_majority(uint64_t masked) const {
+    return 2 * std::popcount(masked) < world_size || world_size == 2;
+  }
+
   [[nodiscard]] std::optional<uint64_t> decision() const {
     return read_mask(store, prefix + "decision");
   }
 
-  /// Waits for the ranks that no view masks, unless a decision comes first.
+  /// Waits for the ranks that no view masks, unless a decision comes first. A minority waits for
+  /// the others too, since it may be the part that was cut off.
   [[nodiscard]] uint64_t count(uint64_t own, double timeout_s) const {
     store.set(concat(prefix, rank), concat(own));
     const auto deadline = deadline_after(timeout_s);
@@ -57,23 +69,24 @@ struct Ballot {
         if (view) views[peer] = *view;
         if (!view) unheard |= bit_of(peer);
       }
-      // A minority cannot tell that it is not the part that was cut off.
       const uint64_t masked = masked_by_any(views);
-      const int live = world_size - std::popcount(masked | unheard);
-      const bool enough = (unheard & ~masked) == 0 && (2 * live > world_size || world_size == 2);
+      const bool enough = (unheard & ~masked) == 0 && is_majority(masked);
       if (unheard == 0 || enough || late || decision()) return masked | unheard;
     }
   }
 
+  /// A minority's decision has a key of its own, and binds no majority that comes later.
   [[nodiscard]] uint64_t decide(uint64_t masked, double takeover_s) const {
+    const std::string key = prefix + (is_majority(masked) ? "decision" : "minority");
     const int live = world_size - std::popcount(masked);
     const int ahead =
         (masked & bit_of(rank)) != 0 ? live : std::popcount(~masked & (bit_of(rank) - 1));
-    const auto turn =
-        ahead == 0 ? std::chrono::steady_clock::now() : deadline_after(ahead * takeover_s);
+    const auto turn = deadline_after(ahead * takeover_s);
     for (Pauses pauses;; pauses.next()) {
-      if (const std::optional<uint64_t> made = decision()) return *made;
-      if (std::chrono::steady_clock::now() >= turn) store.set(prefix + "decision", concat(masked));
+      std::optional<uint64_t> made = decision();
+      if (!made) made = read_mask(store, key);
+      if (made) return *made;
+      if (ahead == 0 || std::chrono::steady_clock::now() >= turn) store.set(key, concat(masked));
     }
   }
 };
@@ -92,6 +105,7 @@ void MaskBook::refresh(Stream stream) {
   gpu::refuse_capture("Using the fault mask", device_, stream);
   const uint64_t masked = access_.read(stream);
   if (masked == masked_) return;
+  timed_out_ |= masked & ~masked_;
   masked_ = masked;
   has_fault_ = true;
   ++epoch_;
@@ -134,6 +148,10 @@ void MaskBook::set_active(std::span<const int32_t> mask, Stream stream) {
   }
   if (mask[rank_] == 0) refuse("mask[", rank_, "] is 0, but that is this rank. Set it to 1.");
   refresh(stream);
+  if (const uint64_t back = timed_out_ & ~masked; back != 0) {
+    refuse("mask[", std::countr_zero(back), "] is 1, but a timeout masked that rank, so it is out ",
+           "of step. Bring it back with clear_faults(readmit=True) on every rank.");
+  }
   apply(masked, stream);
 }
 
@@ -160,7 +178,8 @@ void MaskBook::readmit(const Bootstrap& bootstrap) {
     const gpu::DeviceGuard guard(device_);
     access_.restart(rendezvous);
     apply(0, bootstrap.stream);
-    reconciliations_ = 0;
+    reconciliations_ = timed_out_ = 0;
+    evicted_ = false;
     has_fault_ = false;
   });
 }
@@ -174,13 +193,15 @@ std::vector<int32_t> MaskBook::reconcile(const Bootstrap& bootstrap, double time
   if (world_size_ == 1) return {1};
   const Ballot ballot{*bootstrap.store, concat("moe_ep/mask/", id_, "/", reconciliations_++, "/"),
                       rank_, world_size_};
-  const uint64_t masked = ballot.decide(ballot.count(masked_, timeout_s), takeover_s);
-  if ((masked & bit_of(rank_)) != 0) {
+  const uint64_t masked =
+      evicted_ ? bit_of(rank_) : ballot.decide(ballot.count(masked_, timeout_s), takeover_s);
+  evicted_ = (masked & bit_of(rank_)) != 0;
+  if (evicted_) {
     throw RankEvictedError(
         concat("Rank ", rank_, " has been masked by its group, and its outputs ",
                "lack the other ranks' experts. Readmit it on all ranks, or stop it."));
   }
-  apply(masked, bootstrap.stream);
+  apply(masked | timed_out_, bootstrap.stream);
   return active(bootstrap.stream);
 }
 

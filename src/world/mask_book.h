@@ -43,6 +43,8 @@ class MaskBook final : public FaultMask {
   std::string id_;  ///< The same on every rank, and unique.
   uint64_t reconciliations_ = 0;
   uint64_t masked_ = 0;
+  uint64_t timed_out_ = 0;  ///< Those of them that only `readmit` can bring back.
+  bool evicted_ = false;
   uint64_t epoch_ = 0;
   bool has_fault_ = false;
 };

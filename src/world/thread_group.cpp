@@ -84,10 +84,10 @@ void ThreadGroup::leave(int rank, bool failed) {
 
 std::optional<int> ThreadGroup::failed_rank() const { return state_->gate.failed_rank(); }
 
-bool ThreadGroup::pass_launch_gate(int rank, Stream stream, double timeout_s) {
+bool ThreadGroup::pass_launch_gate(int rank, Stream stream, double timeout_s, bool masks_ranks) {
   const Device device = state_->devices.at(rank);
   if (device.type == DeviceType::kCpu || state_->devices.size() == 1) return true;
-  return gpu::is_capturing(device, stream) || state_->gate.pass(rank, timeout_s);
+  return gpu::is_capturing(device, stream) || state_->gate.pass(rank, timeout_s, masks_ranks);
 }
 
 void ThreadGroup::reset_launch_gate(int rank) { state_->gate.reset(rank); }

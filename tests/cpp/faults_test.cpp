@@ -1,5 +1,6 @@
 // Fault masks, on threads as ranks.
 #include "any_layer.h"
+#include "world/gate.h"
 
 namespace moe_ep::test::faults_test {
 namespace {
@@ -56,6 +57,7 @@ TEST_P(Faults, LeaveOutASilentRankUntilItIsReadmitted) {
       step(2);
       EXPECT_TRUE(faults.has_fault(rank.stream));
       EXPECT_EQ(faults.reconcile(rank, 30, 10), (Mask{1, 1, 0, 1}));
+      EXPECT_TRUE(refuses([&] { faults.set_active(Mask{1, 1, 1, 1}, rank.stream); }, {"readmit"}));
       faults.clear(rank.stream);
       EXPECT_FALSE(faults.has_fault(rank.stream));
       EXPECT_EQ(faults.epoch(rank.stream), 1U);
@@ -107,6 +109,30 @@ TEST(Reconcile, IgnoresALateRanksViewAndMasksThoseThatDoNotAnswer) {
         }
       },
       5);
+}
+
+TEST(Reconcile, LetsNoLateRankEvictLiveOnes) {
+  const FleetParams params{.num_experts = 3, .max_tokens_per_rank = 1, .token_hidden_size = 8};
+  run_ranks(
+      [&](const Bootstrap& rank) {
+        Fleet fleet(rank, params, kHost, {.masks_ranks = true});
+        FaultMask& faults = fleet.faults();
+        // Rank 2 has masked both others, and decides alone before they come.
+        faults.set_active(rank.rank == 2 ? Mask{0, 0, 1} : Mask{1, 1, 0}, nullptr);
+        if (rank.rank == 2) std::ignore = faults.reconcile(rank, 0.05, 10);
+        barrier(rank);
+        if (rank.rank == 2) return;
+        EXPECT_EQ(faults.reconcile(rank, 30, 10), (Mask{1, 1, 0}));
+      },
+      3);
+}
+
+TEST(LaunchGate, GoesOnWithoutAnExcusedRank) {
+  world::Gate gate(2);
+  gate.enter(0);
+  EXPECT_TRUE(gate.pass(0, 0.01, /*excuses=*/true));
+  EXPECT_TRUE(gate.pass(0, 1e6, /*excuses=*/true));
+  EXPECT_FALSE(gate.pass(0, 0.01));
 }
 
 TEST(FaultConfig, IsRefusedWhereItCannotWork) {

@@ -75,6 +75,8 @@ TEST_P(PlacingGroups, EvensTheLoadAndKeepsEveryBit) {
     for (int expert = 0; expert < 8; ++expert) own[expert] *= expert / 2 == rank.rank ? 1 : 0;
     EXPECT_EQ(layer.expert_load(/*reset=*/true, rank.stream), own);
 
+    fill_slots(layer, model, rank, device());  // Once they are used, these count for no placement.
+    std::ignore = run(layer, model, model.tokens(0, 0), rank.stream);
     layer.set_placement(rank, plan_placement(routes, 4, 1));
     EXPECT_TRUE(refuses([&] { run(layer, model, batch, rank.stream); }, {"update_weights"}));
     fill_slots(layer, model, rank, device());

@@ -88,6 +88,11 @@ struct Meeting {
       if (((theirs ^ signature) & ~kResultsInRows) != 0) {
         protocol::give_up(link, {Awaited::kSameCall, peer, link.rank}, epoch, epoch);
       }
+      // A peer that gave up waiting may have let its caller overwrite what this rank has read.
+      const uint64_t told = step == Awaited::kReading
+                                ? protocol::load_acquire(link.mailbox(link.rank, peer).failure)
+                                : 0;
+      if (told != 0) protocol::give_up(link, protocol::FailureNotice::decode(told), epoch, epoch);
       heard(peer, theirs);
     }
     block.sync();

@@ -32,7 +32,7 @@ void SharedWire::restart(world::Rendezvous& rendezvous) {
   const std::vector<std::byte> zeros(kInbox);
   gpu::copy(spec_.device, link_.blocks.of(link_.rank), zeros.data(), kInbox,
             rendezvous.bootstrap().stream);
-  gate_.restart(rendezvous.bootstrap());
+  world::LaunchGate::reset(rendezvous.bootstrap());
 }
 
 void SharedWire::meet(Awaited step, Half half, Stream stream) {
