@@ -117,7 +117,7 @@ class MegaLayer {
 
   /// Collective: all ranks pass the same, between the same two calls. Callers keep their expert
   /// ids. A slot whose expert changes needs `update_weights`, just before or after; until then
-  /// `forward` refuses.
+  /// `forward` refuses. Without `spare_slots` or `masks_ranks`, the first must precede any capture.
   void set_placement(const Bootstrap& bootstrap, const Placement& placement);
 
   /// For each of the E experts, the routes that this rank has computed since the last reset.

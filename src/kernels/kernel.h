@@ -35,6 +35,12 @@ struct KernelSpec {
   std::optional<float> clamp;
   int workers = 1;  ///< SMs on the GPU, threads on the CPU.
   emulation::Rules emulation;
+  bool has_placement = false;  ///< One has been set.
+
+  /// Whether a route may go elsewhere than to the slot of its id. See protocol/slots.h.
+  [[nodiscard]] bool may_detour() const {
+    return has_placement || geometry.spare_slots > 0 || geometry.masks_ranks;
+  }
 };
 
 /// Bytes of one rank's workspace. Both parts are aligned to 256 bytes. Before any rank's first

@@ -137,6 +137,7 @@ struct MegaLayer::State {
   world::Buffer bad_id;
   protocol::Trace trace;  ///< Empty outside `MegaLayer::trace`.
   size_t peak_bytes = 0;
+  bool was_captured = false;
   std::shared_ptr<layer::Workspace> workspace;  ///< Null until connected.
 };
 
@@ -205,8 +206,8 @@ void MegaLayer::forward(const TensorView& hidden_states, const TensorView& topk_
   }
   self.slots.bind(batch);
   self.constants.bind(self.spec, extras.constants, batch);
-  self.workspace->launch(*self.kernel, self.experts.memory.get(), batch, self.config.timeout_s,
-                         stream);
+  self.was_captured |= self.workspace->launch(*self.kernel, self.experts.memory.get(), batch,
+                                              self.config.timeout_s, stream);
 }
 
 void MegaLayer::check(Stream stream) {
@@ -303,12 +304,17 @@ void MegaLayer::set_placement(const Bootstrap& bootstrap, const Placement& place
   const gpu::DeviceGuard guard(self.spec.device);
   world::Rendezvous::run(bootstrap, "set_placement", [&](world::Rendezvous& rendezvous) {
     self.slots.validate(placement);
+    if (self.was_captured && !self.spec.may_detour()) {
+      refuse("set_placement was called on a layer that a graph has captured with fixed experts. ",
+             "Build it with spare_slots, or call set_placement once before the capture.");
+    }
     self.wait("set_placement", bootstrap.stream);
     std::string text;
     for (const auto& row : placement) text += join(row) + ";";
     world::require_same(rendezvous,
                         {{"the placement's hash", concat(std::hash<std::string>{}(text))}});
   });
+  if (!std::exchange(self.spec.has_placement, true)) self.load_kernel(self.spec.workers);
   self.slots.place(placement, bootstrap.stream);
   if (self.workspace) self.workspace->expect_placements(bootstrap.stream);
 }

@@ -72,7 +72,7 @@ world::MaskBook::Access Workspace::mask_access() {
               }};
 }
 
-void Workspace::launch(const kernels::Kernel& kernel, const std::byte* packed_weights,
+bool Workspace::launch(const kernels::Kernel& kernel, const std::byte* packed_weights,
                        kernels::Batch batch, double timeout_s, Stream stream) {
   const kernels::WorkspaceView view{shared_.peers(), local_.get(), &failure()};
   const bool capturing = gpu::is_capturing(device_, stream);
@@ -83,6 +83,7 @@ void Workspace::launch(const kernels::Kernel& kernel, const std::byte* packed_we
     kernel.launch(view, packed_weights, batch, stream);
   });
   if (!capturing) order_.after_call(stream);
+  return capturing;
 }
 
 void Workspace::expect_placements(Stream stream) {

@@ -32,7 +32,8 @@ class Workspace {
   Workspace(world::Rendezvous& rendezvous, const kernels::KernelSpec& spec);
 
   /// Runs or queues one call, after the last eager one. Order in a graph is up to its owner.
-  void launch(const kernels::Kernel& kernel, const std::byte* packed_weights, kernels::Batch batch,
+  /// Returns whether the call was captured.
+  bool launch(const kernels::Kernel& kernel, const std::byte* packed_weights, kernels::Batch batch,
               double timeout_s, Stream stream);
 
   /// Waits for the eager calls.

@@ -20,6 +20,14 @@
 
 namespace moe_ep::protocol {
 
+/// A kernel's file defines MOE_EP_PLAIN_KERNEL to leave out masks and placements. Their code slows
+/// a short call even where it is jumped over, and takes registers from the main loops.
+#if defined(MOE_EP_PLAIN_KERNEL) && defined(__CUDA_ARCH__)
+inline constexpr bool kMayDetour = false;
+#else
+inline constexpr bool kMayDetour = true;
+#endif
+
 struct Range {
   int begin;
   int end;
@@ -106,9 +114,8 @@ struct Call {
   [[nodiscard]] MOE_EP_HD Counters& counters() const { return *local_at<Counters>(0); }
   [[nodiscard]] MOE_EP_HD uint32_t& failed() const { return counters().failed; }
   [[nodiscard]] MOE_EP_HD int world_size() const { return geometry.world_size; }
-  [[nodiscard]] MOE_EP_HD uint64_t masked() const {
-    return geometry.masks_ranks ? counters().masked : 0;
-  }
+  [[nodiscard]] MOE_EP_HD bool masks_ranks() const { return kMayDetour && geometry.masks_ranks; }
+  [[nodiscard]] MOE_EP_HD uint64_t masked() const { return masks_ranks() ? counters().masked : 0; }
   [[nodiscard]] MOE_EP_HD int owner_of(uint32_t slot) const {
     return static_cast<int>(slot) / local_experts;
   }
@@ -186,7 +193,7 @@ struct Call {
   }
   /// Where `source` returns the result of a route, among the rows of the route's own rank.
   [[nodiscard]] MOE_EP_HD uint32_t return_index(int source, int position) const {
-    return static_cast<uint32_t>(source * layout.return_stride + position);
+    return static_cast<uint32_t>((kMayDetour ? source * layout.return_stride : 0) + position);
   }
   [[nodiscard]] MOE_EP_HD uint16_t* returned_row(int owner, uint32_t index) const {
     return shared_at<uint16_t>(owner, layout.returns) +

@@ -90,7 +90,7 @@ MOE_EP_HD void leave_call(const Call& call, uint32_t epoch, const Team& team, co
     call.tally(expert) = {};
   }
   MOE_EP_NO_UNROLL
-  for (int peer = team.index(); call.geometry.masks_ranks && peer < call.world_size();
+  for (int peer = team.index(); call.masks_ranks() && peer < call.world_size();
        peer += team.size()) {
     counters.verdicts[peer] = {};
   }
@@ -99,7 +99,7 @@ MOE_EP_HD void leave_call(const Call& call, uint32_t epoch, const Team& team, co
     call.block_progress(block) = 0;
   }
   if (team.index() != 0) return;
-  if (call.geometry.masks_ranks && counters.silent != counters.masked) {
+  if (call.masks_ranks() && counters.silent != counters.masked) {
     counters.masked = counters.silent;
     store_after_fence(call.failure->masked, counters.masked);
   }

@@ -44,7 +44,7 @@ MOE_EP_HD uint64_t& flag_of(Mailbox& mailbox, Awaited what, uint32_t epoch) {
 
 /// The ranks that this call leaves out, as far as this worker has learnt.
 MOE_EP_HD RankSet left_out(const Call& call) {
-  return call.geometry.masks_ranks ? load_acquire(call.counters().silent) : 0;
+  return call.masks_ranks() ? load_acquire(call.counters().silent) : 0;
 }
 
 /// Releases all that this thread wrote or acquired to every rank; pairs with `await_flag`.
@@ -163,7 +163,7 @@ MOE_EP_HD bool hear_or_mask(const Call& call, uint64_t& flag, uint32_t epoch, Aw
 /// Acquires what `peer` released with `raise_flags`, and returns the payload, or 0.
 MOE_EP_HD uint32_t await_flag(const Call& call, uint32_t epoch, Awaited what, int peer) {
   uint64_t& flag = flag_of(call.mailbox(call.rank, peer), what, epoch);
-  if (call.geometry.masks_ranks) {
+  if (call.masks_ranks()) {
     const bool heard = hear_or_mask(call, flag, epoch, what, peer);
     return heard && what == Awaited::kRouting ? static_cast<uint32_t>(load_acquire(flag)) : 0;
   }

@@ -127,6 +127,22 @@ def test_a_graph_follows_new_weights(mode, path):
 
 
 @pytest.mark.gpu
+def test_a_first_placement_must_precede_the_capture_of_a_plain_layer():
+    problem, order = PathProblem("cuda", "bf16", 1), [3, 0, 7, 1, 6, 2, 5, 4]
+    placed, plain, t = problem.layer(), problem.layer(), problem.batch(16)
+    placed.update_weights(problem.experts_of(order))
+    placed.set_placement([order])
+    graph = torch.cuda.CUDAGraph()
+    gc.collect()
+    with torch.cuda.graph(graph):
+        outputs = placed(t), plain(t)
+    with pytest.raises(MoEEpConfigError, match="before the capture"):
+        plain.set_placement([order])
+    graph.replay()
+    assert same_bits(*outputs)
+
+
+@pytest.mark.gpu
 def test_a_graph_follows_a_new_placement():
     problem = PathProblem("cuda", "fp8_block", 1, knobs=[FleetAlgoKnobFaultTolerance()])
     layer, t, order = problem.layer(), problem.batch(16), [3, 0, 7, 1, 6, 2, 5, 4]

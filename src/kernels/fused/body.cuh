@@ -78,6 +78,9 @@ MOE_EP_DEVICE void prefetch_first_touches(const Params& params) {
   };
   const auto tokens = static_cast<size_t>(call.batch.num_tokens);
   if (own < 4096) prefetch(call.batch.topk_ids, own, tokens * call.geometry.top_k * 4);
+  if (own < 4096 && call.batch.served != nullptr) {
+    prefetch(call.batch.served, own, call.local_experts * sizeof(uint64_t));
+  }
   prefetch(call.batch.x, spread, tokens * call.geometry.hidden * 2);
   prefetch(call.local, spread, call.layout.middle);
 }

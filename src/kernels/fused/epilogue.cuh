@@ -33,8 +33,11 @@ struct NoEmulator {
   static constexpr bool kRoundsTiles = false;
 };
 
+/// The same under another name, for the kernels of files that define MOE_EP_PLAIN_KERNEL.
+struct Plain : NoEmulator {};
+
 template <class Emulator>
-inline constexpr bool kEmulates = !std::is_same_v<Emulator, NoEmulator>;
+inline constexpr bool kEmulates = !std::is_base_of_v<NoEmulator, Emulator>;
 
 /// Leaves fc2's result, or fc1's after the activation. Each option is a pass of its own, so a layer
 /// without it jumps over all of its code.

@@ -151,9 +151,8 @@ MOE_EP_DEVICE void combine(const Job& job, protocol::Range pieces, const Wait& w
     const CombinePiece current = next;
     next = CombinePiece::load(job, index + (rehearsing ? 0 : kComputeWarps), pieces.end);
     const int first = current.piece.first_channel + lane_id() * kLaneChannels;
-    const int owner = call.geometry.masks_ranks && current.slot != protocol::kNoSlot
-                          ? call.owner_of(current.slot)
-                          : 0;
+    const int owner =
+        call.masks_ranks() && current.slot != protocol::kNoSlot ? call.owner_of(current.slot) : 0;
     const uint32_t own_row =
         call.return_index(owner, current.piece.token * call.geometry.top_k + lane_id());
     LaneValues sums[kLoads] = {};
@@ -165,8 +164,9 @@ MOE_EP_DEVICE void combine(const Job& job, protocol::Range pieces, const Wait& w
       uint4 chunks[kSlotsAtOnce][kLoads];
 #pragma unroll
       for (int k = 0; k < kSlotsAtOnce; ++k) {
-        const uint16_t* returned =
-            call.returned_row(call.rank, __shfl_sync(kAllLanes, own_row, base + k)) + first;
+        const uint32_t row = protocol::kMayDetour ? __shfl_sync(kAllLanes, own_row, base + k)
+                                                  : own_row - lane_id() + base + k;
+        const uint16_t* returned = call.returned_row(call.rank, row) + first;
 #pragma unroll
         for (int i = 0; i < kLoads; ++i) {
           const bool wanted = (routed >> k & 1U) != 0 && first + i * kWarpChannels < hidden;

@@ -150,9 +150,10 @@ MOE_EP_DEVICE void fill_slot(const Job& job, TileSlot<Format>& slot) {
   }
   ptx::copy_4(ptx::shared_address(&slot.failed), &job.call.counters().failed,
               thread == 0 && tile.phase == Phase::kFc2);
-  if (job.weight_layout.has_factors && thread < 2) {
+  if (job.weight_layout.has_factors && thread == 0) {
     const std::byte* factors = job.weights_of(tile) + job.weight_layout.of(tile.phase).factors;
-    ptx::copy_4(ptx::shared_address(&slot.factors[thread]), factors + thread * sizeof(float));
+    ptx::copy_4(ptx::shared_address(&slot.factors[0]), factors);
+    ptx::copy_4(ptx::shared_address(&slot.factors[1]), factors + sizeof(float));
   }
 }
 

@@ -1,6 +1,7 @@
 #include "kernels/sm90/kernel.h"
 
 #include <array>
+#include <utility>
 
 #include "kernels/sm90/variant.h"
 
@@ -9,18 +10,11 @@ namespace {
 
 constexpr int kSharedBytes = 227 * 1024;
 
-Variant variant_for(Encoding encoding) {
-  using enum Encoding;
-  constexpr std::array kVariants = {&sm90::variant_for<kBf16>,
-                                    &sm90::variant_for<kE4m3Blocks>,
-                                    &sm90::variant_for<kE5m2Blocks>,
-                                    &sm90::variant_for<kMxfp4ToBf16>,
-                                    &sm90::variant_for<kNvfp4ToBf16>,
-                                    &sm90::variant_for<kInt4By32ToBf16>,
-                                    &sm90::variant_for<kInt4By128ToBf16>,
-                                    &sm90::variant_for<kMxfp4ToFp8>,
-                                    &sm90::variant_for<kInt4By128ToFp8>};
-  return kVariants.at(static_cast<size_t>(encoding))();
+template <size_t... kEncodings>
+Variant tuned_variant_for(const KernelSpec& spec, std::index_sequence<kEncodings...> /*all*/) {
+  constexpr std::array kFull = {&variant_for<static_cast<Encoding>(kEncodings)>...};
+  constexpr std::array kPlain = {&plain_variant_for<static_cast<Encoding>(kEncodings)>...};
+  return (spec.may_detour() ? kFull : kPlain).at(static_cast<size_t>(spec.encoding))();
 }
 
 /// The layer has refused every other encoding.
@@ -35,8 +29,10 @@ Variant emulating_variant_for(Encoding encoding) {
 }  // namespace
 
 std::unique_ptr<Kernel> make_kernel(const KernelSpec& spec) {
-  const Variant variant =
-      spec.emulation.any() ? emulating_variant_for(spec.encoding) : variant_for(spec.encoding);
+  constexpr size_t kEncodings = static_cast<size_t>(Encoding::kInt4By128ToFp8) + 1;
+  const Variant variant = spec.emulation.any()
+                              ? emulating_variant_for(spec.encoding)
+                              : tuned_variant_for(spec, std::make_index_sequence<kEncodings>());
   return fused::make_kernel(spec, variant, "sm90", kSharedBytes);
 }
 

@@ -12,6 +12,10 @@ using fused::Variant;
 template <Encoding kEncoding>
 Variant variant_for();
 
+/// Likewise, without masks and placements.
+template <Encoding kEncoding>
+Variant plain_variant_for();
+
 /// Likewise, for the encodings that have an emulation.
 template <Encoding kEncoding>
 Variant emulating_variant_for();

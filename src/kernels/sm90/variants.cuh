@@ -10,9 +10,9 @@
 
 namespace moe_ep::kernels::sm90 {
 
-template <class Format>
+template <class Format, class Kind>
 Variant tuned() {
-  return variant_of<Format, Engine<Format>, NoEmulator>();
+  return variant_of<Format, Engine<Format>, Kind>();
 }
 
 template <class Format>
@@ -20,20 +20,30 @@ Variant emulating() {
   return variant_of<Format, Engine<Format>, Emulating<Format>>();
 }
 
-template <Encoding kEncoding>
-Variant variant_for() {
+template <Encoding kEncoding, class Kind>
+Variant tuned_for() {
   using enum Encoding;
   // clang-format off
-  if constexpr (kEncoding == kBf16)            return tuned<Bf16>();
-  if constexpr (kEncoding == kE4m3Blocks)      return tuned<Fp8Block<false>>();
-  if constexpr (kEncoding == kE5m2Blocks)      return tuned<Fp8Block<true>>();
-  if constexpr (kEncoding == kMxfp4ToBf16)     return tuned<FourBitBf16<Mxfp4ToBf16>>();
-  if constexpr (kEncoding == kNvfp4ToBf16)     return tuned<FourBitBf16<Nvfp4ToBf16>>();
-  if constexpr (kEncoding == kInt4By32ToBf16)  return tuned<FourBitBf16<Int4ToBf16<2>>>();
-  if constexpr (kEncoding == kInt4By128ToBf16) return tuned<FourBitBf16<Int4ToBf16<1>>>();
-  if constexpr (kEncoding == kMxfp4ToFp8)      return tuned<FourBitFp8<Mxfp4ToFp8>>();
-  if constexpr (kEncoding == kInt4By128ToFp8)  return tuned<FourBitFp8<Int4ToFp8>>();
+  if constexpr (kEncoding == kBf16)            return tuned<Bf16, Kind>();
+  if constexpr (kEncoding == kE4m3Blocks)      return tuned<Fp8Block<false>, Kind>();
+  if constexpr (kEncoding == kE5m2Blocks)      return tuned<Fp8Block<true>, Kind>();
+  if constexpr (kEncoding == kMxfp4ToBf16)     return tuned<FourBitBf16<Mxfp4ToBf16>, Kind>();
+  if constexpr (kEncoding == kNvfp4ToBf16)     return tuned<FourBitBf16<Nvfp4ToBf16>, Kind>();
+  if constexpr (kEncoding == kInt4By32ToBf16)  return tuned<FourBitBf16<Int4ToBf16<2>>, Kind>();
+  if constexpr (kEncoding == kInt4By128ToBf16) return tuned<FourBitBf16<Int4ToBf16<1>>, Kind>();
+  if constexpr (kEncoding == kMxfp4ToFp8)      return tuned<FourBitFp8<Mxfp4ToFp8>, Kind>();
+  if constexpr (kEncoding == kInt4By128ToFp8)  return tuned<FourBitFp8<Int4ToFp8>, Kind>();
   // clang-format on
+}
+
+template <Encoding kEncoding>
+Variant variant_for() {
+  return tuned_for<kEncoding, NoEmulator>();
+}
+
+template <Encoding kEncoding>
+Variant plain_variant_for() {
+  return tuned_for<kEncoding, Plain>();
 }
 
 template <Encoding kEncoding>
