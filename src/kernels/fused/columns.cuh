@@ -72,10 +72,10 @@ struct ColumnFragments {
     });
   }
 
-  MOE_EP_DEVICE void scale_and_bias(float2 factors, const float* biases) const {
+  MOE_EP_DEVICE void scale_and_bias(float2 factors, const float* biases, bool has_biases) const {
     const Seat seat = Seat::here();
     float own[2][2] = {};
-    if (biases != nullptr) {
+    if (has_biases) {
       biases += seat.group * kSlabRows + 16 * seat.warp + seat.row;
 #pragma unroll
       for (int i = 0; i < 4; ++i) own[i / 2][i % 2] = __ldg(biases + 64 * (i / 2) + 8 * (i % 2));

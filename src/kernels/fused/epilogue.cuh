@@ -3,7 +3,7 @@
 // A `Fragments` is a thread's view of its sums:
 //   for_each_pair(f)                 calls f(gate, up) on the two octets' sums of each channel
 //   weight_by_route(job, slot)       multiplies each sum by its route's weight
-//   scale_and_bias(factors, biases)  by octet; by row from the tile's first slab on, or null
+//   scale_and_bias(factors, biases, has_biases)  by octet; by row from the tile's first slab on
 #pragma once
 
 #include <type_traits>
@@ -51,9 +51,10 @@ MOE_EP_DEVICE void finish_sums(const Job& job, const TileSlot<Format>& slot, Fra
     const MatrixLayout& matrix = layout.of(slot.tile.phase);
     const std::byte* expert = job.weights_of(slot.tile);
     const auto* biases = reinterpret_cast<const float*>(expert + matrix.biases);
+    // A flag, not a null pointer: as nvcc 13.0 compiled that test here, null was read on an H100.
     fragments.scale_and_bias(
         layout.has_factors ? float2{slot.factors[0], slot.factors[1]} : float2{1, 1},
-        layout.has_biases ? biases + slot.tile.first_slab * kSlabRows : nullptr);
+        biases + slot.tile.first_slab * kSlabRows, layout.has_biases);
   }
   if constexpr (Emulator::kRoundsTiles) Emulator::finish_gemm(job, slot.tile, fragments);
   if (!fc1) return;

@@ -49,11 +49,11 @@ struct WideFragments {
     }
   }
 
-  MOE_EP_DEVICE void scale_and_bias(float2 factors, const float* biases) const {
+  MOE_EP_DEVICE void scale_and_bias(float2 factors, const float* biases, bool has_biases) const {
     const auto* pairs = reinterpret_cast<const float2*>(biases) + Seat::here().quad;
 #pragma unroll
     for (int n = 0; n < 2 * kSlabRows / 8; ++n) {
-      const bool biased = biases != nullptr && n / 16 < slabs;
+      const bool biased = has_biases && n / 16 < slabs;
       const float2 bias = biased ? __ldg(pairs + 4 * n) : float2{0, 0};
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
