@@ -37,6 +37,9 @@ set(known_architectures 80 89)
 if(CUDAToolkit_VERSION VERSION_GREATER_EQUAL 12.8)
   list(APPEND known_architectures 100 120)
 endif()
+if(DEFINED ENV{MOE_EP_CUDA_ARCHITECTURES})
+  set(known_architectures "$ENV{MOE_EP_CUDA_ARCHITECTURES}")
+endif()
 set(MOE_EP_CUDA_ARCHITECTURES "${known_architectures}" CACHE STRING
     "GPUs besides Hopper that get machine code. The driver compiles PTX for any other")
 
