@@ -178,6 +178,22 @@ TEST_P(FleetGroups, NameASilentRankAndGiveNan) {
   });
 }
 
+TEST_P(FleetGroups, FailARankThatReadsResultsAfterTheirOwnerGaveUp) {
+  options.timeout_s = 0.3;
+  on_fleet([&](const Bootstrap& rank, Fleet& fleet) {
+    const FleetRound good = round(rank, {.tokens = {3}});
+    Handle handle = good.handle(fleet, /*staged=*/true);
+    barrier(rank);
+    const Received received = handle.dispatch(good.x(), rank.stream);
+    handle.complete(rank.stream);
+    handle.combine(received.rows, good.y(), rank.stream);
+    if (rank.rank == 1) barrier(rank);
+    handle.complete(rank.stream);
+    EXPECT_TRUE(raises<TransportError>([&] { fleet.check(rank.stream); }, {"TIMEOUT", "rank 1"}));
+    if (rank.rank == 0) barrier(rank);
+  });
+}
+
 TEST_P(FleetGroups, ReportRanksThatDisagree) {
   on_fleet([&](const Bootstrap& rank, Fleet& fleet) {
     const FleetRound odd = round(rank, {.tokens = {3}, .top_k = 2 + rank.rank});
