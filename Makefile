@@ -41,12 +41,12 @@ clean:
 	scripts/install_packages.sh build
 	python3 -m venv .venv
 	.venv/bin/python -m pip install --quiet "pip>=25.1"
-	.venv/bin/python -m pip install --group dev
+	.venv/bin/python -m pip install --no-compile --group dev
 	touch $@
 
 # The stamp bears the time at which the build began, so an edit made meanwhile still counts.
 .venv/.installed: .venv/.dependencies $(SOURCES)
 	touch $@.new
-	PATH="$(CURDIR)/.venv/bin:$$PATH" .venv/bin/python -m pip install --no-build-isolation \
+	PATH="$(CURDIR)/.venv/bin:$$PATH" .venv/bin/python -m pip install --no-compile --no-build-isolation \
 	    --config-settings build-dir=build/wheel .
 	mv $@.new $@
