@@ -127,7 +127,7 @@ INSTANTIATE_TEST_SUITE_P(Cpu, PlacingGroups, settings(kHost, {4}), kName);
 INSTANTIATE_TEST_SUITE_P(GpuThreads, PlacingGroups, settings(kGpu, {4}), kName);
 
 TEST(PlanPlacement, PlacesEveryExpertAndNoneTwiceOnARank) {
-  std::mt19937 random(1);
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed): tests repeat.
   for (int trial = 0; trial < 300; ++trial) {
     const int ranks = 1 + (trial % 7);
     const int share = 1 + (trial % 5);
