@@ -1,6 +1,7 @@
 """The examples of the manual, and a way to run them as a user would."""
 
 import re
+import sys
 from pathlib import Path
 
 from test_processes import run_to_end
@@ -20,4 +21,8 @@ def run_two_ranks_on_the_cpu(*script):
         "-m torch.distributed.run --nnodes=1 --nproc-per-node=2 --rdzv-backend=c10d "
         "--rdzv-endpoint=127.0.0.1:0 --local-addr=127.0.0.1"
     )
-    run_to_end([([*torchrun.split(), *script], {"CUDA_VISIBLE_DEVICES": ""})], 2, timeout_s=300)
+    run_to_end(
+        [([sys.executable, *torchrun.split(), *script], {"CUDA_VISIBLE_DEVICES": ""})],
+        2,
+        timeout_s=300,
+    )
