@@ -97,9 +97,10 @@ def _run_layer(gpu: int | None) -> str:
         _core.require_gpu(gpu)
         if not torch.cuda.is_available():
             raise RuntimeError("This torch cannot use the GPU. Install a build of torch for CUDA.")
-    size = 128
-    weights = MoEWeightPack(
-        torch.full((1, 2 * size, size), 1 / size), torch.full((1, size, size), 1 / size)
+    size, device = 128, "cpu" if gpu is None else f"cuda:{gpu}"
+    weights = MoEWeightPack(  # Their device is the layer's.
+        torch.full((1, 2 * size, size), 1 / size, device=device),
+        torch.full((1, size, size), 1 / size, device=device),
     )
     layer = MoEEpLayer(
         BootstrapConfig(1, 0, device=gpu),
@@ -107,7 +108,6 @@ def _run_layer(gpu: int | None) -> str:
         weights,
         backend=MegaConfig(megakernel=AutoMegaMoeConfig(intermediate_size=size, top_k=1)),
     )
-    device = "cpu" if gpu is None else f"cuda:{gpu}"
     x = torch.ones(1, size, dtype=torch.bfloat16, device=device)
     ids = torch.zeros(1, 1, dtype=torch.int32, device=device)
     y = layer(MoEEpTensors(x, ids, torch.ones(1, 1, device=device)))
