@@ -11,7 +11,7 @@ namespace moe_ep {
 
 /// One rank's view of who is alive: a value for each rank, 1 for alive and 0 for masked.
 ///
-/// A peer that stays silent for `timeout_s` is masked, within the call that waited for it. A masked
+/// A peer silent for `timeout_s` is masked, within the first call that goes without it. A masked
 /// rank is sent nothing and never awaited, and its experts add zero, unless a live rank holds a
 /// replica. Every method waits for queued calls and for its stream, so none can be captured.
 class FaultMask {

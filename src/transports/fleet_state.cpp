@@ -49,7 +49,7 @@ void require_library(TransportKind transport) {
 
 // One rank has nothing to put on a wire.
 bool is_wired(const FleetShape& shape, const FleetOptions& options) {
-  return (options.transport != TransportKind::kPeer || options.masks_ranks) && shape.world_size > 1;
+  return options.transport != TransportKind::kPeer && shape.world_size > 1;
 }
 
 }  // namespace
@@ -57,8 +57,8 @@ bool is_wired(const FleetShape& shape, const FleetOptions& options) {
 size_t fleet_bytes(const FleetShape& shape, const FleetOptions& options) {
   Tables tables;
   return place_tables(shape, 0, tables) + (is_wired(shape, options)
-                                               ? wired_transport_bytes(shape, options.transport)
-                                               : peer_transport_bytes(shape));
+                                               ? wired_transport_bytes(shape)
+                                               : peer_transport_bytes(shape, options));
 }
 
 template <class Call>

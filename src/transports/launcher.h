@@ -41,12 +41,14 @@ class Launcher {
   /// With a warp for each of up to `pieces` pieces of rows, as far as that keeps the GPU busier.
   template <class Step>
   void run_wide(const Step& step, Stream stream, int64_t pieces) const {
-    constexpr int64_t kWarps = kWideThreads / 32;
     constexpr int64_t kBlocksPerSm = 16;
     run(step, stream,
         static_cast<int>(
-            std::clamp<int64_t>(ceil_div(pieces, kWarps), 1, kBlocksPerSm * processors_)));
+            std::clamp<int64_t>(ceil_div(pieces, kWideWarps), 1, kBlocksPerSm * processors_)));
   }
+
+  /// The pieces for which `run_wide` gives each SM a block.
+  [[nodiscard]] int64_t pieces_to_fill() const { return kWideWarps * processors_; }
 
  private:
   struct Solo {
@@ -55,6 +57,7 @@ class Launcher {
     static int index() { return 0; }
     static int size() { return 1; }
     static void sync() {}
+    static bool any(bool vote) { return vote; }
     static int number() { return 0; }
     static int count() { return 1; }
   };

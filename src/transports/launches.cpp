@@ -12,13 +12,9 @@ void launch_mark(const Launcher& launcher, const Round& round, Stream stream) {
 
 void launch_send(const Launcher& launcher, const Round& round, const Blocks& to,
                  const Columns& columns, bool delivers, Stream stream) {
-  constexpr int64_t kRoutesClearedByWarp = 256;
-  const int64_t routes =
-      delivers && !round.shape.by_expert() ? int64_t{round.shape.rows()} * round.top_k : 0;
+  const int64_t clearing = delivers ? warps_to_clear_routes(round) : 0;
   const auto launch = [&](const auto& step) {
-    launcher.run_wide(
-        step, stream,
-        std::max(int64_t{round.tokens} * step.pieces(), routes / kRoutesClearedByWarp));
+    launcher.run_wide(step, stream, std::max(int64_t{round.tokens} * step.pieces(), clearing));
   };
   if (round.shape.format == DispatchFormat::kAsGiven) {
     launch(Send<false>{round, to, columns, delivers});
@@ -36,13 +32,9 @@ void launch_return(const Launcher& launcher, const Round& round, const Results& 
 void launch_sum(const Launcher& launcher, const Round& round, const Results& results,
                 const Sources& sources, Stream stream) {
   const int64_t pieces = int64_t{round.tokens} * ceil_div(results.row_bytes, kSumBytes);
-  if (results.dtype == DType::kBFloat16) {
-    launcher.run_wide(Sum<DType::kBFloat16>{round, results, sources}, stream, pieces);
-  } else if (results.dtype == DType::kFloat16) {
-    launcher.run_wide(Sum<DType::kFloat16>{round, results, sources}, stream, pieces);
-  } else {
-    launcher.run_wide(Sum<DType::kFloat32>{round, results, sources}, stream, pieces);
-  }
+  with_summable(results.dtype, [&]<DType kDtype>() {
+    launcher.run_wide(Sum<kDtype>{round, results, sources}, stream, pieces);
+  });
 }
 
 int64_t expected_pieces(const Round& round, int row_bytes) {

@@ -1,10 +1,18 @@
-// The launches that all transports make. Only launches.cpp compiles these steps for the CPU.
+// The launches that all transports make.
 #pragma once
 
 #include "transports/launcher.h"
 #include "transports/steps/sum.h"
 
 namespace moe_ep::transports {
+
+/// Calls `body.operator()<dtype>()`, for a dtype that `Sum` takes.
+template <class Body>
+void with_summable(DType dtype, Body body) {
+  if (dtype == DType::kBFloat16) return body.template operator()<DType::kBFloat16>();
+  if (dtype == DType::kFloat16) return body.template operator()<DType::kFloat16>();
+  body.template operator()<DType::kFloat32>();
+}
 
 /// Marks a batch that is too large for the block that counts it.
 void launch_mark(const Launcher& launcher, const Round& round, Stream stream);

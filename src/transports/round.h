@@ -102,10 +102,12 @@ struct Blocks {
 };
 
 /// Where the row of one slot of one token went.
-struct Place {
-  int owner = -1;  ///< -1: nowhere.
+struct alignas(8) Place {
+  int16_t owner = -1;  ///< -1: nowhere.
+  int16_t bucket = 0;
   int row = 0;
 };
+static_assert(protocol::kMaxExperts <= INT16_MAX);
 
 /// A rank's own tables, on its device. B is the number of buckets, and a word is 32 tokens.
 struct Tables {
@@ -115,7 +117,7 @@ struct Tables {
   int* counts = nullptr;        ///< `Received::counts`
   uint32_t* marks = nullptr;    ///< [words][B]: a bit for each token that goes there.
   int* earlier = nullptr;       ///< [words][B]: the bits of earlier words.
-  int* first_rows = nullptr;    ///< [B]: where this rank's rows begin, as `Place::row`.
+  int* first_rows = nullptr;    ///< [B]: where this rank's rows begin, as `Place::row`. Null: at 0.
   Place* places = nullptr;      ///< [T][K]
   Segment* received = nullptr;  ///< [W][local buckets]
 };

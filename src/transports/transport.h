@@ -63,8 +63,8 @@ class Transport {
 };
 
 /// What `Transport::bytes` will be.
-[[nodiscard]] size_t peer_transport_bytes(const FleetShape& shape);
-[[nodiscard]] size_t wired_transport_bytes(const FleetShape& shape, TransportKind kind);
+[[nodiscard]] size_t peer_transport_bytes(const FleetShape& shape, const FleetOptions& options);
+[[nodiscard]] size_t wired_transport_bytes(const FleetShape& shape);
 
 /// Collective.
 [[nodiscard]] std::unique_ptr<Transport> make_peer_transport(world::Rendezvous& rendezvous,

@@ -48,9 +48,6 @@ class Wire {
   /// Whether exchanges are only queued on the stream, so that a graph can capture them.
   [[nodiscard]] virtual bool is_queued() const = 0;
 
-  /// Comes before the work that fills the outbox.
-  virtual void prepare(Stream /*stream*/) {}
-
   /// Collective, with masks, while every rank is idle. Puts all in step again.
   virtual void restart(world::Rendezvous& /*rendezvous*/) {}
 

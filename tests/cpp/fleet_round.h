@@ -34,7 +34,8 @@ class FleetRound {
         sizes_(sizes),
         width_(sizes.width == 0 ? params.token_hidden_size : sizes.width),
         capacity_(options.capacity.value_or(rank.world_size)),
-        local_(params.num_experts / capacity_) {
+        local_(params.num_experts / capacity_),
+        active_(rank.world_size, 1) {
     for (int source = 0; source < rank.world_size; ++source) batches_.push_back(batch_of(source));
     const Batch& own = batches_[rank.rank];
     x_ = typed(own.x, {own.tokens, width_});
@@ -49,6 +50,9 @@ class FleetRound {
   [[nodiscard]] Handle handle(Fleet& fleet, bool staged = false) const {
     return fleet.create_handle(ids(), {.topk_weights = weights_.view(), .staged = staged});
   }
+
+  /// From now on, expects neither rows nor results of the ranks for which `active` is 0.
+  void expect_only(std::vector<int32_t> active) { active_ = std::move(active); }
 
   /// With `in_place` the results are the received rows, and otherwise a tensor of their own.
   void run(Fleet& fleet, bool in_place, bool staged = false) const {
@@ -110,7 +114,7 @@ class FleetRound {
       for (int64_t at = token * sizes_.top_k; at < (token + 1) * sizes_.top_k; ++at) {
         const int64_t id = batch.ids[at];
         const int64_t owner = id / local_;
-        if (id < 0 || owner >= rank_.world_size) continue;
+        if (id < 0 || owner >= rank_.world_size || active_[owner] == 0) continue;
         if (!by_expert() && std::ranges::count(owners, owner) > 0) continue;
         owners.push_back(owner);
         const float factor = (in_place ? 1 : factor_of(by_expert() ? id : owner)) *
@@ -183,6 +187,7 @@ class FleetRound {
     for (int64_t expert = 0; expert < (by_expert() ? local_ : 1); ++expert) {
       int64_t next = expert * capacity_ * params_.max_tokens_per_rank;
       for (int source = 0; source < rank_.world_size; ++source) {
+        if (active_[source] == 0) continue;
         if (options_.layout == DispatchLayout::kRankMajor)
           next = source * params_.max_tokens_per_rank;
         for (int64_t token = 0; token < batches_[source].tokens; ++token) {
@@ -242,6 +247,7 @@ class FleetRound {
   int64_t width_;
   int64_t capacity_;
   int64_t local_;
+  std::vector<int32_t> active_;
   std::vector<Batch> batches_;
   Tensor x_{DType::kUInt8, kHost, {0}};
   Tensor y_ = x_;

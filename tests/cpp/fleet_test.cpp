@@ -8,9 +8,11 @@ struct Case {
   Device device;
   DispatchLayout layout;
   int ranks;
+  bool masks = false;
 
   friend std::ostream& operator<<(std::ostream& out, const Case& setting) {
-    return out << name_of(setting.layout) << "_x" << setting.ranks;
+    return out << name_of(setting.layout) << "_x" << setting.ranks
+               << (setting.masks ? "_masks" : "");
   }
 };
 
@@ -20,6 +22,11 @@ auto cases(Device device, std::initializer_list<int> rank_counts) {
     for (const int ranks : rank_counts) all.push_back({device, layout, ranks});
   }
   return testing::ValuesIn(all);
+}
+
+auto with_masks(Device device) {
+  return testing::Values(Case{device, DispatchLayout::kExpertMajor, 4, true},
+                         Case{device, DispatchLayout::kRankMajor, 4, true});
 }
 
 class Fleets : public testing::TestWithParam<Case> {
@@ -32,6 +39,7 @@ class Fleets : public testing::TestWithParam<Case> {
 
   void on_fleet(const std::function<void(const Bootstrap&, Fleet&)>& fn) {
     options.layout = GetParam().layout;
+    options.masks_ranks = GetParam().masks;
     run_ranks(
         [&](const Bootstrap& rank) {
           Fleet fleet(rank, params, device(), options);
@@ -211,6 +219,8 @@ const testing::PrintToStringParamName kName;
 INSTANTIATE_TEST_SUITE_P(Cpu, Fleets, cases(kHost, {1, 4}), kName);
 INSTANTIATE_TEST_SUITE_P(GpuOneRank, Fleets, cases(kGpu, {1}), kName);
 INSTANTIATE_TEST_SUITE_P(GpuThreads, Fleets, cases(kGpu, {4, 8}), kName);
+INSTANTIATE_TEST_SUITE_P(CpuMasks, Fleets, with_masks(kHost), kName);
+INSTANTIATE_TEST_SUITE_P(GpuThreadsMasks, Fleets, with_masks(kGpu), kName);
 INSTANTIATE_TEST_SUITE_P(Cpu, FleetGroups, cases(kHost, {2}), kName);
 INSTANTIATE_TEST_SUITE_P(GpuThreads, FleetGroups, cases(kGpu, {2}), kName);
 

@@ -33,14 +33,14 @@ struct Link {
   size_t sent = 0;  ///< In a block: int [W][B], every rank's rows for every bucket.
   uint32_t* finished_epoch = nullptr;
   uint32_t* failed_word = nullptr;
-  uint64_t* masked_word = nullptr;  ///< Null unless silent ranks are masked.
+  uint64_t* masked_word = nullptr;
   protocol::Failure* failure = nullptr;
   uint64_t timeout_ns = 0;
 
   [[nodiscard]] MOE_EP_HD int world_size() const { return ranks; }
   [[nodiscard]] MOE_EP_HD uint32_t& failed() const { return *failed_word; }
   [[nodiscard]] MOE_EP_HD protocol::RankSet masked() const {
-    return masked_word == nullptr ? 0 : protocol::load_acquire(*masked_word);
+    return protocol::load_acquire(*masked_word);
   }
   [[nodiscard]] MOE_EP_HD Mailbox& mailbox(int owner, int source) const {
     return reinterpret_cast<Mailbox*>(blocks.of(owner))[source];
@@ -56,38 +56,43 @@ struct Meeting {
   bool raises = true;  ///< A staged call makes the two halves in separate steps.
   bool awaits = true;
 
+  /// After a sync of the block. A lane that spins must not hold back its neighbour's flag, so
+  /// another sync comes before any wait.
+  template <class Block>
+  MOE_EP_HD void raise(const Link& link, const Block& block, uint32_t epoch,
+                       protocol::RankSet masked) const {
+    for (int peer = block.index(); raises && peer < link.ranks; peer += block.size()) {
+      if (peer == link.rank || protocol::holds(masked, peer)) continue;
+      protocol::release_fence();
+      protocol::store_after_fence(link.mailbox(peer, link.rank).flags[epoch & 1U],
+                                  uint64_t{epoch} << 32 | signature);
+    }
+  }
+
+  /// Fails the rank, and returns false, unless the peer's signature is of this call.
+  MOE_EP_HD bool require_same_call(const Link& link, uint32_t epoch, int peer,
+                                   uint32_t theirs) const {
+    if (((theirs ^ signature) & ~kResultsInRows) == 0) return true;
+    protocol::give_up(link, {Awaited::kSameCall, peer, link.rank}, epoch, epoch);
+    return false;
+  }
+
   /// Releases the block's writes and all earlier steps', and acquires those of every rank. Calls
   /// `heard(peer, signature)` for each.
   template <class Block, class Heard>
   MOE_EP_HD void hold(const Link& link, const Block& block, Heard heard) const {
     const uint32_t epoch = *link.finished_epoch + 1;
     const bool failed = protocol::has_failed(link);
-    const protocol::RankSet skipped = link.masked() | protocol::RankSet{1} << link.rank;
     block.sync();
-    // A lane that spins must not hold back its neighbour's flag, so all are raised first.
-    for (int peer = block.index(); raises && !failed && peer < link.ranks; peer += block.size()) {
-      if (protocol::holds(skipped, peer)) continue;
-      protocol::release_fence();
-      protocol::store_after_fence(link.mailbox(peer, link.rank).flags[epoch & 1U],
-                                  uint64_t{epoch} << 32 | signature);
-    }
+    if (!failed) raise(link, block, epoch, 0);
     if (!awaits) return;
     block.sync();
     for (int peer = block.index(); !failed && peer < link.ranks; peer += block.size()) {
-      if (protocol::holds(skipped, peer)) continue;
+      if (peer == link.rank) continue;
       uint64_t& flag = link.mailbox(link.rank, peer).flags[epoch & 1U];
-      if (link.masked_word != nullptr) {
-        if (!protocol::await_or_give_up(link, flag, epoch, peer, link.timeout_ns,
-                                        [&] { return protocol::has_failed(link); })) {
-          protocol::or_relaxed(*link.masked_word, protocol::RankSet{1} << peer);
-        }
-        continue;
-      }
       const auto theirs = static_cast<uint32_t>(
           protocol::await_word(link, flag, epoch, step, peer, link.timeout_ns));
-      if (((theirs ^ signature) & ~kResultsInRows) != 0) {
-        protocol::give_up(link, {Awaited::kSameCall, peer, link.rank}, epoch, epoch);
-      }
+      require_same_call(link, epoch, peer, theirs);
       // A peer that gave up waiting may have let its caller overwrite what this rank has read.
       const uint64_t told = step == Awaited::kReading
                                 ? protocol::load_acquire(link.mailbox(link.rank, peer).failure)
@@ -96,11 +101,7 @@ struct Meeting {
       heard(peer, theirs);
     }
     block.sync();
-    if (block.index() != 0) return;
-    *link.finished_epoch = epoch;
-    if (const protocol::RankSet masked = link.masked(); (masked & ~skipped) != 0) {
-      protocol::store_after_fence(link.failure->masked, masked);
-    }
+    if (block.index() == 0) *link.finished_epoch = epoch;
   }
 };
 
@@ -138,22 +139,30 @@ struct Plan {
   }
 };
 
+/// Notes where in its delivery each peer has its results.
+struct ResultOffsets {
+  size_t* by_rank = nullptr;  ///< [W]: filled in with one of these two.
+  size_t of_rows = 0;
+  size_t of_room = 0;
+
+  MOE_EP_HD void operator()(int peer, uint32_t signature) const {
+    by_rank[peer] = (signature & kResultsInRows) != 0 ? of_rows : of_room;
+  }
+};
+
 /// Any other meeting: the rows have arrived, the results are ready, or all have read them.
 struct Meet {
   static constexpr int kThreads = kWideThreads;
-  Round round{};
+  Round round;
   Link link;
   Meeting meeting;
-  Results results{};
-  size_t* result_offsets = nullptr;  ///< [W]: filled in with one of these two.
-  size_t rows_offset = 0;
-  size_t results_offset = 0;
+  Results results;
+  ResultOffsets offsets;
 
   template <class Block>
   MOE_EP_HD void operator()(const Block& block) const {
     meeting.hold(link, block, [&](int peer, uint32_t signature) {
-      if (meeting.step != Awaited::kResults) return;
-      result_offsets[peer] = (signature & kResultsInRows) != 0 ? rows_offset : results_offset;
+      if (meeting.step == Awaited::kResults) offsets(peer, signature);
     });
     if (meeting.step == Awaited::kReading) spoil_if_failed(round, results, block);
   }

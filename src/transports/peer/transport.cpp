@@ -1,10 +1,13 @@
-// Ranks that address each other's memory. Tokens are written straight to their places, and results
-// are read where they lie.
+// Ranks that address each other's memory. Tokens are written straight to their places, or with
+// masks fetched by their receivers. Results are read where they lie.
 #include "transports/transport.h"
+
+#include <vector>
 
 #include "core/arena.h"
 #include "transports/launches.h"
 #include "transports/peer/launch.h"
+#include "transports/peer/masked_steps.h"
 #include "world/launch_gate.h"
 #include "world/symmetric_memory.h"
 
@@ -13,22 +16,56 @@ namespace {
 
 using peer::Awaited;
 
+// One rank has nobody to mask.
+bool is_masking(const FleetShape& shape, const FleetOptions& options) {
+  return options.masks_ranks && shape.world_size > 1;
+}
+
+peer::StagingLayout lay_out_staging(const FleetShape& shape, const Columns& most, Arena& arena) {
+  const auto tokens = static_cast<size_t>(shape.max_tokens);
+  const auto buckets = static_cast<size_t>(shape.buckets());
+  const size_t words = ceil_div<size_t>(tokens, kWordTokens) * buckets;
+  peer::StagingLayout layout;
+  layout.starts = arena.take((shape.world_size + 1) * sizeof(int));
+  layout.first_rows = arena.take(buckets * sizeof(int));
+  Arena set;
+  layout.offers = set.take(sizeof(int) * shape.world_size * peer::offer_ints(shape));
+  layout.marks = set.take(words * sizeof(uint32_t));
+  layout.earlier = set.take(words * sizeof(int));
+  layout.ids = set.take(tokens * protocol::kMaxTopK * sizeof(int32_t));
+  layout.weights = set.take(tokens * protocol::kMaxTopK * sizeof(float));
+  layout.values = set.take(tokens * most.values.bytes);
+  layout.scales = set.take(tokens * most.scales.bytes);
+  layout.set_bytes = set.size();
+  layout.sets = arena.take(2 * set.size());
+  return layout;
+}
+
 /// Byte offsets in a rank's shared block.
 struct SharedLayout {
   size_t epoch;
-  size_t result_offsets;
-  size_t sent;
+  size_t result_offsets;        ///< What comes before says how far the ranks have got.
+  size_t sent = 0;              ///< Without masks.
+  peer::StagingLayout staging;  ///< With them.
   size_t delivery;
+  size_t zeroed;
   size_t bytes;
 
-  explicit SharedLayout(const FleetShape& shape) {
+  SharedLayout(const FleetShape& shape, bool masks) {
     const auto ranks = static_cast<size_t>(shape.world_size);
+    const DeliveryLayout rows(shape);
     Arena arena;
     arena.take(ranks * sizeof(peer::Mailbox));
     epoch = arena.take(sizeof(uint32_t));
     result_offsets = arena.take(ranks * sizeof(size_t));
-    sent = arena.take(ranks * shape.buckets() * sizeof(int));
-    delivery = arena.take(DeliveryLayout(shape).bytes);
+    if (masks) {
+      staging = lay_out_staging(shape, rows.most, arena);
+    } else {
+      sent = arena.take(ranks * shape.buckets() * sizeof(int));
+    }
+    delivery = arena.take(rows.bytes);
+    // A late rank may count a row that it does not write, whose ids must still be in range.
+    zeroed = delivery + (masks && !shape.by_expert() ? rows.most.weights.offset : 0);
     bytes = arena.size();
   }
 };
@@ -37,13 +74,14 @@ class PeerTransport final : public Transport {
  public:
   PeerTransport(world::Rendezvous& rendezvous, const TransportSpec& spec)
       : spec_(spec),
-        layout_(spec.shape),
+        masks_(is_masking(spec.shape, spec.options)),
+        layout_(spec.shape, masks_),
         delivery_layout_(spec.shape),
         memory_(std::make_shared<world::SymmetricMemory>(
-            rendezvous, spec.request(layout_.bytes, layout_.delivery))),
+            rendezvous, spec.request(layout_.bytes, layout_.zeroed))),
         own_(memory_->peers()[rendezvous.rank()]),
         launcher_(spec.device),
-        gate_(rendezvous.bootstrap(), spec.device) {
+        gate_(rendezvous.bootstrap(), spec.device, masks_) {
     for (int rank = 0; rank < spec.shape.world_size; ++rank) {
       deliveries_.table[rank] = memory_->peers()[rank] + layout_.delivery;
     }
@@ -59,6 +97,7 @@ class PeerTransport final : public Transport {
     const auto meeting = [&](Awaited step, Half halves) {
       return meeting_of(step, round, round.delivered.values.bytes, round.dtype, halves);
     };
+    if (masks_) return pull_rows(round, meeting(Awaited::kRouting, half), stream);
     if (half != Half::kReceive) {
       launch_mark(launcher_, round, stream);
       launch(peer::Plan{round, link_of(round), meeting(Awaited::kRouting, Half::kBoth)}, stream);
@@ -80,21 +119,36 @@ class PeerTransport final : public Transport {
     }
     peer::Meeting ready = meeting(Awaited::kResults, half);
     if (in_rows) ready.signature |= peer::kResultsInRows;
-    meet(round, results, ready, stream);
+    if (masks_) {
+      launch(peer::Ready{link_of(round), ready, result_offsets()}, stream);
+    } else {
+      meet(round, results, ready, stream);
+    }
     if (half == Half::kSend) return;
-    launch_sum(launcher_, round, results, {results.rows, deliveries_, result_offsets()}, stream);
+    const Sources sources{results.rows, deliveries_, result_offsets().by_rank,
+                          masks_ ? layout_.staging.first_rows_in(own_) : nullptr};
+    launch_sum(launcher_, round, results, sources, stream);
     // Only then may the caller overwrite its results.
-    meet(round, results, meeting(Awaited::kReading, Half::kBoth), stream);
+    const peer::Meeting reading = meeting(Awaited::kReading, Half::kBoth);
+    if (!masks_) return meet(round, results, reading, stream);
+    with_summable(results.dtype, [&]<DType kDtype>() {
+      launch(peer::Close<kDtype>{{round, results, sources}, link_of(round), reading}, stream);
+    });
   }
 
-  void restart(world::Rendezvous& /*rendezvous*/) override {}  // It masks only when it is alone.
+  void restart(world::Rendezvous& rendezvous) override {
+    const std::vector<std::byte> zeros(layout_.result_offsets);
+    gpu::copy(spec_.device, own_, zeros.data(), zeros.size(), rendezvous.bootstrap().stream);
+    world::LaunchGate::reset(rendezvous.bootstrap());
+  }
 
   void synchronize(Stream stream) override { gpu::synchronize(spec_.device, stream); }
 
  private:
   [[nodiscard]] bool is_alone() const { return spec_.shape.world_size == 1; }
-  [[nodiscard]] size_t* result_offsets() const {
-    return reinterpret_cast<size_t*>(own_ + layout_.result_offsets);
+  [[nodiscard]] peer::ResultOffsets result_offsets() const {
+    return {reinterpret_cast<size_t*>(own_ + layout_.result_offsets),
+            delivery_layout_.most.values.offset, delivery_layout_.results};
   }
 
   static peer::Meeting meeting_of(Awaited step, const Round& round, int row_bytes, DType dtype,
@@ -109,6 +163,7 @@ class PeerTransport final : public Transport {
                     .sent = layout_.sent,
                     .finished_epoch = reinterpret_cast<uint32_t*>(own_ + layout_.epoch),
                     .failed_word = round.tables.failed,
+                    .masked_word = round.tables.masked,
                     .failure = round.failure};
     std::ranges::copy(memory_->peers(), std::begin(link.blocks.table));
     return link;
@@ -122,12 +177,32 @@ class PeerTransport final : public Transport {
   void meet(const Round& round, const Results& results, const peer::Meeting& meeting,
             Stream stream) {
     if (is_alone()) return;
-    launch(peer::Meet{round, link_of(round), meeting, results, result_offsets(),
-                      delivery_layout_.most.values.offset, delivery_layout_.results},
-           stream);
+    launch(peer::Meet{round, link_of(round), meeting, results, result_offsets()}, stream);
+  }
+
+  /// A dispatch with masks, or the half of it that `meeting` makes.
+  void pull_rows(const Round& round, const peer::Meeting& meeting, Stream stream) {
+    const peer::Link link = link_of(round);
+    const auto stage = [&](const auto& step) { launcher_.run_wide(step, stream, step.warps()); };
+    if (meeting.raises && round.shape.format == DispatchFormat::kAsGiven) {
+      stage(peer::Stage<false>{round, link, layout_.staging});
+    } else if (meeting.raises) {
+      stage(peer::Stage<true>{round, link, layout_.staging});
+    }
+    launch(peer::Offer{round, link, layout_.staging, meeting}, stream);
+    if (!meeting.awaits) return;
+    // The host does not know its peers' batches. They are likely as large as its own, and a block
+    // on each SM keeps up if they are not.
+    const peer::Pull pull{round, link, layout_.staging};
+    const int64_t pieces = int64_t{link.ranks} * pull.pieces();
+    const int64_t likely = std::max(pieces * round.tokens, launcher_.pieces_to_fill());
+    launcher_.run_wide(
+        pull, stream,
+        std::max(std::min(likely, pieces * round.shape.max_tokens), warps_to_clear_routes(round)));
   }
 
   TransportSpec spec_;
+  bool masks_;
   SharedLayout layout_;
   DeliveryLayout delivery_layout_;
   std::shared_ptr<world::SymmetricMemory> memory_;
@@ -139,7 +214,9 @@ class PeerTransport final : public Transport {
 
 }  // namespace
 
-size_t peer_transport_bytes(const FleetShape& shape) { return SharedLayout(shape).bytes; }
+size_t peer_transport_bytes(const FleetShape& shape, const FleetOptions& options) {
+  return SharedLayout(shape, is_masking(shape, options)).bytes;
+}
 
 std::unique_ptr<Transport> make_peer_transport(world::Rendezvous& rendezvous,
                                                const TransportSpec& spec) {

@@ -3,6 +3,7 @@
 // A step is a function object with `kThreads`. It is called with a `Block`: a thread block on the
 // GPU, and one thread on the CPU. That has:
 //   index(), size(), sync()   as a team of protocol/call.h
+//   any(vote)                 syncs, and tells whether any thread voted true
 //   number(), count()         this block, of how many
 //   Lanes                     its warps; see kernels/lanes.h
 #pragma once
@@ -16,6 +17,7 @@ namespace moe_ep::transports {
 
 /// For steps that fill the GPU. A warp takes a piece of a row at a time.
 inline constexpr int kWideThreads = 256;
+inline constexpr int64_t kWideWarps = kWideThreads / 32;
 inline constexpr int kPieceBytes = 2048;
 
 template <class Block>

@@ -26,9 +26,10 @@ MOE_EP_HD int count_bits(uint32_t word) {
 #endif
 }
 
+/// One block marks up to `count` tokens. `first` and `count` are whole words.
 template <class Block>
-MOE_EP_HD void mark_tokens(const Round& round, const Block& block, int first) {
-  const int end = smaller(round.tokens, first + kMarkTokens);
+MOE_EP_HD void mark_tokens(const Round& round, const Block& block, int first, int count) {
+  const int end = smaller(round.tokens, first + count);
   const int buckets = round.shape.buckets();
   uint32_t* marks = round.tables.marks;
   MOE_EP_NO_UNROLL
@@ -62,16 +63,14 @@ struct Mark {
   MOE_EP_HD void operator()(const Block& block) const {
     for (int first = block.number() * kMarkTokens; first < round.tokens;
          first += block.count() * kMarkTokens) {
-      mark_tokens(round, block, first);
+      mark_tokens(round, block, first, kMarkTokens);
     }
   }
 };
 
-/// One block, after `Mark` if the batch needs it. Calls `emit(bucket, rows)` once for each bucket.
+/// One block, with all tokens marked. Calls `emit(bucket, rows)` once for each bucket.
 template <class Block, class Emit>
-MOE_EP_HD void count_sent(const Round& round, const Block& block, Emit emit) {
-  if (round.tokens <= kMarkTokens) mark_tokens(round, block, 0);
-  block.sync();
+MOE_EP_HD void count_marked(const Round& round, const Block& block, Emit emit) {
   const int buckets = round.shape.buckets();
   MOE_EP_NO_UNROLL
   for (int bucket = block.index(); bucket < buckets; bucket += block.size()) {
@@ -85,9 +84,19 @@ MOE_EP_HD void count_sent(const Round& round, const Block& block, Emit emit) {
   }
 }
 
-/// One block. Fills in the tables of received rows from `rows_of(source, local_bucket)`.
-template <class Block, class RowsOf>
-MOE_EP_HD void count_received(const Round& round, const Block& block, RowsOf rows_of) {
+/// Likewise, after `Mark` if the batch needs it.
+template <class Block, class Emit>
+MOE_EP_HD void count_sent(const Round& round, const Block& block, Emit emit) {
+  if (round.tokens <= kMarkTokens) mark_tokens(round, block, 0, kMarkTokens);
+  block.sync();
+  count_marked(round, block, emit);
+}
+
+/// One block. Fills in the tables of received rows from `rows_of(source, local_bucket)`, and calls
+/// `placed(source, local_bucket, first_row)`.
+template <class Block, class RowsOf, class Placed>
+MOE_EP_HD void count_received(const Round& round, const Block& block, RowsOf rows_of,
+                              Placed placed) {
   const FleetShape& shape = round.shape;
   const Tables& tables = round.tables;
   const int buckets = shape.local_buckets();
@@ -98,8 +107,9 @@ MOE_EP_HD void count_received(const Round& round, const Block& block, RowsOf row
     const int all = scan(
         shape.world_size, [&](int source) { return rows_of(source, bucket); },
         [&](int source, int earlier, int rows) {
-          tables.received[source * buckets + bucket] = {shape.first_row(bucket, source, earlier),
-                                                        rows};
+          const int first_row = shape.first_row(bucket, source, earlier);
+          tables.received[source * buckets + bucket] = {first_row, rows};
+          placed(source, bucket, first_row);
           if (!shape.by_expert()) tables.counts[source] = rows;
         });
     if (shape.by_expert()) tables.counts[bucket] = all;
@@ -115,6 +125,20 @@ MOE_EP_HD void count_received(const Round& round, const Block& block, RowsOf row
   }
 }
 
+template <class Block, class RowsOf>
+MOE_EP_HD void count_received(const Round& round, const Block& block, RowsOf rows_of) {
+  count_received(round, block, rows_of, [](int /*source*/, int /*bucket*/, int /*first_row*/) {});
+}
+
+/// -1 for a slot that goes nowhere.
+template <class Lanes>
+MOE_EP_HD BySlot<Lanes, int> buckets_of(const Round& round, int token) {
+  const int top_k = round.top_k;
+  return BySlot<Lanes, int>::of(top_k, [&](int slot) {
+    return slot < top_k ? round.shape.bucket_of(round.id_at(token * top_k + slot)) : -1;
+  });
+}
+
 /// The places of one token's rows, in a warp.
 template <class Lanes>
 struct Places {
@@ -122,19 +146,19 @@ struct Places {
   BySlot<Lanes, int> rows;
 
   /// With `keep`, also writes them down for the combine.
-  MOE_EP_HD static Places of(const Round& round, int token, bool keep) {
+  MOE_EP_HD static Places of(const Round& round, int token, const BySlot<Lanes, int>& buckets,
+                             bool keep) {
     const FleetShape& shape = round.shape;
     const int top_k = round.top_k;
-    const auto buckets = BySlot<Lanes, int>::of(top_k, [&](int slot) {
-      return slot < top_k ? shape.bucket_of(round.id_at(token * top_k + slot)) : -1;
-    });
     Places places{};
     places.rows = BySlot<Lanes, int>::of(top_k, [&](int slot) {
       const int bucket = buckets.own(slot);
       if (bucket < 0) return 0;
       const int word = token / kWordTokens * shape.buckets() + bucket;
+      const int* first_rows = round.tables.first_rows;
+      const int first_row = first_rows == nullptr ? 0 : first_rows[bucket];
       const uint32_t lower = round.tables.marks[word] & ((1U << token % kWordTokens) - 1);
-      return round.tables.first_rows[bucket] + round.tables.earlier[word] + count_bits(lower);
+      return first_row + round.tables.earlier[word] + count_bits(lower);
     });
     places.owners = BySlot<Lanes, int>::of(top_k, [&](int slot) {
       const int bucket = buckets.own(slot);
@@ -146,8 +170,9 @@ struct Places {
       const int owner = bucket < 0 ? -1 : bucket / shape.local_buckets();
       if (keep && slot < top_k) {
         // An expert's result counts for each slot that names it; a rank's counts once.
-        round.tables.places[token * top_k + slot] = {repeats && !shape.by_expert() ? -1 : owner,
-                                                     places.rows.own(slot)};
+        round.tables.places[token * top_k + slot] = {
+            static_cast<int16_t>(repeats && !shape.by_expert() ? -1 : owner),
+            static_cast<int16_t>(bucket), places.rows.own(slot)};
       }
       return repeats ? -1 : owner;
     });
@@ -166,6 +191,28 @@ MOE_EP_HD void store_route(const Round& round, const Columns& columns, std::byte
   } else if (round.shape.layout == DispatchLayout::kHighThroughput) {
     reinterpret_cast<int64_t*>(columns.ids.at(block, row))[slot] = local_expert;
   }
+}
+
+/// A warp writes the routing of `token` for `owner` to a row of `block`.
+template <class Lanes>
+MOE_EP_HD void store_routing(const Round& round, int token, int owner, const Columns& columns,
+                             std::byte* block, int row) {
+  const int experts = round.shape.local_experts();
+  const int first = owner * experts;
+  for (int slot = Lanes::index(); slot < round.top_k; slot += Lanes::kCount) {
+    const int position = token * round.top_k + slot;
+    const int64_t id = round.id_at(position);
+    const bool local = id >= first && id < first + experts;
+    store_route(round, columns, block, row, slot, local ? static_cast<int>(id) - first : -1,
+                local ? round.weight_at(position) : 0);
+  }
+}
+
+/// The warps that a grid needs for `clear_unused_routes`.
+inline int64_t warps_to_clear_routes(const Round& round) {
+  constexpr int64_t kRoutesClearedByWarp = 256;
+  const FleetShape& shape = round.shape;
+  return shape.by_expert() ? 0 : int64_t{shape.rows()} * round.top_k / kRoutesClearedByWarp;
 }
 
 /// Leaves no expert in the delivered rows that are not in use, so experts can skip them unaided.

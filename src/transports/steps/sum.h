@@ -35,6 +35,7 @@ struct Sources {
   const std::byte* own = nullptr;
   Blocks others;
   const size_t* offsets = nullptr;  ///< [W]: within those blocks. Null: 0.
+  const int* first_rows = nullptr;  ///< [B]: where `Place::row` counts from. Null: 0.
 };
 
 inline constexpr int kSumBytes = 1024;
@@ -59,12 +60,14 @@ struct Sum {
   [[nodiscard]] MOE_EP_HD uintptr_t row_of(int position) const {
     const Place place = round.tables.places[position];
     if (place.owner < 0 || round.is_masked(place.owner)) return 0;
+    const int row =
+        place.row + (sources.first_rows == nullptr ? 0 : sources.first_rows[place.bucket]);
     const std::byte* rows = sources.own;
     if (place.owner != round.rank) {
       rows = sources.others.of(place.owner) +
              (sources.offsets == nullptr ? 0 : sources.offsets[place.owner]);
     }
-    return reinterpret_cast<uintptr_t>(rows + static_cast<size_t>(place.row) * results.row_bytes);
+    return reinterpret_cast<uintptr_t>(rows + static_cast<size_t>(row) * results.row_bytes);
   }
 
   template <class Lanes>

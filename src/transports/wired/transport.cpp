@@ -7,7 +7,6 @@
 #include <vector>
 
 #include "transports/launches.h"
-#include "transports/peer/wire.h"
 #include "transports/wire.h"
 #include "transports/wired/steps.h"
 
@@ -52,12 +51,6 @@ class WiredTransport final : public Transport {
     delivery_ = world::allocate(spec.request(delivery_bytes_, 0));
     records_ = world::allocate_mapped_host(spec.device, 2 * ranks_ * sizeof(int));
     const size_t stride = box_bytes_ / ranks_;
-    if (is_shared()) {
-      auto wire = std::make_unique<peer::SharedWire>(rendezvous, spec, stride);
-      slots_ = {wire->own_slots(), wire->inbox(), stride};
-      wire_ = std::move(wire);
-      return;
-    }
     outbox_ = world::allocate(spec.request(box_bytes_, 0));
     inbox_ = world::allocate(spec.request(box_bytes_, 0));
     slots_ = {{stride, {outbox_.get()}}, inbox_.get(), stride};
@@ -73,9 +66,7 @@ class WiredTransport final : public Transport {
   }
 
   [[nodiscard]] world::Buffer delivery() const override { return delivery_; }
-  [[nodiscard]] size_t bytes() const override {
-    return wired_transport_bytes(spec_.shape, spec_.options.transport);
-  }
+  [[nodiscard]] size_t bytes() const override { return wired_transport_bytes(spec_.shape); }
   [[nodiscard]] bool is_queued() const override {
     return wire_->is_queued() && spec_.shape.layout != DispatchLayout::kHighThroughput;
   }
@@ -87,7 +78,6 @@ class WiredTransport final : public Transport {
     const wired::Admit admit{round, slots_, signature, received_records()};
     if (half != Half::kReceive) {
       launch_mark(launcher_, round, stream);
-      wire_->prepare(stream);
       launcher_.run(wired::Announce{round, slots_, signature, sent_records()}, stream);
       launch_send(launcher_, round, slots_.outgoing, records, false, stream);
       if (!is_queued()) {
@@ -112,7 +102,6 @@ class WiredTransport final : public Transport {
                      signature_of(Awaited::kResults, round.top_k, results.row_bytes, results.dtype),
                      results};
     if (half != Half::kReceive) {
-      wire_->prepare(stream);
       launcher_.run(seal, stream);
       launch_return(launcher_, round, results, slots_.outgoing, header_bytes_, /*as_records=*/true,
                     stream);
@@ -131,7 +120,6 @@ class WiredTransport final : public Transport {
   void synchronize(Stream stream) override { wire_->synchronize(stream); }
 
  private:
-  [[nodiscard]] bool is_shared() const { return spec_.options.transport == TransportKind::kPeer; }
   [[nodiscard]] int* sent_records() const { return reinterpret_cast<int*>(records_.get()); }
   [[nodiscard]] int* received_records() const { return sent_records() + ranks_; }
 
@@ -166,9 +154,8 @@ class WiredTransport final : public Transport {
 
 }  // namespace
 
-size_t wired_transport_bytes(const FleetShape& shape, TransportKind kind) {
-  const size_t boxes = kind == TransportKind::kPeer ? 1 : 2;
-  return DeliveryLayout(shape).bytes + boxes * shape.world_size * slot_bytes(shape);
+size_t wired_transport_bytes(const FleetShape& shape) {
+  return DeliveryLayout(shape).bytes + 2 * slot_bytes(shape) * shape.world_size;
 }
 
 std::unique_ptr<Transport> make_wired_transport(world::Rendezvous& rendezvous,
