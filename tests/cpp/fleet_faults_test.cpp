@@ -81,6 +81,9 @@ class LateRank {
 
   /// Overwrites both staging sets and the results, and holds rows while the late rank runs.
   void go_on(Fleet& fleet, FleetRound& round, Stream stream) {
+    // Otherwise only a timeout puts these writes after the late rank's reads, and ThreadSanitizer
+    // takes no account of time.
+    stalled_.wait();
     round.expect_only({1, 0, 1});
     round.run(fleet, true);
     Handle handle = round.handle(fleet);
@@ -107,11 +110,15 @@ class LateRank {
     sleep();
   }
 
-  void sleep() { gone_on_.wait(); }
+  void sleep() {
+    stalled_.count_down();
+    gone_on_.wait();
+  }
 
   Device device_;
   FleetOptions options_;
   Stall stall_;
+  std::latch stalled_{1};
   std::latch gone_on_{kRanks - 1};
   std::latch late_done_{1};
 };
