@@ -24,6 +24,13 @@ MOE_EP_HD uint32_t load_relaxed(uint32_t& word) {
   return value;
 }
 
+/// Of rank scope.
+MOE_EP_HD uint64_t load_relaxed(uint64_t& word) {
+  uint64_t value = 0;
+  asm volatile("ld.relaxed.gpu.global.u64 %0, [%1];" : "=l"(value) : "l"(&word) : "memory");
+  return value;
+}
+
 MOE_EP_HD uint32_t load_acquire(uint32_t& counter) {
   uint32_t value = 0;
   asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(&counter) : "memory");
@@ -130,7 +137,8 @@ inline void before_step() {
   if (const auto delay = delay_step.load(std::memory_order_relaxed)) delay();
 }
 
-inline uint32_t load_relaxed(uint32_t& word) {
+template <class Word>
+Word load_relaxed(Word& word) {
   return std::atomic_ref(word).load(std::memory_order_relaxed);
 }
 

@@ -4,6 +4,7 @@
 // a `Team`, which has:
 //   index(), size()   this thread, of how many
 //   sync()            a barrier that orders the team's memory accesses
+//   sync_any(truth)   `sync`, which also tells whether `truth` holds in any thread
 //   share(value)      thread 0's value, in every thread
 //   increment(count)  adds one to an int of the worker's own memory
 #pragma once
@@ -195,7 +196,7 @@ struct Call {
   }
   /// Where `source` returns the result of a route, among the rows of the route's own rank.
   [[nodiscard]] MOE_EP_HD uint32_t return_index(int source, int position) const {
-    return static_cast<uint32_t>((kMayDetour ? source * layout.return_stride : 0) + position);
+    return static_cast<uint32_t>(masks_ranks() ? position * world_size() + source : position);
   }
   [[nodiscard]] MOE_EP_HD uint16_t* returned_row(int owner, uint32_t index) const {
     return shared_at<uint16_t>(owner, layout.returns) +

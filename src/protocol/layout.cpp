@@ -34,7 +34,6 @@ Layout make_layout(const Geometry& geometry) {
   layout.route_weights = shared.take(ranks * own_routes * sizeof(float));
   layout.rows = shared.take(rows * layout.row_stride);
   layout.row_scales = shared.take(scaled ? rows * layout.row_lines * sizeof(float) : 0);
-  layout.return_stride = geometry.masks_ranks ? static_cast<int>(own_routes) : 0;
   layout.returns = shared.take((geometry.masks_ranks ? ranks : 1) * own_routes * geometry.hidden *
                                    sizeof(uint16_t) +
                                kCombineChannels * sizeof(uint16_t));

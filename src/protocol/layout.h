@@ -35,13 +35,15 @@ struct alignas(64) Mailbox {
   uint64_t pulse;       ///< Changes while it waits for another rank. See masks.h.
 };
 
-/// With masks, the first worker to hear a peer, or to give up on it, decides for all.
+/// With masks, how a rank's workers agree on whether a peer's flag came. A word counts those that
+/// await the flag or have seen it, and only a count of 0 can become `kSilent`. So a worker that
+/// sees the flag needs no further round trip.
 struct Verdicts {
-  static constexpr uint32_t kHeard = 1;
-  static constexpr uint32_t kSilent = 2;
+  static constexpr uint32_t kSilent = 1U << 30;
 
   uint32_t routing;
   uint32_t results;
+  uint32_t overdue;  ///< Not zero: one worker's deadline has passed, so all stop waiting.
 };
 
 /// Shared by the workers of one rank. The last worker to leave a call zeroes those from
@@ -114,7 +116,7 @@ struct Layout {
   size_t rows = 0;           ///< [W * M][row_stride]: a token, once, whichever experts want it.
   size_t row_scales = 0;     ///< float [W * M][row_lines], with FP8 activations.
   size_t returns = 0;        ///< bf16 [M * K][H]: fc2's output for this rank's own routes.
-                             ///< With masks there is one for each source.
+                             ///< With masks, [M * K][W][H]: each source has a row of its own.
   size_t shared_bytes = 0;
 
   // The local part opens with Counters.
@@ -131,7 +133,6 @@ struct Layout {
   int row_stride = 0;
   int middle_lines = 0;
   int tally_stride = 0;
-  int return_stride = 0;  ///< Rows from one source's `returns` to the next; 0 if they are the same.
   bool rows_in_place = false;  ///< Tiles read the caller's tensor, as one rank with bf16 can.
 };
 

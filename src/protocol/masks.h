@@ -19,20 +19,21 @@ MOE_EP_HD bool holds(RankSet ranks, int rank) { return (ranks >> rank & 1U) != 0
 inline constexpr uint64_t kMostTimeouts = 8;
 
 /// Polls until `peer` raises `flag` in `epoch`, has been silent for the timeout, or `is_settled()`.
-/// Returns whether the flag came. See signals.h for `Link`, whose mailboxes also have a `pulse`.
+/// Returns the flag as last read. See signals.h for `Link`, whose mailboxes also have a `pulse`.
 ///
 /// A rank that waits for a dead one is late for all others, and must not be masked for that. So a
 /// long wait sends pulses, and a peer whose pulse changes is not silent.
 template <class Link, class IsSettled>
-MOE_EP_HD bool await_or_give_up(const Link& link, uint64_t& flag, uint32_t epoch, int peer,
-                                uint64_t timeout_ns, IsSettled is_settled) {
+MOE_EP_HD uint64_t poll_or_give_up(const Link& link, uint64_t& flag, uint32_t epoch, int peer,
+                                   uint64_t timeout_ns, IsSettled is_settled) {
   uint64_t start_ns = 0;
   uint64_t heard_ns = 0;
   uint64_t pulsed_ns = 0;
   uint64_t checked_ns = 0;
   uint64_t last_pulse = 0;
   MOE_EP_NO_UNROLL
-  for (uint32_t polls = 1; load_acquire(flag) >> 32 != epoch; ++polls) {
+  for (uint32_t polls = 1;; ++polls) {
+    if (const uint64_t word = load_acquire(flag); word >> 32 == epoch) return word;
     pause_polling(polls);
     if (polls % kPollsPerCheck != 0) continue;
     const uint64_t time_ns = now_ns();
@@ -49,7 +50,7 @@ MOE_EP_HD bool await_or_give_up(const Link& link, uint64_t& flag, uint32_t epoch
     last_pulse = pulse;
     if (is_settled() ||
         time_ns >= smaller(heard_ns, start_ns + (kMostTimeouts - 1) * timeout_ns) + timeout_ns) {
-      return load_acquire(flag) >> 32 == epoch;  // It may have come while this thread slept.
+      return load_acquire(flag);  // It may have come while this thread slept.
     }
     if (time_ns < pulsed_ns + timeout_ns / 4) continue;
     pulsed_ns = time_ns;
@@ -59,7 +60,13 @@ MOE_EP_HD bool await_or_give_up(const Link& link, uint64_t& flag, uint32_t epoch
       store_after_fence(link.mailbox(other, link.rank).pulse, time_ns);
     }
   }
-  return true;
+}
+
+/// Likewise, and returns whether the flag came.
+template <class Link, class IsSettled>
+MOE_EP_HD bool await_or_give_up(const Link& link, uint64_t& flag, uint32_t epoch, int peer,
+                                uint64_t timeout_ns, IsSettled is_settled) {
+  return poll_or_give_up(link, flag, epoch, peer, timeout_ns, is_settled) >> 32 == epoch;
 }
 
 }  // namespace moe_ep::protocol

@@ -133,7 +133,8 @@ MOE_EP_HD void count_routes(const Call& call, uint32_t epoch, const Team& team,
   for (int source = team.index(); source < call.geometry.world_size; source += team.size()) {
     int groups = call.routing_sends.items;
     if (source != call.rank) {
-      const auto tokens = static_cast<int>(await_flag(call, epoch, Awaited::kRouting, source));
+      const auto tokens =
+          static_cast<int>(await_flag(call, epoch, Awaited::kRouting, source).payload);
       groups = ceil_div(tokens * call.geometry.top_k, kGroupRoutes);
     }
     tables.source_groups[source] = groups;

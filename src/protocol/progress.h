@@ -44,10 +44,11 @@ MOE_EP_HD void publish_tiles(const Call& call, uint32_t epoch, const Team& team,
     ++finished;
   }
   if (team.index() != 0 || finished == 0) return;
-  if (arrive_for_peers(call, call.counters().tiles_done, finished, plan.schedule.tickets + 1) &&
-      !has_failed(call)) {
-    raise_flags(call, epoch, Awaited::kResults, 0);
+  if (!arrive_for_peers(call, call.counters().tiles_done, finished, plan.schedule.tickets + 1)) {
+    return;
   }
+  const RankSet skipped = left_out(call);
+  if (!has_failed(call)) raise_flags(call, epoch, Awaited::kResults, 0, skipped);
 }
 
 /// What a combine may read.
@@ -56,29 +57,37 @@ struct Arrived {
   RankSet missing = 0;  ///< Ranks whose results count as zero.
 };
 
+/// How a worker leaves a call.
+struct Leaving {
+  bool is_last = false;    ///< It has acquired all that the others did.
+  bool heard_all = false;  ///< If so, the mask stays as it is.
+};
+
 /// Works through the combine tickets. `combine(Range, wait)` sums pieces of tokens; before it reads
 /// a returned row, the whole team calls `wait()`, which gives an `Arrived`.
 ///
 /// Some worker always waits here for every rank. So no rank gets two calls ahead of another, and
 /// once a call has ended no peer still writes to this rank.
 ///
-/// Every worker draws one ticket too many, and the last to do so returns true: it has acquired all
-/// that the others did.
+/// Every worker draws one ticket too many, which tells who is the last.
 template <class Team, class Combine>
-MOE_EP_HD bool combine_results(const Call& call, uint32_t epoch, const Team& team, const Plan& plan,
-                               Combine combine) {
+MOE_EP_HD Leaving combine_results(const Call& call, uint32_t epoch, const Team& team,
+                                  const Plan& plan, Combine combine) {
   Counters& counters = call.counters();
+  bool heard_all = false;
   const auto wait = [&] {
-    await_all_ranks(call, epoch, team, Awaited::kResults, counters.tiles_done,
-                    plan.schedule.tickets + 1);
-    team.sync();
-    return Arrived{!has_failed(call), left_out(call)};
+    const bool missed = await_all_ranks(call, epoch, team, Awaited::kResults, counters.tiles_done,
+                                        plan.schedule.tickets + 1);
+    heard_all = !team.sync_any(missed);
+    return Arrived{!has_failed(call), heard_all ? 0 : left_out(call)};
   };
   MOE_EP_NO_UNROLL
   for (uint32_t drawn = team.index() == 0 ? fetch_add_acq_rel(counters.combine_ticket, 1) : 0;;
        drawn = team.index() == 0 ? fetch_add_after_reads(counters.combine_ticket, 1) : 0) {
     const int ticket = team.share(static_cast<int>(drawn));
-    if (ticket >= call.combines.tickets) return ticket == call.combines.tickets + call.workers - 1;
+    if (ticket >= call.combines.tickets) {
+      return {ticket == call.combines.tickets + call.workers - 1, heard_all};
+    }
     combine(call.combines.range(ticket), wait);
     if (call.masks_ranks()) team.sync();  // `leave_call` changes the mask that combining reads.
   }
@@ -86,7 +95,8 @@ MOE_EP_HD bool combine_results(const Call& call, uint32_t epoch, const Team& tea
 
 /// Readies the counters for the next call. For the last worker alone.
 template <class Team>
-MOE_EP_HD void leave_call(const Call& call, uint32_t epoch, const Team& team, const Plan& plan) {
+MOE_EP_HD void leave_call(const Call& call, uint32_t epoch, const Team& team, const Plan& plan,
+                          Leaving leaving) {
   Counters& counters = call.counters();
   MOE_EP_NO_UNROLL
   for (int expert = team.index(); expert < call.local_experts; expert += team.size()) {
@@ -102,7 +112,7 @@ MOE_EP_HD void leave_call(const Call& call, uint32_t epoch, const Team& team, co
     call.block_progress(block) = 0;
   }
   if (team.index() != 0) return;
-  if (call.masks_ranks() && counters.silent != counters.masked) {
+  if (call.masks_ranks() && !leaving.heard_all && counters.silent != counters.masked) {
     counters.masked = counters.silent;
     store_after_fence(call.failure->masked, counters.masked);
   }

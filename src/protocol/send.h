@@ -78,7 +78,8 @@ MOE_EP_HD void send_routing(const Call& call, uint32_t epoch, const Team& team, 
   }
   if (call.geometry.world_size == 1) return;
 
-  const RankSet skipped = call.masked() | RankSet{1} << call.rank;
+  const RankSet masked = call.masked();
+  const RankSet skipped = masked | RankSet{1} << call.rank;
   MOE_EP_NO_UNROLL
   for (int group = groups.begin + team.index(); group < groups.end; group += team.size()) {
     const IdGroup ids = read_own_ids(call, group);
@@ -91,7 +92,7 @@ MOE_EP_HD void send_routing(const Call& call, uint32_t epoch, const Team& team, 
   const int tickets = call.routing_sends.tickets;
   if (team.index() == 0 &&
       (tickets == 1 || arrive_for_peers(call, call.counters().routing_sent, 1, tickets))) {
-    raise_flags(call, epoch, Awaited::kRouting, call.batch.num_tokens);
+    raise_flags(call, epoch, Awaited::kRouting, call.batch.num_tokens, masked);
   }
 }
 
@@ -112,10 +113,11 @@ MOE_EP_HD void send_inputs(const Call& call, uint32_t epoch, const Team& team, i
       continue;
     }
     send_rows(call.row_sends.range(ticket - first_row_ticket));
+    const RankSet masked = call.masked();
     team.sync();
     if (team.index() == 0 &&
         arrive_for_peers(call, counters.rows_sent, 1, call.row_sends.tickets)) {
-      raise_flags(call, epoch, Awaited::kRows, 0);
+      raise_flags(call, epoch, Awaited::kRows, 0, masked);
     }
   }
 }

@@ -44,12 +44,13 @@ MOE_EP_HD uint64_t& flag_of(Mailbox& mailbox, Awaited what, uint32_t epoch) {
 
 /// The ranks that this call leaves out, as far as this worker has learnt.
 MOE_EP_HD RankSet left_out(const Call& call) {
-  return call.masks_ranks() ? load_acquire(call.counters().silent) : 0;
+  return call.masks_ranks() ? load_relaxed(call.counters().silent) : 0;
 }
 
-/// Releases all that this thread wrote or acquired to every rank; pairs with `await_flag`.
-MOE_EP_HD void raise_flags(const Call& call, uint32_t epoch, Awaited what, uint32_t payload) {
-  const RankSet skipped = left_out(call);
+/// Releases all that this thread wrote or acquired to every rank but the `skipped`; pairs with
+/// `await_flag`.
+MOE_EP_HD void raise_flags(const Call& call, uint32_t epoch, Awaited what, uint32_t payload,
+                           RankSet skipped) {
   release_fence();
   MOE_EP_NO_UNROLL
   for (int peer = 0; peer < call.geometry.world_size; ++peer) {
@@ -148,40 +149,67 @@ MOE_EP_HD Word await_word(const Link& link, Word& word, uint32_t expected, Await
   }
 }
 
-/// Whether `peer` raised `flag`. Workers must agree on its routing, by which they cut the work, and
-/// on its results. One whose routing or rows are missed gets no results flag, so it never takes the
-/// rows that were computed from stale tokens.
-MOE_EP_HD bool hear_or_mask(const Call& call, uint64_t& flag, uint32_t epoch, Awaited what,
-                            int peer) {
-  if (holds(call.masked(), peer)) return false;
-  Verdicts& verdicts = call.counters().verdicts[peer];
-  const auto settle = [](uint32_t& verdict, bool heard) {
-    return set_once_relaxed(verdict, heard ? Verdicts::kHeard : Verdicts::kSilent) ==
-           Verdicts::kHeard;
-  };
-  const bool seen = await_or_give_up(call, flag, epoch, peer, call.batch.timeout_ns,
-                                     [&] { return load_relaxed(verdicts.results) != 0; });
-  bool heard = seen;
-  if (what == Awaited::kRouting) heard = settle(verdicts.routing, heard);
-  if (what == Awaited::kResults || !heard) heard = settle(verdicts.results, heard);
-  if (!heard) or_relaxed(call.counters().silent, RankSet{1} << peer);
-  if (heard && !seen) {
-    // A verdict orders nothing, so this acquires the flag on which another worker gave it.
-    const Awaited decisive = what == Awaited::kRouting ? what : Awaited::kResults;
-    await_word(call, flag_of(call.mailbox(call.rank, peer), decisive, epoch), epoch, decisive, peer,
-               call.batch.timeout_ns);
+/// The end of a wait for a flag.
+struct Answer {
+  bool heard = false;
+  uint32_t payload = 0;
+};
+
+/// For a worker that counts in `verdict`, and has given up on `flag`. Returns whether the peer is
+/// silent. If not, the flag has come, and the worker counts again.
+MOE_EP_HD bool agree_on_silence(uint32_t& verdict, uint64_t& flag, uint32_t epoch) {
+  fetch_add_relaxed(verdict, ~0U);
+  // Each of the others has seen the flag, or gives up too.
+  MOE_EP_NO_UNROLL
+  for (uint32_t polls = 1; progress_of(load_acquire(flag)) != epoch; ++polls) {
+    if (set_once_relaxed(verdict, Verdicts::kSilent) >= Verdicts::kSilent) return true;
+    pause_polling(polls);
   }
-  return heard;
+  return fetch_increment_relaxed(verdict) >= Verdicts::kSilent;
 }
 
-/// Acquires what `peer` released with `raise_flags`, and returns the payload, or 0.
-MOE_EP_HD uint32_t await_flag(const Call& call, uint32_t epoch, Awaited what, int peer) {
-  uint64_t& flag = flag_of(call.mailbox(call.rank, peer), what, epoch);
-  if (call.masks_ranks()) {
-    const bool heard = hear_or_mask(call, flag, epoch, what, peer);
-    return heard && what == Awaited::kRouting ? static_cast<uint32_t>(load_acquire(flag)) : 0;
+/// Waits for `flag`, or masks `peer`. Workers must agree on its routing, by which they cut the
+/// work, and on its results. One whose routing or rows are missed gets no results flag, so it never
+/// takes the rows that were computed from stale tokens.
+MOE_EP_HD Answer hear_or_mask(const Call& call, uint64_t& flag, uint32_t epoch, Awaited what,
+                              int peer) {
+  Verdicts& verdicts = call.counters().verdicts[peer];
+  uint32_t& verdict = what == Awaited::kRouting ? verdicts.routing : verdicts.results;
+  // These three round trips overlap.
+  const RankSet masked = call.masked();
+  const uint32_t before = what == Awaited::kRows ? 0 : fetch_increment_relaxed(verdict);
+  uint64_t word = load_acquire(flag);
+  if (holds(masked, peer)) return {};
+  bool silent = before >= Verdicts::kSilent;
+  if (!silent && progress_of(word) != epoch) {
+    word = poll_or_give_up(call, flag, epoch, peer, call.batch.timeout_ns,
+                           [&] { return load_relaxed(verdicts.overdue) != 0; });
   }
-  return static_cast<uint32_t>(await_word(call, flag, epoch, what, peer, call.batch.timeout_ns));
+  if (!silent && progress_of(word) != epoch) [[unlikely]] {
+    set_once_relaxed(verdicts.overdue, 1);
+    // A peer's results flag also releases its rows.
+    const bool by_results = what == Awaited::kRows;
+    uint64_t& decisive = by_results ? call.mailbox(call.rank, peer).results[epoch & 1U] : flag;
+    if (by_results) fetch_increment_relaxed(verdict);
+    silent = agree_on_silence(verdict, decisive, epoch);
+    word = load_acquire(flag);
+  }
+  if (silent) [[unlikely]] {
+    // No worker awaits the results before it has the verdict on the routing.
+    if (what == Awaited::kRouting) set_once_relaxed(verdicts.results, Verdicts::kSilent);
+    or_relaxed(call.counters().silent, RankSet{1} << peer);
+    return {};
+  }
+  return {true, static_cast<uint32_t>(word)};
+}
+
+/// Acquires what `peer` released with `raise_flags`. Only with masks can it go unheard; a rank that
+/// has failed gets a payload of 0.
+MOE_EP_HD Answer await_flag(const Call& call, uint32_t epoch, Awaited what, int peer) {
+  uint64_t& flag = flag_of(call.mailbox(call.rank, peer), what, epoch);
+  if (call.masks_ranks()) return hear_or_mask(call, flag, epoch, what, peer);
+  return {true,
+          static_cast<uint32_t>(await_word(call, flag, epoch, what, peer, call.batch.timeout_ns))};
 }
 
 /// Acquires the work that this rank's own workers count on `counter`.
@@ -190,18 +218,21 @@ MOE_EP_HD void await_count(const Call& call, uint32_t& counter, int total) {
 }
 
 /// Waits for a step on every rank: for the peers' flags, and for this rank's own count, which is
-/// complete one round trip sooner than its flag would be. The caller syncs the team afterwards.
+/// complete one round trip sooner than its flag would be. Returns whether this thread left a rank
+/// out. The caller syncs the team afterwards.
 template <class Team>
-MOE_EP_HD void await_all_ranks(const Call& call, uint32_t epoch, const Team& team, Awaited what,
+MOE_EP_HD bool await_all_ranks(const Call& call, uint32_t epoch, const Team& team, Awaited what,
                                uint32_t& own_counter, int own_total) {
+  bool missed = false;
   MOE_EP_NO_UNROLL
   for (int peer = team.index(); peer < call.geometry.world_size; peer += team.size()) {
     if (peer == call.rank) {
       await_count(call, own_counter, own_total);
-    } else {
-      await_flag(call, epoch, what, peer);
+    } else if (!await_flag(call, epoch, what, peer).heard) {
+      missed = true;
     }
   }
+  return missed;
 }
 
 }  // namespace moe_ep::protocol

@@ -21,6 +21,7 @@ struct Solo {
   static int index() { return 0; }
   static int size() { return 1; }
   static void sync() {}
+  static bool sync_any(bool truth) { return truth; }
   static int share(int value) { return value; }
   static void increment(int& count) { ++count; }
   static int exclusive_sum(int /*value*/) { return 0; }
@@ -75,11 +76,11 @@ void run_worker(const Job& job, int worker) {
 
   run_tiles(job, epoch, plan, tracer);
   tracer.begin(Activity::kCombine);
-  const bool is_last = protocol::combine_results(
+  const protocol::Leaving leaving = protocol::combine_results(
       call, epoch, team, plan,
       [&](protocol::Range pieces, const auto& wait) { combine(job, pieces, wait()); });
   tracer.begin(Activity::kLeave);
-  if (is_last) protocol::leave_call(call, epoch, team, plan);
+  if (leaving.is_last) protocol::leave_call(call, epoch, team, plan, leaving);
   tracer.begin(Activity::kDone);
 }
 
@@ -92,7 +93,7 @@ void cancel(const protocol::Call& call) {
   }
   protocol::give_up_interrupted(call);
   for (int peer = 0; call.masks_ranks() && peer < call.world_size(); ++peer) {
-    protocol::set_once_relaxed(call.counters().verdicts[peer].results, protocol::Verdicts::kSilent);
+    protocol::set_once_relaxed(call.counters().verdicts[peer].overdue, 1);
   }
 }
 

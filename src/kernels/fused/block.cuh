@@ -59,6 +59,9 @@ struct Warps {
   MOE_EP_DEVICE static int index() { return thread_id() - kFirstThread; }
   MOE_EP_DEVICE static int size() { return kSize; }
   MOE_EP_DEVICE static void sync() { ptx::barrier_sync<kBarrier, kSize>(); }
+  MOE_EP_DEVICE static bool sync_any(bool truth) {
+    return ptx::barrier_any<kBarrier, kSize>(truth);
+  }
   MOE_EP_DEVICE static void increment(int& count) { atomicAdd(&count, 1); }
   [[nodiscard]] MOE_EP_DEVICE int share(int value) const {
     if (index() == 0) *slot = value;

@@ -172,7 +172,7 @@ __global__ void __launch_bounds__(kThreads, 1) fused_moe(const __grid_constant__
     trace_compute<Format>(params, Activity::kCombine);
     // Or this block could still draw a list ticket once the counters have been cleared.
     ptx::barrier_sync<kListedBarrier, kComputeThreads + kWarpThreads>();
-    const bool is_last = protocol::combine_results(
+    const protocol::Leaving leaving = protocol::combine_results(
         call, control.epoch, team, control.plan, [&](protocol::Range pieces, const auto& wait) {
           if constexpr (kEmulates<Emulator>) {
             if (Emulator::combine(params.job, pieces, wait)) return;
@@ -180,7 +180,7 @@ __global__ void __launch_bounds__(kThreads, 1) fused_moe(const __grid_constant__
           combine(params.job, pieces, wait);
         });
     trace_compute<Format>(params, Activity::kLeave);
-    if (is_last) protocol::leave_call(call, control.epoch, team, control.plan);
+    if (leaving.is_last) protocol::leave_call(call, control.epoch, team, control.plan, leaving);
     trace_compute<Format>(params, Activity::kDone);
   }
 }

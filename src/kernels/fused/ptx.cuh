@@ -54,6 +54,22 @@ MOE_EP_DEVICE void barrier_sync() {
 }
 
 template <int kBarrier, int kThreads>
+MOE_EP_DEVICE bool barrier_any(bool truth) {
+  uint32_t any = truth ? 1 : 0;
+  asm volatile(
+      "{\n"
+      ".reg .pred truth;\n"
+      "setp.ne.b32 truth, %0, 0;\n"
+      "barrier.red.or.pred truth, %1, %2, truth;\n"
+      "selp.u32 %0, 1, 0, truth;\n"
+      "}"
+      : "+r"(any)
+      : "n"(kBarrier), "n"(kThreads)
+      : "memory");
+  return any != 0;
+}
+
+template <int kBarrier, int kThreads>
 MOE_EP_DEVICE void barrier_arrive() {
   asm volatile("barrier.arrive %0, %1;" ::"n"(kBarrier), "n"(kThreads) : "memory");
 }
