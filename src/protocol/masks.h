@@ -24,8 +24,8 @@ inline constexpr uint64_t kMostTimeouts = 8;
 /// A rank that waits for a dead one is late for all others, and must not be masked for that. So a
 /// long wait sends pulses, and a peer whose pulse changes is not silent.
 template <class Link, class IsSettled>
-MOE_EP_HD uint64_t poll_or_give_up(const Link& link, uint64_t& flag, uint32_t epoch, int peer,
-                                   uint64_t timeout_ns, IsSettled is_settled) {
+MOE_EP_HD uint64_t await_or_give_up(const Link& link, uint64_t& flag, uint32_t epoch, int peer,
+                                    uint64_t timeout_ns, IsSettled is_settled) {
   uint64_t start_ns = 0;
   uint64_t heard_ns = 0;
   uint64_t pulsed_ns = 0;
@@ -60,13 +60,6 @@ MOE_EP_HD uint64_t poll_or_give_up(const Link& link, uint64_t& flag, uint32_t ep
       store_after_fence(link.mailbox(other, link.rank).pulse, time_ns);
     }
   }
-}
-
-/// Likewise, and returns whether the flag came.
-template <class Link, class IsSettled>
-MOE_EP_HD bool await_or_give_up(const Link& link, uint64_t& flag, uint32_t epoch, int peer,
-                                uint64_t timeout_ns, IsSettled is_settled) {
-  return poll_or_give_up(link, flag, epoch, peer, timeout_ns, is_settled) >> 32 == epoch;
 }
 
 }  // namespace moe_ep::protocol

@@ -182,8 +182,8 @@ MOE_EP_HD Answer hear_or_mask(const Call& call, uint64_t& flag, uint32_t epoch, 
   if (holds(masked, peer)) return {};
   bool silent = before >= Verdicts::kSilent;
   if (!silent && progress_of(word) != epoch) {
-    word = poll_or_give_up(call, flag, epoch, peer, call.batch.timeout_ns,
-                           [&] { return load_relaxed(verdicts.overdue) != 0; });
+    word = await_or_give_up(call, flag, epoch, peer, call.batch.timeout_ns,
+                            [&] { return load_relaxed(verdicts.overdue) != 0; });
   }
   if (!silent && progress_of(word) != epoch) [[unlikely]] {
     set_once_relaxed(verdicts.overdue, 1);

@@ -92,12 +92,9 @@ MOE_EP_HD void hold_masking(const Meeting& meeting, const Link& link, const Bloc
   // Each returns whether it changed the standing.
   const auto await_flag = [&](int peer) {
     uint64_t& flag = link.mailbox(link.rank, peer).flags[epoch & 1U];
-    uint64_t word = protocol::load_acquire(flag);
-    if (protocol::progress_of(word) != epoch) {
-      const auto is_settled = [&] { return protocol::has_failed(link) || has_parted(link, peer); };
-      protocol::await_or_give_up(link, flag, epoch, peer, link.timeout_ns, is_settled);
-      word = protocol::load_acquire(flag);
-    }
+    const auto is_settled = [&] { return protocol::has_failed(link) || has_parted(link, peer); };
+    const uint64_t word =
+        protocol::await_or_give_up(link, flag, epoch, peer, link.timeout_ns, is_settled);
     if (protocol::progress_of(word) == epoch) {
       heard(peer, static_cast<uint32_t>(word));
       return !meeting.require_same_call(link, epoch, peer, static_cast<uint32_t>(word));
