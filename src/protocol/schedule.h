@@ -20,7 +20,8 @@ struct Tiling {
   int fc2_slabs = 0;
   /// Work that fits in this many wide fc1 tiles takes one slab a tile, so that more workers load.
   int narrow_fc1_below = 0;
-  int narrow_tail = 0;    ///< The last tiles, this many, are halved so that workers end together.
+  int narrow_tail = 0;     ///< The last tiles, this many, are halved so that workers end together.
+  int narrow_to_fill = 0;  ///< So are enough to make this many fc2 tiles in all.
   int patch_blocks = 0;   ///< Blocks that walk an expert's slabs together, sharing them through L2.
   int fc2_lag_tiles = 0;  ///< fc1 tiles between a block's own and its fc2, at least.
 };
@@ -70,7 +71,8 @@ MOE_EP_HD void finish_schedule(Schedule& schedule, const Tiling& tiling, int mos
     schedule.round_blocks = smaller(blocks, patch + ceil_div(tiling.fc2_lag_tiles, fc1_tiles));
   }
   // At least a round's worth of fc2 tiles ends the order.
-  const int halved = smaller(schedule.round_blocks * fc2_tiles, tiling.narrow_tail);
+  const int wanted = larger(tiling.narrow_tail, tiling.narrow_to_fill - blocks * fc2_tiles);
+  const int halved = smaller(schedule.round_blocks * fc2_tiles, wanted);
   schedule.whole_tickets = blocks * (fc1_tiles + fc2_tiles) - halved;
   schedule.tickets = schedule.whole_tickets + 2 * halved;
 }

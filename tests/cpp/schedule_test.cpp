@@ -102,6 +102,18 @@ TEST(Schedule, CutsLittleWorkIntoSingleSlabs) {
       tiles, [](const Tile& tile) { return tile.expert == 1 && tile.slabs == 1; }));
 }
 
+TEST(Schedule, HalvesTilesOnlyForIdleWorkers) {
+  Tiling tiling = kGpuLike;
+  tiling.narrow_tail = 0;
+  tiling.narrow_to_fill = 132;
+  const auto fc2_tiles = [&](int experts) {
+    return std::ranges::count(tiles_of(tiling, std::vector(experts, 4)), Phase::kFc2, &Tile::phase);
+  };
+  EXPECT_EQ(fc2_tiles(2), 2 * 56);
+  EXPECT_EQ(fc2_tiles(4), 132);
+  EXPECT_EQ(fc2_tiles(5), 5 * 28);
+}
+
 TEST(Schedule, EvensOutAnExpertsBlocks) {
   // Neighbouring tickets take the same slabs.
   const std::vector<Tile> tiles = tiles_of(kGpuLike, {257});
@@ -135,6 +147,7 @@ TEST(Schedule, OrdersEveryTileForAnyLoadsAndTiling) {
     tiling.fc2_slabs = between(1, tiny ? 7 : 56);
     tiling.narrow_fc1_below = between(0, 1) * workers;
     tiling.narrow_tail = between(0, workers);
+    tiling.narrow_to_fill = between(0, 1) * workers;
     tiling.patch_blocks = between(1, tiny ? 4 : 16);
     tiling.fc2_lag_tiles = between(0, 2 * workers);
     std::vector<int> loads(between(1, tiny ? 6 : 32));

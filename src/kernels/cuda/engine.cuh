@@ -36,6 +36,7 @@ struct AnyFormat {
   static constexpr int kLeastCapacity = kMostTokens;
   static constexpr int kBlockStep = 16;
   static constexpr int kNarrowFc1Percent = kActivation == ActivationFormat::kFp8 ? 0 : 50;
+  static constexpr bool kHasSlowHalves = false;
   static constexpr int kWindowSlabs = 0;
   static constexpr int kMostStages = 8;
 

@@ -6,6 +6,7 @@
 //   kMostTokens, kMostColumns          tokens in a block, and in one with tokens as columns
 //   kLeastCapacity, kBlockStep         how the host may cut blocks; see protocol::Tiling
 //   kNarrowFc1Percent                  likewise; 0 for FP8, whose two slabs share scales
+//   kHasSlowHalves                     whether one slab takes well over half the time of two
 //   kMostStages, stage_bytes(tokens)   the ring
 //   kWindowSlabs                       slab steps in flight at most; 0 for the whole ring
 //   Scratch                            shared memory of its own
@@ -193,6 +194,7 @@ Variant variant_of() {
           .least_capacity = Format::kLeastCapacity,
           .block_step = Format::kBlockStep,
           .narrow_fc1_percent = Format::kNarrowFc1Percent,
+          .has_slow_halves = Format::kHasSlowHalves,
           .stage_bytes = &Format::stage_bytes};
 }
 

@@ -30,8 +30,9 @@ Params make_params(const KernelSpec& spec, const Variant& variant, int shared_by
     tiling.block_capacity -= variant.block_step;
   }
   tiling.narrow_fc1_below = spec.workers * variant.narrow_fc1_percent / 100;
+  tiling.narrow_to_fill = variant.has_slow_halves ? spec.workers : 0;
   // Each of these three is on a plateau on Hopper: see docs/kernel.md.
-  tiling.narrow_tail = spec.workers / 2;
+  tiling.narrow_tail = variant.has_slow_halves ? 0 : spec.workers / 2;
   tiling.patch_blocks = static_cast<int>(std::sqrt(2 * spec.workers));
   tiling.fc2_lag_tiles = 2 * spec.workers;
   return params;

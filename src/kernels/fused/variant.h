@@ -16,6 +16,7 @@ struct Variant {
   int least_capacity;
   int block_step;
   int narrow_fc1_percent;
+  bool has_slow_halves;
   int (*stage_bytes)(int tokens);
 };
 

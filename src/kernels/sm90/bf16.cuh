@@ -14,6 +14,7 @@ struct Bf16 {
   static constexpr int kLeastCapacity = 128;
   static constexpr int kBlockStep = 16;
   static constexpr int kNarrowFc1Percent = 200;
+  static constexpr bool kHasSlowHalves = false;
   static constexpr int kWindowSlabs = 4;
   static constexpr int kMostStages = 6;
 

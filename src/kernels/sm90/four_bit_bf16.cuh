@@ -18,6 +18,7 @@ struct FourBitBf16 {
   static constexpr int kLeastCapacity = kMostTokens;
   static constexpr int kBlockStep = 16;
   static constexpr int kNarrowFc1Percent = 50;
+  static constexpr bool kHasSlowHalves = true;
   static constexpr int kWindowSlabs = 0;
   static constexpr int kMostStages = 10;
 

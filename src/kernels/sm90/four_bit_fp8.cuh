@@ -19,6 +19,7 @@ struct FourBitFp8 {
   static constexpr int kLeastCapacity = kMostTokens;
   static constexpr int kBlockStep = 16;
   static constexpr int kNarrowFc1Percent = 0;
+  static constexpr bool kHasSlowHalves = true;
   static constexpr int kWindowSlabs = 0;
   static constexpr int kMostStages = 6;
 

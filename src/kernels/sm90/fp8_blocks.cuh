@@ -34,6 +34,7 @@ struct Fp8Block {
   static constexpr int kLeastCapacity = kMostTokens;
   static constexpr int kBlockStep = kMostTokens;
   static constexpr int kNarrowFc1Percent = 0;
+  static constexpr bool kHasSlowHalves = false;
   static constexpr int kWindowSlabs = 4;
   static constexpr int kMostStages = 6;
 
