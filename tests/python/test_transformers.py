@@ -1,6 +1,7 @@
 """transformers' models give the stock logits with our experts, on one rank and on two."""
 
 import copy
+import json
 import re
 
 import pytest
@@ -186,3 +187,37 @@ def test_the_generate_benchmark_on_a_small_model(device):
     results = generate.measure(generate.QWEN3_30B | small, 1, 2, 2, torch.device(device))
     assert 0 < results["experts_error"] < 2e-2
     assert re.search(r"batch 64 +moe_ep +[\d.]+ ms +1.00x", generate.report(results))
+
+
+def test_the_perplexity_benchmark_on_a_small_model(tmp_path, capsys, device):
+    from tokenizers import Tokenizer, models
+    from transformers import PreTrainedTokenizerFast
+
+    from moe_ep.bench import perplexity
+
+    model = save_model("granitemoe", tmp_path).eval()
+    letters = Tokenizer(models.BPE({chr(code): code for code in range(256)}, []))
+    PreTrainedTokenizerFast(tokenizer_object=letters).save_pretrained(tmp_path)
+    text, output = tmp_path / "text", tmp_path / "results.json"
+    text.write_text("Rivers carry rain back to the sea, though slowly.")
+    command = [str(tmp_path), f"--text={text}", f"--json={output}", f"--device={device}"]
+    perplexity.main([*command, "--tokens=41", "--context=32", "--formats", "bf16", "mxfp4"])
+    assert re.search(r"mxfp4 +[\d.]+ +[+-][\d.]+% \+- [\d.]+%", capsys.readouterr().out)
+
+    ids = torch.tensor([list(text.read_bytes())])
+    windows = ids[:, :33], ids[:, 32:41]
+    loss = sum(model(window, labels=window).loss * (window.numel() - 1) for window in windows) / 40
+    stock, bf16, mxfp4 = json.loads(output.read_text())["rows"]
+    assert stock["perplexity"] == pytest.approx(float(loss.exp()), rel=2e-2)
+    assert mxfp4["change"] == pytest.approx(mxfp4["perplexity"] / stock["perplexity"] - 1)
+    assert 0 < bf16["standard_error"] < mxfp4["standard_error"]
+
+    text.write_text("")
+    for option, message in (
+        ("--tokens=9", "finds 0 tokens"),
+        (f"--text={tmp_path / 'absent'}", "pass a file of UTF-8 text"),
+        ("--context=0", "--context is 0"),
+    ):
+        with pytest.raises(SystemExit):
+            perplexity.main([*command, option])
+        assert message in capsys.readouterr().err
