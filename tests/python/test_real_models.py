@@ -63,8 +63,11 @@ def assert_agrees(name, model, layer, token_ids, device):
         return output
 
     error = torch.cat(run_ranks(rank, RANKS, device)).cpu().float() - expected
-    assert error.norm() / expected.norm() < 1e-2
-    assert (error.norm(dim=1) / expected.norm(dim=1)).max() < 2e-2
+    overall = error.norm() / expected.norm()
+    worst_token = (error.norm(dim=1) / expected.norm(dim=1)).max()
+    print(f"layer {layer}, {len(error)} tokens: error {overall:.2e}, worst token {worst_token:.2e}")
+    assert overall < 1e-2
+    assert worst_token < 2e-2
 
 
 @pytest.mark.parametrize(
@@ -101,4 +104,6 @@ def test_trained_model(device):
     name = os.environ["MOE_EP_TEST_MODEL"]
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, use_safetensors=True)
     token_ids = AutoTokenizer.from_pretrained(name)(TEXT, return_tensors="pt").input_ids
-    assert_agrees(name, model, len(model.model.layers) // 2, token_ids, device)
+    count = len(model.model.layers)
+    for layer in (count // 2, count - 1):  # The first layers of some models are dense.
+        assert_agrees(name, model, layer, token_ids, device)
