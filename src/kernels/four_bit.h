@@ -46,6 +46,16 @@ MOE_EP_HD uint32_t permute(uint32_t low, uint32_t high, uint32_t selector) {
   return result;
 }
 
+/// As a dot product, which the GPU runs beside shifts and logic. Expansions are full of those.
+MOE_EP_HD uint32_t upper_half(uint32_t value) {
+#ifdef __CUDA_ARCH__
+  asm("dp2a.lo.u32.u32 %0, %0, 0x100, 0;" : "+r"(value));
+  return value;
+#else
+  return value >> 16;
+#endif
+}
+
 /// (value & mask) | extra, in one instruction.
 MOE_EP_HD uint32_t mask_or(uint32_t value, uint32_t mask, uint32_t extra) {
 #ifdef __CUDA_ARCH__
@@ -194,14 +204,21 @@ struct Mxfp4ToFp8 {
   MOE_EP_HD static float row_scale(uint32_t scale) {
     return formats::bits_float(scale & 0xff800000U);
   }
+
+  /// The e4m3 code of each selector.
+  MOE_EP_HD static Words<2> magnitudes(uint32_t shift) {
+    return {{0x14100800U + shift * 0x08080800U, 0x24201c18U + shift * 0x08080808U}};
+  }
   MOE_EP_HD static Words<2> expand(uint32_t word, uint32_t scale, int depth) {
+    return expand(word, magnitudes(scale >> (4 * depth) & 15U));
+  }
+  MOE_EP_HD static Words<2> expand(uint32_t word, Words<2> magnitudes) {
     constexpr uint32_t kSigns = 0x80808080;
-    const uint32_t shift = scale >> (4 * depth) & 15U;
-    const uint32_t low = 0x14100800U + shift * 0x08080800U;
-    const uint32_t high = 0x24201c18U + shift * 0x08080808U;
+    const auto [low, high] = magnitudes.at;
     const uint32_t selectors = word & kSelectorBits;
-    return {{bits::mask_or(word, kSigns, bits::permute(low, high, selectors)),
-             bits::mask_or(word << 4, kSigns, bits::permute(low, high, selectors >> 16))}};
+    return {
+        {bits::mask_or(word, kSigns, bits::permute(low, high, selectors)),
+         bits::mask_or(word << 4, kSigns, bits::permute(low, high, bits::upper_half(selectors)))}};
   }
 };
 
@@ -220,7 +237,7 @@ struct Int4ToFp8 {
       return (from_minus_8 & negative) | (from_zero & ~negative);
     };
     const uint32_t selectors = word & kSelectorBits;
-    return {{four(selectors, word), four(selectors >> 16, word << 4)}};
+    return {{four(selectors, word), four(bits::upper_half(selectors), word << 4)}};
   }
 };
 

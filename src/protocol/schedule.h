@@ -77,6 +77,18 @@ MOE_EP_HD void finish_schedule(Schedule& schedule, const Tiling& tiling, int mos
   schedule.tickets = schedule.whole_tickets + 2 * halved;
 }
 
+/// For values that are not negative. It spares the GPU the handling of signs.
+MOE_EP_HD int quotient_of(int value, int divisor) {
+  return static_cast<int>(static_cast<uint32_t>(value) / static_cast<uint32_t>(divisor));
+}
+
+/// Finds the expert whose blocks, of `tiles` tiles each, hold tile `index`.
+struct Bisection {
+  MOE_EP_HD static int expert_of(const Schedule& schedule, int tiles, int index) {
+    return segment_of(schedule.first_block, schedule.experts, index / tiles);
+  }
+};
+
 /// A tile's place among all tiles of its phase.
 struct Place {
   Phase phase;
@@ -90,13 +102,15 @@ MOE_EP_HD Place place_of(const Schedule& schedule, int order) {
   const int fc2_round = schedule.round_blocks * schedule.fc2_tiles;
   const int fc1_total = schedule.blocks * schedule.fc1_tiles;
   if (order < fc1_round) return {Phase::kFc1, order};
-  const int round = (order - fc1_round) / (fc1_round + fc2_round);
+  const int round = quotient_of(order - fc1_round, fc1_round + fc2_round);
   const int fc1_issued = smaller(fc1_total, (round + 2) * fc1_round);
   const int fc1_index = order - round * fc2_round;
   return fc1_index < fc1_issued ? Place{Phase::kFc1, fc1_index}
                                 : Place{Phase::kFc2, order - fc1_issued};
 }
 
+/// On the GPU no load of the tile can start before this ends, so it divides as little as it can.
+template <class Search = Bisection>
 MOE_EP_HD Tile tile_at(const Schedule& schedule, const Tiling& tiling, int ticket) {
   Tile tile;
   if (ticket >= schedule.tickets) return tile;
@@ -105,7 +119,7 @@ MOE_EP_HD Tile tile_at(const Schedule& schedule, const Tiling& tiling, int ticke
   const bool fc1 = place.phase == Phase::kFc1;
   const int tiles = fc1 ? schedule.fc1_tiles : schedule.fc2_tiles;
   tile.phase = place.phase;
-  tile.expert = segment_of(schedule.first_block, schedule.experts, place.index / tiles);
+  tile.expert = Search::expert_of(schedule, tiles, place.index);
   tile.block = schedule.first_block[tile.expert];
   tile.first_row = schedule.first_row[tile.expert];
   tile.tokens = schedule.first_row[tile.expert + 1] - tile.first_row;
@@ -114,16 +128,21 @@ MOE_EP_HD Tile tile_at(const Schedule& schedule, const Tiling& tiling, int ticke
   int column = place.index - tile.block * tiles;
   if (blocks > 1) {
     // Neighbouring tickets take the same slabs for the blocks of a patch.
-    const int patch = ceil_div(blocks, ceil_div(blocks, tiling.patch_blocks));
-    const int patch_start = column / (patch * tiles) * patch;
-    const int patch_size = smaller(patch, blocks - patch_start);
+    int patch_start = 0;
+    int patch_size = blocks;
+    if (blocks > tiling.patch_blocks) {
+      const int patches = quotient_of(blocks - 1, tiling.patch_blocks) + 1;
+      const int patch = quotient_of(blocks - 1, patches) + 1;
+      patch_start = quotient_of(column, patch * tiles) * patch;
+      patch_size = smaller(patch, blocks - patch_start);
+    }
     const int in_patch = column - patch_start * tiles;
-    const int block = patch_start + in_patch % patch_size;
-    column = in_patch / patch_size;
+    column = quotient_of(in_patch, patch_size);
+    const int block = patch_start + in_patch - column * patch_size;
 
-    const int steps = ceil_div(tile.tokens, tiling.block_step);
-    const int least = steps / blocks;
-    const int longer = steps % blocks;
+    const int steps = quotient_of(tile.tokens - 1, tiling.block_step) + 1;
+    const int least = quotient_of(steps, blocks);
+    const int longer = steps - least * blocks;
     const int start = (block * least + smaller(block, longer)) * tiling.block_step;
     tile.shares_weights = true;
     tile.block += block;

@@ -54,6 +54,7 @@ struct AnyFormat {
   MOE_EP_HD static int stage_bytes(int tokens) {
     return round_up(larger(tokens, 1), 16) * kLineBytes;
   }
+  MOE_EP_DEVICE static int scale_place(int token) { return token; }
 };
 
 /// A step's codes, and then its scales if it is in FP8 blocks.

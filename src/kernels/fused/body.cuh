@@ -9,7 +9,8 @@
 //   kHasSlowHalves                     whether one slab takes well over half the time of two
 //   kMostStages, stage_bytes(tokens)   the ring
 //   kWindowSlabs                       slab steps in flight at most; 0 for the whole ring
-//   Scratch                            shared memory of its own
+//   Scratch                            shared memory of its own; `fill()` sets it up, if need be
+//   scale_place(token)                 with FP8, in the scratch's `token_scales`, among its 16
 //
 // An `Engine` (sm90/engine.cuh, cuda/engine.cuh) holds what depends on the instruction set:
 //   kCopiesInBulk                      whether weights come by bulk copies, on the stage's barrier
@@ -77,7 +78,7 @@ MOE_EP_DEVICE void run_tiles(const Params& params, bool rehearses) {
   TileCursor<Format> tiles;
   const auto finish = [&] {
     __syncwarp();
-    if (lane_id() == 0) tiles.slot().finished.arrive();
+    if (ptx::elect_one()) tiles.slot().finished.arrive();
     tiles.advance();
   };
   if (kRehearses<Engine, Emulator> && !rehearses) {
@@ -156,6 +157,7 @@ __global__ void __launch_bounds__(kThreads, 1) fused_moe(const __grid_constant__
   } else {
     Engine::begin_tiles();
     const ComputeTeam team{&control.compute_slot};
+    if constexpr (requires { control.scratch.fill(); }) control.scratch.fill();
     // Threads may have read `failed` at different times, and must take the same branches.
     ticket = team.share(2 * ticket + (failed ? 1 : 0));
     // Not if others wait for this block's sends.

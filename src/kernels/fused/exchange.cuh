@@ -13,11 +13,14 @@ inline constexpr int kWarpChannels = kWarpThreads * kLaneChannels;
 struct LaneValues {
   float values[kLaneChannels];
 
-  MOE_EP_DEVICE static LaneValues of(uint4 bf16) {
-    using ptx::high_bf16;
-    using ptx::low_bf16;
-    return {{low_bf16(bf16.x), high_bf16(bf16.x), low_bf16(bf16.y), high_bf16(bf16.y),
-             low_bf16(bf16.z), high_bf16(bf16.z), low_bf16(bf16.w), high_bf16(bf16.w)}};
+  /// Zeros if `kept` is 0 and not 1, at no cost.
+  MOE_EP_DEVICE static LaneValues of(uint4 bf16, uint32_t kept = 1) {
+    const uint32_t shift = kept << 16;
+    const uint32_t mask = 0 - shift;
+    const auto low = [&](uint32_t pair) { return __uint_as_float(pair * shift); };
+    const auto high = [&](uint32_t pair) { return __uint_as_float(pair & mask); };
+    return {{low(bf16.x), high(bf16.x), low(bf16.y), high(bf16.y), low(bf16.z), high(bf16.z),
+             low(bf16.w), high(bf16.w)}};
   }
   [[nodiscard]] MOE_EP_DEVICE uint4 to_bf16() const {
     return {ptx::to_bf16x2(values[0], values[1]), ptx::to_bf16x2(values[2], values[3]),
@@ -25,15 +28,24 @@ struct LaneValues {
   }
 };
 
-/// In lane k, the expert of the token's route k. It is apart from `serving_slot`, whose branch
-/// would wait for this load.
-MOE_EP_DEVICE uint32_t routed_id(const Call& call, int token) {
-  const int top_k = call.geometry.top_k;
-  return lane_id() < top_k ? protocol::id_of(call, token * top_k + lane_id()) : protocol::kNoSlot;
-}
+/// In lane k, the id of a token's route k as the caller gave it. Checking it waits for the load, so
+/// that is left until other loads are under way.
+struct GivenId {
+  uint32_t low = 0;
+  uint32_t high = 0;
+
+  MOE_EP_DEVICE static GivenId load(const Call& call, int position, bool wanted) {
+    const bool wide = call.batch.ids_are_int64;
+    const uint32_t* words =
+        static_cast<const uint32_t*>(call.batch.topk_ids) + (position << (wide ? 1 : 0));
+    return {ptx::load_if(words, wanted, protocol::kNoSlot),
+            ptx::load_if(words + 1, wanted && wide)};
+  }
+};
 
 /// In lane k, what serves that route.
-MOE_EP_DEVICE uint32_t serving_slot(const Call& call, int token, uint32_t id, bool detours) {
+MOE_EP_DEVICE uint32_t serving_slot(const Call& call, int token, GivenId given, bool detours) {
+  const uint32_t id = given.high == 0 && call.is_expert(given.low) ? given.low : protocol::kNoSlot;
   if (!detours) return id;
   const uint32_t slot = protocol::detour(call, id, token * call.geometry.top_k + lane_id());
   __syncwarp();
@@ -75,7 +87,8 @@ MOE_EP_DEVICE void send_rows(const Call& call, protocol::Range pieces) {
     const auto [token, piece_start] = protocol::piece_at<protocol::kSendChannels>(call, index);
     const int first = piece_start + lane_id() * kLaneChannels;
     const uint16_t* row = static_cast<const uint16_t*>(call.batch.x) + int64_t{token} * hidden;
-    const uint32_t id = routed_id(call, token);
+    const int top_k = call.geometry.top_k;
+    const GivenId id = GivenId::load(call, token * top_k + lane_id(), lane_id() < top_k);
     uint4 chunks[kLoads];
 #pragma unroll
     for (int i = 0; i < kLoads; ++i) {
@@ -118,51 +131,54 @@ MOE_EP_DEVICE void send_rows(const Call& call, protocol::Range pieces) {
 /// A piece of the output, and lane k's view of its slot k.
 struct CombinePiece {
   protocol::Piece piece{};
-  uint32_t id = protocol::kNoSlot;
+  GivenId id;
   float weight = 1;
 
-  MOE_EP_DEVICE static CombinePiece load(const Job& job, int index, int end) {
-    const Call& call = job.call;
-    CombinePiece result;
-    if (index >= end) return result;
-    result.piece = protocol::piece_at<protocol::kCombineChannels>(call, index);
-    result.id = routed_id(call, result.piece.token);
-    if (!call.sends_route_weights && lane_id() < call.geometry.top_k) {
-      result.weight = call.batch.topk_weights[result.piece.token * call.geometry.top_k + lane_id()];
-    }
-    return result;
+  MOE_EP_DEVICE static CombinePiece load(const Call& call, int index, int end) {
+    const auto piece = protocol::piece_at<protocol::kCombineChannels>(call, index);
+    const int position = piece.token * call.geometry.top_k + lane_id();
+    const bool routed = index < end && lane_id() < call.geometry.top_k;
+    const uint32_t weight = ptx::load_if(call.batch.topk_weights + position,
+                                         routed && !call.sends_route_weights, __float_as_uint(1));
+    return {piece, GivenId::load(call, position, routed), __uint_as_float(weight)};
   }
 };
 
 inline constexpr int kPieceLoads = protocol::kCombineChannels / kWarpChannels;
 
 /// Adds a piece of each `routed` slot's row, in slot order. Lane k holds slot k's row and weight.
-/// `column` is this lane's place in row 0. Channels past a row's end are read too, for nobody.
-MOE_EP_DEVICE void add_rows(LaneValues (&sums)[kPieceLoads], const uint16_t* column, int hidden,
+/// `piece` is its place in row 0. Channels past a row's end are read too, for nobody.
+///
+/// ptxas waits for conditional loads three rows at a time. So every slot is loaded, and one that is
+/// not routed reads a single chunk of one that is, and counts it as zeros.
+MOE_EP_DEVICE void add_rows(LaneValues (&sums)[kPieceLoads], const uint16_t* piece, int hidden,
                             uint32_t routed, uint32_t own_row, float own_weight) {
   constexpr int kSlotsAtOnce = 8;
+  const int own_channel = lane_id() * kLaneChannels;
+  const bool is_routed = protocol::holds(routed, lane_id());
+  own_row =
+      __shfl_sync(kAllLanes, own_row, is_routed ? lane_id() : __ffs(static_cast<int>(routed)) - 1);
+  if (!is_routed) own_weight = 0;
 #pragma unroll 1
   for (int base = 0; routed != 0; base += kSlotsAtOnce, routed >>= kSlotsAtOnce) {
     uint4 chunks[kSlotsAtOnce][kPieceLoads];
-    float weights[kSlotsAtOnce];
 #pragma unroll
     for (int k = 0; k < kSlotsAtOnce; ++k) {
       const uint32_t row = __shfl_sync(kAllLanes, own_row, base + k);
-      const void* from = reinterpret_cast<const std::byte*>(column) + uint64_t{row} * (2U * hidden);
-      ptx::load_streaming_twice<kWarpThreads * kChunkBytes>(chunks[k], from, routed >> k & 1U);
+      const uint16_t* from =
+          piece + uint64_t{row} * static_cast<uint32_t>(hidden) + (routed >> k & 1U) * own_channel;
+#pragma unroll
+      for (int i = 0; i < kPieceLoads; ++i) chunks[k][i] = ptx::load_once(from + i * kWarpChannels);
     }
 #pragma unroll
-    for (int k = 0; k < kSlotsAtOnce; ++k)
-      weights[k] = __shfl_sync(kAllLanes, own_weight, base + k);
-#pragma unroll
     for (int k = 0; k < kSlotsAtOnce; ++k) {
-      if ((routed >> k & 1U) == 0) continue;
+      const float weight = __shfl_sync(kAllLanes, own_weight, base + k);
 #pragma unroll
       for (int i = 0; i < kPieceLoads; ++i) {
-        const auto [values] = LaneValues::of(chunks[k][i]);
+        const auto [values] = LaneValues::of(chunks[k][i], routed >> k & 1U);
 #pragma unroll
         for (int c = 0; c < kLaneChannels; ++c) {
-          sums[i].values[c] = fmaf(weights[k], values[c], sums[i].values[c]);
+          sums[i].values[c] = fmaf(weight, values[c], sums[i].values[c]);
         }
       }
     }
@@ -193,7 +209,7 @@ MOE_EP_DEVICE void combine(const Job& job, protocol::Range pieces, const Wait& w
   const bool detours = protocol::kMayDetour && __any_sync(kAllLanes, protocol::has_detours(call));
   const int end = __shfl_sync(kAllLanes, pieces.end, 0);
   int index = __shfl_sync(kAllLanes, pieces.begin, 0) + warp_id();
-  CombinePiece next = CombinePiece::load(job, index, end);
+  CombinePiece next = CombinePiece::load(call, index, end);
   // A short call rehearses its piece on stale rows while it has to wait anyway. That fetches this
   // code, which otherwise takes longer than running it.
   bool rehearsing = call.combines.per_ticket <= 2 * kComputeWarps;
@@ -204,7 +220,7 @@ MOE_EP_DEVICE void combine(const Job& job, protocol::Range pieces, const Wait& w
     const CombinePiece current = next;
     const auto [token, first_channel] = current.piece;
     const uint32_t slot = serving_slot(call, token, current.id, detours);
-    next = CombinePiece::load(job, index + (rehearsing ? 0 : kComputeWarps), end);
+    next = CombinePiece::load(call, index + (rehearsing ? 0 : kComputeWarps), end);
     const int first = first_channel + lane_id() * kLaneChannels;
     const int owner = call.masks_ranks() && slot != protocol::kNoSlot ? call.owner_of(slot) : 0;
     const uint32_t row = call.return_index(owner, token * call.geometry.top_k + lane_id());
@@ -220,7 +236,8 @@ MOE_EP_DEVICE void combine(const Job& job, protocol::Range pieces, const Wait& w
         kAllLanes, slot != protocol::kNoSlot && !protocol::holds(arrived.missing, owner));
     if (routed == 0 && call.geometry.intake != protocol::Intake::kTokens) continue;
     LaneValues sums[kPieceLoads] = {};
-    add_rows(sums, call.returned_row(call.rank, 0) + first, hidden, routed, row, current.weight);
+    add_rows(sums, call.returned_row(call.rank, 0) + first_channel, hidden, routed, row,
+             current.weight);
     if (!rehearsing) store_piece(call, token, first, sums, arrived.valid);
   }
 }

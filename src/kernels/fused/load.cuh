@@ -63,6 +63,23 @@ MOE_EP_DEVICE void pick_routes(const Params& params, const Tile& tile, Route* ro
   }
 }
 
+/// Like protocol::Bisection, but a warp narrows the experts down 32-fold at a time.
+struct WarpSearch {
+  MOE_EP_DEVICE static int expert_of(const protocol::Schedule& schedule, int tiles, int index) {
+    const auto experts = static_cast<uint32_t>(schedule.experts);
+    uint32_t expert = 0;
+    uint32_t stride = experts;
+#pragma unroll 1
+    do {
+      stride = ceil_div<uint32_t>(stride, kWarpThreads);
+      const uint32_t own = smaller(expert + (lane_id() + 1) * stride, experts);
+      expert +=
+          stride * __popc(__ballot_sync(kAllLanes, schedule.first_block[own] * tiles <= index));
+    } while (stride > 1);
+    return static_cast<int>(expert);
+  }
+};
+
 /// One warp. Takes tiles, announces them to the other roles and loads their weights. It waits for
 /// room, never for a tile's inputs, so weights stream while fc2 still waits for fc1.
 /// Lane 0 holds the first `ticket`.
@@ -81,7 +98,7 @@ MOE_EP_DEVICE void load_weights(const Params& params, int ticket) {
   ring.shape(true);
   for (int taken = 0;; ++taken) {
     ticket = __shfl_sync(kAllLanes, ticket, 0);
-    const Tile tile = protocol::tile_at(control.plan.schedule, job.tiling, ticket);
+    const Tile tile = protocol::tile_at<WarpSearch>(control.plan.schedule, job.tiling, ticket);
     const bool ends = __any_sync(kAllLanes, tile.phase == Phase::kEnd);
     if (!ends && __any_sync(kAllLanes, tile.slabs == 0)) {
       if (lane_id() == 0) ticket = protocol::take_ticket(job.call.counters().tile_ticket);
@@ -180,10 +197,11 @@ MOE_EP_DEVICE void gather_tokens(const Params& params, const TileSlot<Format>& s
       }
     }
     if constexpr (kScaled) {
-      float* scales = control_block<Format>().scratch.token_scales[ring.stage()];
+      float* scales = control_block<Format>().scratch.token_scales[ring.stage()] +
+                      Format::scale_place(own_token(0));
 #pragma unroll
       for (int i = 0; i < kOwnTokens; ++i) {
-        ptx::copy_4(ptx::shared_address(scales + own_token(i)),
+        ptx::copy_4(ptx::shared_address(scales + i * kTokenThreads),
                     ptx::address_of<sizeof(float)>(scale_column, own_rows[i]),
                     own_token(i) < tokens);
       }

@@ -226,9 +226,9 @@ MOE_EP_DEVICE void prefetch_bulk_to_l2(const void* from, int bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
 }
 
-/// 0 unless `wanted`.
-MOE_EP_DEVICE uint32_t load_if(const void* from, bool wanted) {
-  uint32_t value = 0;
+/// Without a branch, which would wait for the load.
+MOE_EP_DEVICE uint32_t load_if(const void* from, bool wanted, uint32_t otherwise = 0) {
+  uint32_t value = otherwise;
   asm volatile(
       "{\n"
       ".reg .pred wanted;\n"
@@ -251,21 +251,14 @@ MOE_EP_DEVICE uint4 load_streaming(const void* from) {
   return value;
 }
 
-/// From `from` and `kApart` bytes on; undefined if `wanted` is 0. What it misses displaces nothing
-/// from L2 that is still to be read.
-template <int kApart>
-MOE_EP_DEVICE void load_streaming_twice(uint4 (&values)[2], const void* from, uint32_t wanted) {
-  auto& [a, b] = values;
-  asm volatile(
-      "{\n"
-      ".reg .pred wanted;\n"
-      "setp.ne.b32 wanted, %9, 0;\n"
-      "@wanted ld.global.L1::no_allocate.L2::cache_hint.v4.u32 {%0, %1, %2, %3}, [%8], %11;\n"
-      "@wanted ld.global.L1::no_allocate.L2::cache_hint.v4.u32 {%4, %5, %6, %7}, [%8 + %10], %11;\n"
-      "}"
-      : "=r"(a.x), "=r"(a.y), "=r"(a.z), "=r"(a.w), "=r"(b.x), "=r"(b.y), "=r"(b.z), "=r"(b.w)
-      : "l"(from), "r"(wanted), "n"(kApart), "l"(evict_first_policy())
-      : "memory");
+/// Likewise, and what it misses displaces nothing from L2 that is still to be read.
+MOE_EP_DEVICE uint4 load_once(const void* from) {
+  uint4 value;
+  asm volatile("ld.global.L1::no_allocate.L2::cache_hint.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
+               : "=r"(value.x), "=r"(value.y), "=r"(value.z), "=r"(value.w)
+               : "l"(from), "l"(evict_first_policy())
+               : "memory");
+  return value;
 }
 
 MOE_EP_DEVICE void store_8(uint64_t global_address, uint2 value) {

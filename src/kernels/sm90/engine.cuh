@@ -200,7 +200,7 @@ struct Engine {
         float* scales = control_block<Format>().scratch.token_scales[ring.stage()];
 #pragma unroll 1
         for (int token = TokenTeam::index(); token < tokens; token += kTokenThreads) {
-          ptx::copy_4(ptx::shared_address(scales + token),
+          ptx::copy_4(ptx::shared_address(scales + Format::scale_place(token)),
                       call.local_at<float>(call.layout.middle_scales) + line + token);
         }
       }

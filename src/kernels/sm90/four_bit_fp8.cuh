@@ -3,6 +3,8 @@
 // instruction in the loop adds to its time, so a scale that never changes is applied after it.
 #pragma once
 
+#include <type_traits>
+
 #include "kernels/four_bit.h"
 #include "kernels/sm90/engine.cuh"
 
@@ -10,11 +12,13 @@ namespace moe_ep::kernels::sm90 {
 
 template <class Codec>
 struct FourBitFp8 {
+  static constexpr bool kIsMxfp4 = std::is_same_v<Codec, Mxfp4ToFp8>;
+
   static constexpr ActivationFormat kActivation = ActivationFormat::kFp8;
   static constexpr int kSlabStepBytes = sizeof(Fp8Step);
   static constexpr int kSlabScaleBytes = 0;
   // Scaling rows in the loop takes the registers of 32 tokens.
-  static constexpr int kMostTokens = Codec::kSteadyRow != 0 ? 128 : 96;
+  static constexpr int kMostTokens = kIsMxfp4 ? 128 : 96;
   static constexpr int kMostColumns = kMostTokens;
   static constexpr int kLeastCapacity = kMostTokens;
   static constexpr int kBlockStep = 16;
@@ -26,10 +30,28 @@ struct FourBitFp8 {
   struct alignas(16) Scratch {
     float token_scales[kMostStages][kMostTokens];
     float maxima[2][kMostColumns / kBatchTokens][kComputeWarps][kWarpThreads];  ///< By tile slot.
+    /// MXFP4's for two groups, by their byte of a scale word. One load spares eight instructions.
+    Words<4> magnitudes[kIsMxfp4 ? kComputeThreads : 1];
+    /// Each thread's of the first step, for the steady rows. The loop has no registers for them.
+    Words<kThreadRows> first_scales[kIsMxfp4 ? kComputeThreads : 1];
+
+    MOE_EP_DEVICE void fill() {
+      if constexpr (kIsMxfp4) {
+        const int byte = thread_id();
+        const Words<2> first = Codec::magnitudes(byte % 16);
+        const Words<2> second = Codec::magnitudes(byte / 16);
+        magnitudes[byte] = {{first.at[0], first.at[1], second.at[0], second.at[1]}};
+      }
+    }
   };
 
   MOE_EP_HD static int stage_bytes(int tokens) {
     return weight_bytes(kSlabStepBytes) + round_up(tokens, 16) * kLineBytes;
+  }
+
+  /// Of 16 tokens, the four of a thread lie together.
+  MOE_EP_DEVICE static int scale_place(int token) {
+    return (token & ~14) | (token & 6) << 1 | (token & 8) >> 2;
   }
 
   /// A thread's part of one half of a step, ready to be multiplied.
@@ -41,6 +63,18 @@ struct FourBitFp8 {
       scales = reinterpret_cast<const Words<2>*>(&stored.scales[thread / 4])[half];
     }
 
+    MOE_EP_DEVICE Words<2> expand(uint32_t word, int octet, int depth) const {
+      if constexpr (kIsMxfp4) {
+        const uint32_t table = ptx::shared_address(control_block<FourBitFp8>().scratch.magnitudes);
+        const uint32_t stride = sizeof(Words<4>) << (depth / 2 * 8);
+        const Words<4> pair = *static_cast<const Words<4>*>(
+            __cvta_shared_to_generic(__dp4a(scales.at[octet], stride, table)));
+        return Codec::expand(word, {{pair.at[depth % 2 * 2], pair.at[depth % 2 * 2 + 1]}});
+      } else {
+        return Codec::expand(word, scales.at[octet], depth);
+      }
+    }
+
     MOE_EP_DEVICE void load(const Fp8Step& stored, int thread, int half) {
       load_scales(stored, thread, half);
 #pragma unroll
@@ -48,7 +82,7 @@ struct FourBitFp8 {
         const Words<kStepDepths> codes = stored.codes[half][octet][thread];
 #pragma unroll
         for (int depth = 0; depth < kStepDepths; ++depth) {
-          const Words<2> values = Codec::expand(codes.at[depth], scales.at[octet], depth);
+          const Words<2> values = expand(codes.at[depth], octet, depth);
           fragments[depth][octet] = values.at[0];
           fragments[depth][2 + octet] = values.at[1];
         }
@@ -56,12 +90,12 @@ struct FourBitFp8 {
       wgmma::pin(fragments);
     }
 
-    template <int kColumns, int kSize>
+    template <int kSize>
     MOE_EP_DEVICE void multiply(float (&partial)[kSize], wgmma::Operand tokens) {
       wgmma::begin();
 #pragma unroll
       for (int depth = 0; depth < kStepDepths; ++depth) {
-        wgmma::multiply<wgmma::Types::kE4m3, kColumns>(
+        wgmma::multiply<wgmma::Types::kE4m3, 2 * kSize>(
             partial, fragments[depth], tokens + depth * wgmma::kDepthBytes, depth > 0);
       }
       wgmma::commit();
@@ -78,79 +112,88 @@ struct FourBitFp8 {
 #pragma unroll
       for (int i = 0; i < kCount; ++i) values[i] *= factors[i / 2 % 2];
     }
-
-    /// Adds the partial sums of `kColumns` tokens, from token `kFirst` on.
-    template <int kColumns, int kFirst = 0, int kSize>
-    MOE_EP_DEVICE void add(float (&sums)[kMostColumns / 2], float (&partial)[kSize],
-                           const float2* token_scales) const {
-      wgmma::pin<kColumns / 2>(partial);
-      const bool steady = (scales.at[0] & scales.at[1] & Codec::kSteadyRow) != 0;
-      if (kColumns <= 16 || Codec::kSteadyRow == 0 || !__all_sync(kAllLanes, steady)) {
-        scale_rows<kColumns / 2>(partial, false);
-        wgmma::pin<kColumns / 2>(partial);
-      }
-#pragma unroll
-      for (int i = 0; i < kColumns / 2; ++i) {
-        const float2 token = token_scales[kFirst / 2 + i / 4 * 4];
-        float& sum = sums[kFirst / 2 + i];
-        sum = fmaf(partial[i], i % 2 == 0 ? token.x : token.y, sum);
-      }
-      wgmma::pin<(kFirst + kColumns) / 2>(sums);
-    }
   };
+
+  /// Whether all of the warp's rows are, which is the same in every step.
+  MOE_EP_DEVICE static bool are_steady(const Fp8Step& stored, int thread) {
+    const auto [a, b, c, d] = stored.scales[thread / 4].at;
+    return kIsMxfp4 && __all_sync(kAllLanes, (a & b & c & d & Codec::kSteadyRow) != 0);
+  }
 
   template <int kColumns>
   MOE_EP_DEVICE static void multiply_columns(float (&sums)[2][kMostColumns / 2],
                                              RingCursor<FourBitFp8>& ring, int steps,
                                              bool gathered) {
-    // As registers allow: both halves in flight, or one, or one in two parts.
+    // As registers allow: both halves are in flight; the second expands behind the first's
+    // products; the tokens' scales are read once for both.
     constexpr int kPartials = kColumns <= 64 ? 2 : 1;
-    constexpr int kPart = kColumns <= 96 ? kColumns : 64;
-    constexpr int kRest = kColumns - kPart;
-    const Scratch& scratch = control_block<FourBitFp8>().scratch;
+    constexpr bool kExpandsAhead = kColumns <= 112;
+    constexpr bool kKeepsScales = kColumns <= (kIsMxfp4 ? 96 : 64);
+    // The next step is awaited, and its first half expanded, at the end of this one.
+    constexpr bool kRotates = kIsMxfp4 && kColumns > 64;
+    Scratch& scratch = control_block<FourBitFp8>().scratch;
     const Seat seat = Seat::here();
     const int thread = kWarpThreads * seat.warp + seat.lane();
-    float partial[kPartials][kPart / 2];
+    const auto slab = [&]() -> const Fp8Step& { return ring.template slab<Fp8Step>(seat.group); };
+    float partial[kPartials][kColumns / 2];
 #pragma unroll
     for (auto& half : partial) wgmma::leave_undefined(half);
+    Expanded weights[2];
+    ring.wait_operands(gathered);
+    const bool steady = are_steady(slab(), thread);
+    if constexpr (kIsMxfp4) scratch.first_scales[thread_id()] = slab().scales[thread / 4];
+    if constexpr (kRotates) weights[0].load(slab(), thread, 0);
 #pragma unroll 1
-    for (int left = steps;; ring.advance()) {
+    for (int step = 0; step < steps; ++step) {
+      if constexpr (!kRotates) ring.wait_operands(gathered);
       const auto tokens = wgmma::Operand::at(ring.tokens());
-      const Fp8Step& stored = ring.template slab<Fp8Step>(seat.group);
+      const Fp8Step* stored = &slab();
+      const int stage = ring.stage();
       const auto* token_scales =
-          reinterpret_cast<const float2*>(scratch.token_scales[ring.stage()]) + seat.quad;
-      Expanded weights[2];
-      const auto finish = [&](int half) {
+          reinterpret_cast<const Words<4>*>(scratch.token_scales[stage]) + seat.quad;
+      Words<4> kept[ceil_div(kColumns, 16)];
+      const auto add = [&](int half) {
         auto& own = partial[half % kPartials];
-        weights[half].template add<kPart>(sums[half], own, token_scales);
-        if constexpr (kRest > 0) {
-          weights[half].template multiply<kRest>(own, tokens + kPart * kLineBytes);
-          if (half == 0) weights[1].load(stored, thread, 1);
-          wgmma::wait<0>();
-          weights[half].template add<kRest, kPart>(sums[half], own, token_scales);
+        wgmma::pin<kColumns / 2>(own);
+        if (kColumns <= 16 || !steady) {
+          if constexpr (!kExpandsAhead) weights[half].load_scales(*stored, thread, half);
+          weights[half].template scale_rows<kColumns / 2>(own, false);
+          wgmma::pin<kColumns / 2>(own);
         }
+#pragma unroll
+        for (int i = 0; i < kColumns / 2; ++i) {
+          if (!kKeepsScales && i % 8 == 0) kept[i / 8] = token_scales[i / 8 * 4];
+          const float scale = __uint_as_float(kept[i / 8].at[i / 4 % 2 * 2 + i % 2]);
+          sums[half][i] = fmaf(own[i], scale, sums[half][i]);
+        }
+        wgmma::pin<kColumns / 2>(sums[half]);
       };
-      ring.wait_operands(gathered);
-      weights[0].load(stored, thread, 0);
-      weights[0].template multiply<kPart>(partial[0], tokens);
-      if constexpr (kRest == 0) weights[1].load(stored, thread, 1);
-      if constexpr (kPartials == 2) weights[1].template multiply<kPart>(partial[1], tokens);
+      if constexpr (!kRotates) weights[0].load(*stored, thread, 0);
+      weights[0].multiply(partial[0], tokens);
+      if constexpr (kExpandsAhead) weights[1].load(*stored, thread, 1);
+      if constexpr (kPartials == 2) weights[1].multiply(partial[1], tokens);
+      if constexpr (kKeepsScales) {
+#pragma unroll
+        for (int i = 0; i < ceil_div(kColumns, 16); ++i) kept[i] = token_scales[4 * i];
+      }
       wgmma::wait<kPartials - 1>();
-      finish(0);
-      if constexpr (kPartials == 1) weights[1].template multiply<kPart>(partial[0], tokens);
+      add(0);
+      if constexpr (!kExpandsAhead) weights[1].load(*stored, thread, 1);
+      if constexpr (kPartials == 1) weights[1].multiply(partial[0], tokens);
+      ring.advance();
+      if (kRotates && step + 1 < steps) ring.wait_operands(gathered);
+      if constexpr (kRotates && kExpandsAhead) weights[0].load(slab(), thread, 0);
       wgmma::wait<0>();
-      finish(1);
-      if (--left == 0) break;
-      ring.release(ring.stage());
+      add(1);
+      ring.release(stage);
+      if constexpr (kRotates && !kExpandsAhead) weights[0].load(slab(), thread, 0);
     }
 #pragma unroll
-    for (int half = 0; Codec::kSteadyRow != 0 && half < 2; ++half) {
-      Expanded last;  // Read again, so that the loop need not keep it.
-      last.load_scales(ring.template slab<Fp8Step>(seat.group), thread, half);
-      last.template scale_rows<kColumns / 2>(sums[half], true);
+    for (int half = 0; kIsMxfp4 && half < 2; ++half) {
+      Expanded first;
+      first.scales = reinterpret_cast<const Words<2>*>(&scratch.first_scales[thread_id()])[half];
+      first.template scale_rows<kColumns / 2>(sums[half], true);
     }
-    ring.release(ring.stage());
-    ring.advance();
   }
 };
 

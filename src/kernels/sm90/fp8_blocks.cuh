@@ -49,6 +49,8 @@ struct Fp8Block {
     return 2 * kSlabStepBytes + padded * kLineBytes;
   }
 
+  MOE_EP_DEVICE static int scale_place(int token) { return token; }
+
   template <int kColumns>
   MOE_EP_DEVICE static void multiply_columns(float (&sums)[2][kMostColumns / 2],
                                              RingCursor<Fp8Block>& ring, int steps, bool gathered) {
