@@ -2,7 +2,7 @@
 # Usage: tests/run_tests.sh [TARGET] [PYTEST_ARGUMENT...]; docs/development.md lists the targets.
 #   PYTHON            an interpreter that has moe_ep; default: .venv, set up if need be
 #   MOE_EP_CPP_TESTS  a moe_ep_tests binary built earlier; default: build one in build/tests
-#   MOE_EP_TEST_JOBS  runs `all` in three lanes, with this many pytest-xdist workers in two of them
+#   MOE_EP_TEST_JOBS  runs `all` in a GPU lane and a CPU lane, each with this many xdist workers
 #   NPROC_SMOKE, NPROC_MULTIRANK  the ranks of the smoke test and of the transports' tests (4)
 set -euo pipefail
 
@@ -58,12 +58,10 @@ smoke() {
     --rdzv-backend=c10d --rdzv-endpoint=127.0.0.1:0 --local-addr=127.0.0.1 tests/smoke.py
 }
 
-# A GPU holds only about 15 processes, so a lane runs one test of several at a time.
-cpp_lane() {
+# A GPU holds only about 15 processes, and they take turns on it. So tests of several run alone.
+gpu_lane() {
   cpp_tests 'Gpu*:N*Processes.*:MpiProcesses.*'
   smoke
-}
-python_lane() {
   python_tests -m gpu -n "$MOE_EP_TEST_JOBS" "${process_python[@]/#/--ignore=}"
   python_tests -m gpu "${process_python[@]}"
 }
@@ -76,7 +74,7 @@ run_lanes() {
   local -A lanes
   local lane
   build_cpp_tests
-  for lane in cpp python cpu; do
+  for lane in gpu cpu; do
     ("${lane}_lane" && ((${#failed[@]} == 0))) > >(sed -u "s/^/[$lane] /") 2>&1 &
     lanes[$lane]=$!
   done
