@@ -185,7 +185,7 @@ MOE_EP_DEVICE void add_rows(LaneValues (&sums)[kPieceLoads], const uint16_t* pie
   }
 }
 
-/// `first` is this lane's first channel. Stores NaN unless the sums are `valid`.
+/// `first` is the piece's first channel. Stores NaN unless the sums are `valid`.
 MOE_EP_DEVICE void store_piece(const Call& call, int token, int first,
                                const LaneValues (&sums)[kPieceLoads], bool valid) {
   constexpr uint32_t kNans = 0x7fff7fff;
@@ -193,7 +193,7 @@ MOE_EP_DEVICE void store_piece(const Call& call, int token, int first,
   uint16_t* output = static_cast<uint16_t*>(call.batch.y) + int64_t{token} * hidden;
 #pragma unroll
   for (int i = 0; i < kPieceLoads; ++i) {
-    const int channel = first + i * kWarpChannels;
+    const int channel = first + lane_id() * kLaneChannels + i * kWarpChannels;
     if (channel >= hidden) continue;
     *reinterpret_cast<uint4*>(output + channel) =
         valid ? sums[i].to_bf16() : uint4{kNans, kNans, kNans, kNans};
@@ -221,7 +221,6 @@ MOE_EP_DEVICE void combine(const Job& job, protocol::Range pieces, const Wait& w
     const auto [token, first_channel] = current.piece;
     const uint32_t slot = serving_slot(call, token, current.id, detours);
     next = CombinePiece::load(call, index + (rehearsing ? 0 : kComputeWarps), end);
-    const int first = first_channel + lane_id() * kLaneChannels;
     const int owner = call.masks_ranks() && slot != protocol::kNoSlot ? call.owner_of(slot) : 0;
     const uint32_t row = call.return_index(owner, token * call.geometry.top_k + lane_id());
     if (!rehearsing && !waited) {
@@ -238,7 +237,7 @@ MOE_EP_DEVICE void combine(const Job& job, protocol::Range pieces, const Wait& w
     LaneValues sums[kPieceLoads] = {};
     add_rows(sums, call.returned_row(call.rank, 0) + first_channel, hidden, routed, row,
              current.weight);
-    if (!rehearsing) store_piece(call, token, first, sums, arrived.valid);
+    if (!rehearsing) store_piece(call, token, first_channel, sums, arrived.valid);
   }
 }
 

@@ -291,8 +291,7 @@ MOE_EP_DEVICE void combine_alone(const Call& call) {
   for (int piece = warp_id(); piece < (is_last ? call.batch.num_tokens * per_token : 1);
        piece += kWarps + 1) {
     const int token = quotient(piece, per_token);
-    const int first =
-        (piece - token * per_token) * protocol::kCombineChannels + own_lane() * kLaneChannels;
+    const int first = (piece - token * per_token) * protocol::kCombineChannels;
     const int route = (token * top_k + own_lane()) % kWarpThreads;
     LaneValues sums[kPieceLoads] = {};
     add_rows(sums, call.returned_row(0, 0) + first, hidden,

@@ -127,10 +127,11 @@ struct FourBitFp8 {
     // As registers allow: both halves are in flight; the second expands behind the first's
     // products; the tokens' scales are read once for both.
     constexpr int kPartials = kColumns <= 64 ? 2 : 1;
-    constexpr bool kExpandsAhead = kColumns <= 112;
+    constexpr bool kExpandsAhead = kColumns <= (kIsMxfp4 ? 112 : 80);
     constexpr bool kKeepsScales = kColumns <= (kIsMxfp4 ? 96 : 64);
-    // The next step is awaited, and its first half expanded, at the end of this one.
-    constexpr bool kRotates = kIsMxfp4 && kColumns > 64;
+    // The next step is awaited behind this one's products. That holds a stage longer, which
+    // narrow tiles cannot afford, since they wait for memory.
+    constexpr bool kWaitsEarly = kColumns > 64;
     Scratch& scratch = control_block<FourBitFp8>().scratch;
     const Seat seat = Seat::here();
     const int thread = kWarpThreads * seat.warp + seat.lane();
@@ -142,12 +143,11 @@ struct FourBitFp8 {
     ring.wait_operands(gathered);
     const bool steady = are_steady(slab(), thread);
     if constexpr (kIsMxfp4) scratch.first_scales[thread_id()] = slab().scales[thread / 4];
-    if constexpr (kRotates) weights[0].load(slab(), thread, 0);
 #pragma unroll 1
     for (int step = 0; step < steps; ++step) {
-      if constexpr (!kRotates) ring.wait_operands(gathered);
+      if constexpr (!kWaitsEarly) ring.wait_operands(gathered);
       const auto tokens = wgmma::Operand::at(ring.tokens());
-      const Fp8Step* stored = &slab();
+      const Fp8Step& stored = slab();
       const int stage = ring.stage();
       const auto* token_scales =
           reinterpret_cast<const Words<4>*>(scratch.token_scales[stage]) + seat.quad;
@@ -156,7 +156,7 @@ struct FourBitFp8 {
         auto& own = partial[half % kPartials];
         wgmma::pin<kColumns / 2>(own);
         if (kColumns <= 16 || !steady) {
-          if constexpr (!kExpandsAhead) weights[half].load_scales(*stored, thread, half);
+          if constexpr (!kExpandsAhead) weights[half].load_scales(stored, thread, half);
           weights[half].template scale_rows<kColumns / 2>(own, false);
           wgmma::pin<kColumns / 2>(own);
         }
@@ -168,9 +168,9 @@ struct FourBitFp8 {
         }
         wgmma::pin<kColumns / 2>(sums[half]);
       };
-      if constexpr (!kRotates) weights[0].load(*stored, thread, 0);
+      weights[0].load(stored, thread, 0);
       weights[0].multiply(partial[0], tokens);
-      if constexpr (kExpandsAhead) weights[1].load(*stored, thread, 1);
+      if constexpr (kExpandsAhead) weights[1].load(stored, thread, 1);
       if constexpr (kPartials == 2) weights[1].multiply(partial[1], tokens);
       if constexpr (kKeepsScales) {
 #pragma unroll
@@ -178,15 +178,13 @@ struct FourBitFp8 {
       }
       wgmma::wait<kPartials - 1>();
       add(0);
-      if constexpr (!kExpandsAhead) weights[1].load(*stored, thread, 1);
+      if constexpr (!kExpandsAhead) weights[1].load(stored, thread, 1);
       if constexpr (kPartials == 1) weights[1].multiply(partial[0], tokens);
       ring.advance();
-      if (kRotates && step + 1 < steps) ring.wait_operands(gathered);
-      if constexpr (kRotates && kExpandsAhead) weights[0].load(slab(), thread, 0);
+      if (kWaitsEarly && step + 1 < steps) ring.wait_operands(gathered);
       wgmma::wait<0>();
       add(1);
       ring.release(stage);
-      if constexpr (kRotates && !kExpandsAhead) weights[0].load(slab(), thread, 0);
     }
 #pragma unroll
     for (int half = 0; kIsMxfp4 && half < 2; ++half) {
