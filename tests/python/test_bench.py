@@ -53,6 +53,18 @@ def test_grid_with_peer_plot_and_page(tmp_path, device, capsys):
     assert (tmp_path / "performance.png").exists()
 
 
+@pytest.mark.parametrize("commit", ["abc123", "def456"])
+def test_a_later_run_without_peers_replaces_only_another_commit(tmp_path, commit):
+    _, run = bench(tmp_path, "--formats", "bf16", "--tokens", 4)
+    row = run["rows"][0] | {"commit": commit, "us": 987654.0, "peers": {}}
+    (tmp_path / "later.json").write_text(json.dumps(run | {"date": "9999", "rows": [row]}))
+    write_page(tmp_path, tmp_path / "page.md")
+    page = (tmp_path / "page.md").read_text()
+    replaced = commit != run["commit"]
+    assert ("987,654.0" in page) == replaced
+    assert ("Speed-up over the fastest peer" in page) != replaced
+
+
 def test_another_activation_has_rows_of_its_own(tmp_path):
     status, run = bench(tmp_path, "--formats", "bf16", "--tokens", 4, "--activation", "relu2")
     assert status == 0

@@ -16,7 +16,7 @@ from moe_ep.bench.checked import CHECKED_TOKENS
 from moe_ep.bench.grid import MAX_TOKENS
 from moe_ep.bench.overhead import SHARED_SMS
 from moe_ep.bench.plot import save_plot
-from moe_ep.bench.results import Results
+from moe_ep.bench.results import Results, Row
 
 _MAX_OPEN_ROWS = 30
 
@@ -124,16 +124,26 @@ def _section(table: tables.Table) -> str:
     return f"{heading}\n\n{_folded(body, len(table.rows), 'rows')}"
 
 
+def _merged_rows(runs: list[Results]) -> list[Row]:
+    """A cell that was timed beside peers outlasts a later one of the same commit that was not."""
+    rows: dict[tuple[str, str, str, int], Row] = {}
+    for row in (row for run in runs for row in run.rows):
+        key = (row.layer, row.format, row.routing, row.tokens)
+        earlier = rows.get(key, row)
+        if row.peers or not earlier.peers or row.commit != earlier.commit:
+            rows[key] = row
+    return list(rows.values())
+
+
 def _merged(runs: list[Results]) -> Results:
     """One card's runs, oldest first. A later run's cell replaces an earlier one's."""
-    rows = {(r.layer, r.format, r.routing, r.tokens): r for run in runs for r in run.rows}
     layers = {(m.shape, m.format): m for run in runs for m in run.layers}
     overheads = {(o.shape, o.format, o.ranks, o.tokens): o for run in runs for o in run.overheads}
     splits = {(c.shape, c.format, c.layout, c.tokens): c for run in runs for c in run.splits}
     transfers = {(t.layout, t.hidden, t.tokens): t for run in runs for t in run.transfers}
     return replace(
         runs[-1],
-        rows=list(rows.values()),
+        rows=_merged_rows(runs),
         layers=list(layers.values()),
         overheads=list(overheads.values()),
         splits=list(splits.values()),
