@@ -58,7 +58,7 @@ TEST(Verdicts, ResultsThatHaveComeStandInForTheRows) {
 }
 
 TEST(Verdicts, WorkersAgreeWheneverTheFlagComes) {
-  std::mt19937 random(1);
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed): tests repeat.
   const auto draw = [&] { return microseconds(random() % 1000); };
   for (int trial = 0; trial < 200; ++trial) {
     const Awaited what = trial % 2 == 0 ? Awaited::kRouting : Awaited::kResults;
