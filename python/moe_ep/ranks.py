@@ -35,6 +35,7 @@ def run_ranks(
     places = _core.Bootstrap.for_threads(gpus)
     results: dict[int, Result] = {}
     errors: list[BaseException] = []
+    ended = threading.Semaphore(0)
 
     def run(rank: int) -> None:
         place, gpu = places[rank], gpus[rank]
@@ -48,11 +49,17 @@ def run_ranks(
         except BaseException as error:
             errors.append(error)
             place.leave(failed=True)
+        finally:
+            ended.release()
 
     threads = [threading.Thread(target=run, args=(r,), name=f"rank {r}") for r in range(world_size)]
     try:
         for thread in threads:
             thread.start()
+        # Before Python 3.13, an interrupted join marks its thread as ended. The interpreter would
+        # then exit under the running rank, which aborts the process.
+        for _ in threads:
+            ended.acquire()
         for thread in threads:
             thread.join()
     except BaseException:  # Ctrl-C reaches only this thread. The ranks must stop waiting too.

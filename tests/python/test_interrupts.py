@@ -90,6 +90,20 @@ def test_in_run_ranks_and_the_threads_end(problem):
     assert ended.wait(DEADLINE_S / 2)
 
 
+def test_in_run_ranks_and_python_still_awaits_a_busy_rank_at_exit():
+    threads, go_on = [], threading.Event()
+
+    def work(bootstrap):
+        threads.append(threading.current_thread())
+        go_on.wait(DEADLINE_S)
+
+    with interrupted():
+        run_ranks(work, 2)
+    alive = [thread.is_alive() for thread in threads]
+    go_on.set()
+    assert alive == [True, True]
+
+
 @each_path
 @pytest.mark.parametrize("masks", [False, True], ids=["plain", "masks"])
 def test_in_a_cpu_forward_and_the_layer_can_move_on(path, masks):
