@@ -35,8 +35,8 @@ def test_activations_and_weighting(weight_format, activation, on_input):
 
 @pytest.mark.parametrize("max_sms", [None, 1, 5])
 @pytest.mark.parametrize("top_k", [1, 6, 32])
-def test_any_routing_on_any_number_of_sms(weight_format, top_k, max_sms):
-    problem = Problem("cuda", weight_format, 1, 32, top_k, capacity=min(8, 32 // top_k))
+def test_any_routing_on_any_number_of_sms(kernel_mode, top_k, max_sms):
+    problem = Problem("cuda", kernel_mode, 1, 32, top_k, capacity=min(8, 32 // top_k))
     shape = (problem.capacity, top_k)
     mixed = (problem.uniform(*shape) * 4).long() - 1
     routings = [None, torch.full(shape, 31, dtype=torch.int32), mixed, torch.full(shape, -1)]

@@ -18,7 +18,7 @@ inline constexpr int kDepth = 4096 / Steps::kCodeBytes;
 template <class Steps>
 inline constexpr int kRingBytes = (kDepth<Steps> + 1) * Steps::kBytes;
 
-using Partial = float4[kTeamWarps * kWarpThreads];
+using Partial = float4[2 * kWarpThreads];  ///< By strip and lane.
 
 /// The start of shared memory. The warps' rings follow it.
 struct alignas(kLineBytes) Head {
@@ -41,7 +41,7 @@ class Feeder {
   MOE_EP_DEVICE void start(const Job& job, const Share& share) {
     matrix_ = job.weight_layout.of(share.phase);
     expert_ = share.weights;
-    walk_ = Walk::of(share, matrix_.steps);
+    walk_ = Walk<Steps>::of(share, matrix_.steps);
     seek();
 #pragma unroll 1
     for (int place = 0; place < kDepth<Steps>; ++place) feed(ring() + place * Steps::kBytes);
@@ -90,7 +90,7 @@ class Feeder {
   const std::byte* expert_ = nullptr;
   const std::byte* codes_ = nullptr;
   const std::byte* scales_ = nullptr;
-  Walk walk_;
+  Walk<Steps> walk_;
 };
 
 /// fc1's output: bf16 [route][I].
@@ -173,30 +173,33 @@ MOE_EP_DEVICE void multiply_share(const Launch& launch, const Share& share, Feed
                 lane / 8 * kChunkBytes);
   const float2* token_scales = in_shared<float2>(launch.token_scales) + lane % 4;
   Partial* partials =
-      in_shared<Partial>(launch.partials) + (warp_id() / kTeamWarps - share.first_unit);
+      in_shared<Partial>(launch.partials) + (warp_id() / kTeamWarps<Steps> - share.first_unit);
   const uint32_t first = Feeder<Steps>::ring();
   const uint32_t last = first + kDepth<Steps> * Steps::kBytes;
   uint32_t place = first;
   uint32_t freed = last;
 #pragma unroll 1
-  for (Walk walk = Walk::of(share, steps); walk.left > 0; walk.step = 0, ++walk.unit) {
+  for (auto walk = Walk<Steps>::of(share, steps); walk.left > 0; walk.step = 0, ++walk.unit) {
     const int end = smaller(steps, walk.step + walk.left);
     walk.left -= end - walk.step;
     const int half = walk.position().half;
-    float sums[4] = {};
+    float sums[Steps::kStrips][4] = {};
 #pragma unroll 1
     for (int step = walk.step; step < end; ++step) {
       ptx::wait_copy_groups<kDepth<Steps> - 1>();
       __syncwarp();
       feeder.feed(freed);
-      multiply<Steps>(
-          sums, Steps::read(static_cast<const std::byte*>(__cvta_shared_to_generic(place)), half),
-          tokens + step * kTokenStepBytes<Steps>, token_scales + step * kGroupTokens / 2);
+      multiply<Steps>(sums, static_cast<const std::byte*>(__cvta_shared_to_generic(place)), half,
+                      tokens + step * kTokenStepBytes<Steps>,
+                      token_scales + step * kGroupTokens / 2);
       freed = place;
       place = place == last ? first : place + Steps::kBytes;
     }
-    partials[walk.unit][own_thread() % (kTeamWarps * kWarpThreads)] = {sums[0], sums[1], sums[2],
-                                                                       sums[3]};
+#pragma unroll
+    for (int i = 0; i < Steps::kStrips; ++i) {
+      partials[walk.unit][(walk.first_strip() + i) * kWarpThreads + lane] = {
+          sums[i][0], sums[i][1], sums[i][2], sums[i][3]};
+    }
   }
 }
 
@@ -326,7 +329,7 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
 #pragma unroll 1
   for (uint32_t turn = 0;; ++turn) {
     Share& share = head.shares[turn % 2];
-    if (is_clerk) share.draw(launch, routing, __shfl_sync(kAllLanes, ticket, 0));
+    if (is_clerk) share.draw<Steps>(launch, routing, __shfl_sync(kAllLanes, ticket, 0));
     __syncthreads();
     if (turn > 0) {
       const Share& done = head.shares[1 - turn % 2];

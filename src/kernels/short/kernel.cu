@@ -16,11 +16,12 @@ constexpr int64_t kMostWeights = int64_t{1} << 29;
 struct Instance {
   const void* entry;
   int ring_bytes;
+  int teams;
 };
 
 template <class Steps>
 Instance instance_of() {
-  return {reinterpret_cast<const void*>(&short_moe<Steps>), kRingBytes<Steps>};
+  return {reinterpret_cast<const void*>(&short_moe<Steps>), kRingBytes<Steps>, kTeams<Steps>};
 }
 
 Instance instance_for(Encoding encoding) {
@@ -84,7 +85,8 @@ class ShortKernel final : public Kernel {
     launch.token_scales = launch.tokens + launch.group_size * launch.row_bytes;
     launch.partials = launch.token_scales + channels / formats::kScaleBlock * kGroupTokens * 4;
     const int units = ceil_div(kSlabUnits * larger(fc1.slabs, fc2.slabs), launch.shares / routes);
-    const int bytes = launch.partials + (units + kTeams - 1) * static_cast<int>(sizeof(Partial));
+    const int bytes =
+        launch.partials + (units + instance_.teams - 1) * static_cast<int>(sizeof(Partial));
     if (bytes > shared_bytes_) return std::nullopt;
     return launch;
   }

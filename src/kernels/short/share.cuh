@@ -2,7 +2,7 @@
 //
 // One warp holds the whole routing, a route a lane. Routes to one expert form a group. Each phase
 // is cut into shares, one a block, that hold neighbouring units of one group's matrix. A unit has
-// 16 rows for each warp of a team, and a block's teams split a share's steps evenly.
+// two strips of 16 rows, for a team of one or two warps. Teams split a share's steps evenly.
 #pragma once
 
 #include "kernels/short/steps.cuh"
@@ -10,9 +10,11 @@
 namespace moe_ep::kernels::short_call {
 
 inline constexpr int kWarps = 16;
-inline constexpr int kTeamWarps = 2;
-inline constexpr int kTeams = kWarps / kTeamWarps;
-inline constexpr int kUnitRows = kTeamWarps * kWarpRows;
+template <class Steps>
+inline constexpr int kTeamWarps = 2 / Steps::kStrips;
+template <class Steps>
+inline constexpr int kTeams = kWarps / kTeamWarps<Steps>;
+inline constexpr int kUnitRows = 2 * kWarpRows;
 inline constexpr int kSlabUnits = kSlabRows / kUnitRows;
 inline constexpr int kGroupTokens = 8;
 
@@ -75,6 +77,7 @@ struct Share {
   int routes[kGroupTokens];  ///< The group's places in `topk_ids`.
 
   /// By the warp that holds the routing.
+  template <class Steps>
   MOE_EP_DEVICE void draw(const Launch& launch, const Routing& routing, int ticket) {
     const Job& job = launch.job;
     const int groups = __popc(routing.leaders);
@@ -98,29 +101,31 @@ struct Share {
     tokens = __popc(members);
     first_unit = quotient(kSlabUnits * matrix.slabs * part, parts);
     units = quotient(kSlabUnits * matrix.slabs * (part + 1), parts) - first_unit;
-    team_steps = ceil_div(units * matrix.steps, kTeams);
+    team_steps = ceil_div(units * matrix.steps, kTeams<Steps>);
     weights = job.weights + routing.expert * job.weight_layout.expert_bytes;
   }
 };
 
 /// A warp's way through its team's steps of a share.
+template <class Steps>
 struct Walk {
   int left = 0;
   int unit = 0;  ///< In the matrix.
   int step = 0;
 
   MOE_EP_DEVICE static Walk of(const Share& share, int steps) {
-    const int start = warp_id() / kTeamWarps * share.team_steps;
+    const int start = warp_id() / kTeamWarps<Steps> * share.team_steps;
     const int units = quotient(start, steps);
     return {smaller(share.team_steps, share.units * steps - start), share.first_unit + units,
             start - units * steps};
   }
 
+  MOE_EP_DEVICE static int first_strip() { return own_thread() / kWarpThreads % kTeamWarps<Steps>; }
+
   [[nodiscard]] MOE_EP_DEVICE Position position() const {
-    const auto rows =
-        static_cast<uint32_t>(unit * kTeamWarps + own_thread() / kWarpThreads % kTeamWarps);
-    return {static_cast<int>(rows / 8), static_cast<int>(rows / 4 % 2), static_cast<int>(rows % 4),
-            step};
+    const auto strip = static_cast<uint32_t>(2 * unit + first_strip());
+    return {static_cast<int>(strip / 8), static_cast<int>(strip / 4 % 2),
+            static_cast<int>(strip % 4), step};
   }
 };
 

@@ -1,13 +1,14 @@
-// How a warp copies one step of its 16 weight rows to shared memory, and multiplies it by 8 tokens.
+// How a warp copies one step of its weight rows to shared memory, and multiplies it by 8 tokens.
 //
 // A `Steps` has:
 //   kFp8                       whether the activations are
-//   kCodeBytes, kBytes         a step's codes, and its room, which ends in a line for the scales
+//   kStrips                    of 16 rows that a warp takes: 1, or 2 neighbours
+//   kCodeBytes, kBytes         a step's codes, and its room, which ends in lines for the scales
 //   source(matrix, at)         this lane's part of a step, as offsets in the expert
 //   scale_stride(matrix)       from one step's scales to the next
 //   copy(to, codes, scales)    `to` is the warp's room
 //   prefetch(codes)            to L2
-//   read(from, half)           the step as `Weights`
+//   read(from, half, strip)    a strip's step as `Weights`
 #pragma once
 
 #include "kernels/cuda/warp.cuh"
@@ -50,6 +51,7 @@ template <Encoding kEncoding>
 struct LineSteps {
   static constexpr bool kFp8 = kEncoding != Encoding::kBf16;
   static constexpr bool kE5m2 = kEncoding == Encoding::kE5m2Blocks;
+  static constexpr int kStrips = 1;
   static constexpr int kStepBytes = kOperandStepBytes;
   static constexpr int kCodeBytes = kWarpRows * kLineBytes;
   static constexpr int kScaleBytes = kScalesPerStep * sizeof(float);
@@ -74,7 +76,7 @@ struct LineSteps {
     if (own_lane() < kWarpRows)
       ptx::prefetch_to_l2(codes + own_lane() * (kLineBytes - kChunkBytes));
   }
-  MOE_EP_DEVICE static Weights read(const std::byte* from, int /*half*/) {
+  MOE_EP_DEVICE static Weights read(const std::byte* from, int /*half*/, int /*strip*/) {
     const int row = own_lane() % kWarpRows;
     Weights weights{};
 #pragma unroll
@@ -98,12 +100,14 @@ struct FourBitSteps {
 
   static constexpr bool kFp8 = std::is_same_v<Step, Fp8Step>;
   static constexpr bool kE5m2 = false;
+  static constexpr int kStrips = kFp8 ? 1 : 2;  // A kilobyte of codes, for one turn of the loop.
   static constexpr int kStepBytes = sizeof(Step);
   static constexpr int kOctets = kFp8 ? 2 : 1;  // Runs of codes that a half has.
   static constexpr int kRunBytes = kSlabThreads * kChunkBytes;
-  static constexpr int kCodeBytes = kOctets * kCopyBytes;
+  static constexpr int kCopies = kStrips * kOctets;
+  static constexpr int kCodeBytes = kCopies * kCopyBytes;
   static constexpr int kScaleBytes = sizeof(Step::scales) / 4;
-  static constexpr int kBytes = kCodeBytes + kLineBytes;
+  static constexpr int kBytes = kCodeBytes + round_up(kStrips * kScaleBytes, kLineBytes);
 
   MOE_EP_DEVICE static Source source(const MatrixLayout& matrix, Position at) {
     const size_t step = matrix.codes_at(at.slab, at.step) + own_chunk();
@@ -111,21 +115,25 @@ struct FourBitSteps {
             step + (sizeof(Step::codes) + at.warp * kScaleBytes)};
   }
   MOE_EP_DEVICE static int scale_stride(const MatrixLayout& /*matrix*/) { return kStepBytes; }
+  /// Of copy i, from the first. The room has them by strip and octet.
+  MOE_EP_DEVICE static int offset(int i) {
+    return i % kOctets * kRunBytes + i / kOctets * kCopyBytes;
+  }
   MOE_EP_DEVICE static void copy(uint32_t to, const std::byte* codes, const std::byte* scales) {
 #pragma unroll
-    for (int run = 0; run < kOctets; ++run) {
-      ptx::copy_16(to + own_chunk() + run * kCopyBytes, codes + run * kRunBytes);
-    }
-    if (own_chunk() < kScaleBytes) ptx::copy_16(to + kCodeBytes + own_chunk(), scales);
+    for (int i = 0; i < kCopies; ++i)
+      ptx::copy_16(to + own_chunk() + i * kCopyBytes, codes + offset(i));
+    if (own_chunk() < kStrips * kScaleBytes) ptx::copy_16(to + kCodeBytes + own_chunk(), scales);
   }
   MOE_EP_DEVICE static void prefetch(const std::byte* codes) {
-    if (own_lane() % 8 < kOctets) ptx::prefetch_to_l2(codes + own_lane() % 8 * kRunBytes);
+    if (own_lane() % 8 < kCopies) ptx::prefetch_to_l2(codes + offset(own_lane() % 8));
   }
-  MOE_EP_DEVICE static Weights read(const std::byte* from, int half) {
+  MOE_EP_DEVICE static Weights read(const std::byte* from, int half, int strip) {
     constexpr int kHalfWords = kScaleBytes / 64;
-    const auto* codes = reinterpret_cast<const Words<kStepDepths>*>(from) + own_lane();
-    const auto own =
-        reinterpret_cast<const Words<kHalfWords>*>(from + kCodeBytes)[own_lane() / 4 * 2 + half];
+    const auto* codes = reinterpret_cast<const Words<kStepDepths>*>(from) + own_lane() +
+                        strip * kOctets * kWarpThreads;
+    const auto own = reinterpret_cast<const Words<kHalfWords>*>(
+        from + kCodeBytes + strip * kScaleBytes)[own_lane() / 4 * 2 + half];
     Weights weights{};
     if constexpr (kFp8) {
 #pragma unroll
@@ -172,19 +180,17 @@ MOE_EP_DEVICE float round_tokens(std::byte* own) {
 }
 
 /// `sums[2 * octet + c]` belongs to token 2 * (lane % 4) + c, and so does `token_scales[c]`.
-/// `tokens` is this lane's row of the step, as ldmatrix takes it.
 template <class Steps>
-MOE_EP_DEVICE void multiply(float (&sums)[4], const Weights& weights, const std::byte* tokens,
-                            const float2* token_scales) {
+MOE_EP_DEVICE void multiply_strip(float (&sums)[4], const Weights& weights, const Fragment* tokens,
+                                  const float2* token_scales) {
   using cuda::OperandType;
   using cuda::Warp;
   float partial[2][4] = {};
 #pragma unroll
   for (int i = 0; i < kTokenStepBytes<Steps> / 64; ++i) {
-    const Fragment columns = Warp::load_matrices(tokens + 64 * i);
 #pragma unroll
     for (int j = 0; j < 2; ++j) {
-      const uint32_t* pair = &columns.at[2 * j];
+      const uint32_t* pair = &tokens[i].at[2 * j];
       if constexpr (Steps::kFp8) {
         const uint2 low = ptx::fp8_to_fp16<Steps::kE5m2>(weights.fragments[i].at[2 * j]);
         const uint2 high = ptx::fp8_to_fp16<Steps::kE5m2>(weights.fragments[i].at[2 * j + 1]);
@@ -202,6 +208,21 @@ MOE_EP_DEVICE void multiply(float (&sums)[4], const Weights& weights, const std:
       const float scale = weights.row_scales[i / 2] * (i % 2 == 0 ? scales.x : scales.y);
       sums[i] = fmaf(partial[0][i] + partial[1][i], scale, sums[i]);
     }
+  }
+}
+
+/// `tokens` is this lane's row of the step, as ldmatrix takes it.
+template <class Steps>
+MOE_EP_DEVICE void multiply(float (&sums)[Steps::kStrips][4], const std::byte* weights, int half,
+                            const std::byte* tokens, const float2* token_scales) {
+  Fragment columns[kTokenStepBytes<Steps> / 64];
+#pragma unroll
+  for (int i = 0; i < kTokenStepBytes<Steps> / 64; ++i) {
+    columns[i] = cuda::Warp::load_matrices(tokens + 64 * i);
+  }
+#pragma unroll
+  for (int i = 0; i < Steps::kStrips; ++i) {
+    multiply_strip<Steps>(sums[i], Steps::read(weights, half, i), columns, token_scales);
   }
 }
 
