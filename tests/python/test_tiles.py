@@ -64,6 +64,18 @@ def test_several_waves_of_four_bit_tiles(mode):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("experts", "tokens", "steps"),
+    [(8, 12, 19), (8, 12, 20), (8, 12, 21), (8, 300, 8), (8, 300, 9), (4096, 300, 7)],
+)
+def test_four_bit_tiles_about_as_long_as_the_ring(experts, tokens, steps):
+    """A stage holds two steps of 64 channels. Wide blocks and many experts leave fewer stages."""
+    sizes = (64 * steps, 64 * steps if experts == 8 else 64)
+    problem = Problem("cuda", "nvfp4", 1, experts, 1, *sizes, capacity=tokens)
+    problem.run_checked([problem.batch(tokens, torch.arange(tokens)[:, None] % 2)])
+
+
+@pytest.mark.gpu
 def test_most_tokens_a_rank_can_bring(weight_format):
     problem = Problem("cuda", weight_format, hidden=128, intermediate=384, capacity=131072)
     problem.run_checked(problem.batches([131072, 3]))

@@ -38,6 +38,7 @@ struct AnyFormat {
   static constexpr int kNarrowFc1Percent = kActivation == ActivationFormat::kFp8 ? 0 : 50;
   static constexpr bool kHasSlowHalves = false;
   static constexpr int kWindowSlabs = 0;
+  static constexpr int kStageSteps = 1;
   static constexpr int kMostStages = 8;
 
   struct Bf16Scratch {

@@ -31,8 +31,8 @@ inline constexpr int kTokenThreads = kThreads - kFirstTokenThread;
 inline constexpr int kOperandAlignment = 1024;
 
 /// The part of a stage that holds weights.
-MOE_EP_HD constexpr int weight_bytes(int slab_step_bytes) {
-  return round_up(2 * slab_step_bytes, kOperandAlignment);
+MOE_EP_HD constexpr int weight_bytes(int slab_bytes) {
+  return round_up(2 * slab_bytes, kOperandAlignment);
 }
 
 enum Barrier : uint8_t { kComputeBarrier = 1, kPlanBarrier, kTokenBarrier, kListedBarrier };
@@ -114,7 +114,7 @@ struct TileSlot {
 };
 
 /// The start of shared memory. The plan's tables follow it, and then the ring of stages. A stage
-/// holds one step of a tile: two slabs of weights, then the tokens.
+/// holds the next steps of a tile: those of one slab, of the other, and of the tokens.
 template <class Format>
 struct Control {
   ptx::Mbarrier landed[Format::kMostStages];  ///< By the weights, if the format has a window.
@@ -158,13 +158,17 @@ class RingCursor {
   [[nodiscard]] MOE_EP_DEVICE int stages() const { return stages_; }
   [[nodiscard]] MOE_EP_DEVICE int stage() const { return stage_; }
   [[nodiscard]] MOE_EP_DEVICE uint32_t weights() const { return start_ + stage_ * stage_bytes_; }
-  [[nodiscard]] MOE_EP_DEVICE uint32_t tokens() const {
-    return weights() + weight_bytes(Format::kSlabStepBytes);
+  [[nodiscard]] MOE_EP_DEVICE uint32_t slab_address(int index) const {
+    return weights() + index * kSlabBytes;
+  }
+  [[nodiscard]] MOE_EP_DEVICE uint32_t tokens(int step = 0) const {
+    const uint32_t all_tokens = larger(stage_bytes_ - weight_bytes(kSlabBytes), 0);
+    return weights() + weight_bytes(kSlabBytes) + step * (all_tokens / Format::kStageSteps);
   }
   /// For ordinary loads.
   template <class Step>
-  [[nodiscard]] MOE_EP_DEVICE const Step& slab(int index) const {
-    return static_cast<const Step*>(__cvta_shared_to_generic(weights()))[index];
+  [[nodiscard]] MOE_EP_DEVICE const Step& slab(int index, int step = 0) const {
+    return static_cast<const Step*>(__cvta_shared_to_generic(slab_address(index)))[step];
   }
   [[nodiscard]] MOE_EP_DEVICE ptx::Mbarrier& full() const {
     return control_block<Format>().full[stage_];
@@ -194,7 +198,7 @@ class RingCursor {
     if (gathered) ptx::fence_async_shared();
   }
 
-  /// Called by every compute warp, once for each step.
+  /// Called by every compute warp, once for each stage.
   MOE_EP_DEVICE static void release(int stage) {
     __syncwarp();
     if (ptx::elect_one()) control_block<Format>().empty[stage].arrive();
@@ -208,6 +212,8 @@ class RingCursor {
   }
 
  private:
+  static constexpr int kSlabBytes = Format::kStageSteps * Format::kSlabStepBytes;
+
   uint32_t start_;
   int stages_ = 2;
   int stage_bytes_ = 0;

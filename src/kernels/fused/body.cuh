@@ -2,7 +2,8 @@
 //
 // A `Format` says how weights of one kind are multiplied:
 //   kActivation                        what the tokens are sent and multiplied as
-//   kSlabStepBytes                     a slab's room in a stage
+//   kSlabStepBytes                     one step of one slab
+//   kStageSteps                        steps in a stage; a tile's last may hold fewer
 //   kMostTokens, kMostColumns          tokens in a block, and in one with tokens as columns
 //   kLeastCapacity, kBlockStep         how the host may cut blocks; see protocol::Tiling
 //   kNarrowFc1Percent                  likewise; 0 for FP8, whose two slabs share scales

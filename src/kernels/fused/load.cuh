@@ -141,6 +141,7 @@ MOE_EP_DEVICE void gather_tokens(const Params& params, const TileSlot<Format>& s
   constexpr int kRounds = Format::kMostTokens / kTokensAtOnce;
   constexpr int kRowUnit = 2 * protocol::kWidthMultiple;  // Bytes that divide any row stride.
   constexpr bool kScaled = Format::kActivation == ActivationFormat::kFp8;
+  static_assert(!kScaled || Format::kStageSteps == 1, "a stage has one step's scales");
   const Call& call = params.job.call;
   const Tile& tile = slot.tile;
   constexpr int kOwnTokens = ceil_div(kRounds, kLineChunks);
@@ -176,24 +177,26 @@ MOE_EP_DEVICE void gather_tokens(const Params& params, const TileSlot<Format>& s
   int bytes_left = call.layout.row_bytes - chunk * kChunkBytes;
   asm volatile("" : "+r"(place), "+l"(column), "+r"(bytes_left));
 #pragma unroll 1
-  for (int step = steps; step > 0; --step, ring.advance()) {
-    const uint32_t to = ring.tokens() + place;
-    const int valid_bytes = bytes_left > 0 ? kChunkBytes : 0;
+  for (int left = steps; left > 0; left -= Format::kStageSteps, ring.advance()) {
     // Read again, or the comparisons below would each be kept in a register.
     const int tokens = tile.tokens;
     ring.wait_empty();
 #pragma unroll
     for (int first = 0; first < kRounds; first += 4) {
       if (first > 0 && first * kTokensAtOnce >= tokens) break;
-      // Four addresses at once: a copy is slow to give its register back.
-      const void* from[4];
+      const std::byte* from[4];
 #pragma unroll
       for (int i = 0; i < 4; ++i) from[i] = ptx::address_of<kRowUnit>(column, rows[first + i]);
       const bool second_pair = (first + 2) * kTokensAtOnce < tokens;
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        ptx::copy_16(to + (first + i) * kTokensAtOnce * kLineBytes, from[i], valid_bytes,
-                     i < 2 || second_pair);
+      for (int step = 0; step < Format::kStageSteps; ++step) {
+        const uint32_t to = ring.tokens(step) + place;
+        const int valid_bytes = bytes_left > step * kLineBytes ? kChunkBytes : 0;
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          ptx::copy_16(to + (first + i) * kTokensAtOnce * kLineBytes, from[i] + step * kLineBytes,
+                       valid_bytes, i < 2 || second_pair);
+        }
       }
     }
     if constexpr (kScaled) {
@@ -207,9 +210,9 @@ MOE_EP_DEVICE void gather_tokens(const Params& params, const TileSlot<Format>& s
       }
     }
     ring.full().arrive_after_copies();
-    column += kLineBytes;
+    column += Format::kStageSteps * kLineBytes;
     ++scale_column;
-    bytes_left -= kLineBytes;
+    bytes_left -= Format::kStageSteps * kLineBytes;
   }
 }
 

@@ -2,6 +2,7 @@
 // fences and register limits need sm_90; the rest also runs on sm_80.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 
 #include "formats/numbers.h"
@@ -175,8 +176,8 @@ MOE_EP_DEVICE void copy_bulk(uint32_t to, uint64_t from, int bytes, Mbarrier& ba
 /// `base + index * kUnit`, worked out where it stands. Hoisted out of a loop, it takes two
 /// registers.
 template <int kUnit>
-MOE_EP_DEVICE const void* address_of(const void* base, uint32_t index) {
-  const void* address = nullptr;
+MOE_EP_DEVICE const std::byte* address_of(const void* base, uint32_t index) {
+  const std::byte* address = nullptr;
   asm volatile("mad.wide.u32 %0, %1, %2, %3;" : "=l"(address) : "r"(index), "n"(kUnit), "l"(base));
   return address;
 }

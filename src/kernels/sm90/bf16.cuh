@@ -16,6 +16,7 @@ struct Bf16 {
   static constexpr int kNarrowFc1Percent = 200;
   static constexpr bool kHasSlowHalves = false;
   static constexpr int kWindowSlabs = 4;
+  static constexpr int kStageSteps = 1;
   static constexpr int kMostStages = 6;
 
   struct Scratch {};

@@ -57,7 +57,7 @@ MOE_EP_DEVICE void run_column_tile(const Params& params, const TileSlot<Format>&
     multiply_at_width<Format>(slot.tile.tokens, sums, ring, steps, slot.tile.phase == Phase::kFc1);
   } else {
 #pragma unroll 1
-    for (int step = 0; step < steps; ++step, ring.advance()) {
+    for (int step = 0; step < steps; step += Format::kStageSteps, ring.advance()) {
       ring.wait_full();
       ring.release(ring.stage());
     }
@@ -76,6 +76,8 @@ struct Engine {
 
   static constexpr bool kCopiesInBulk = true;
   static constexpr bool kRehearses = true;
+  static constexpr int kSteps = Format::kStageSteps;
+  static_assert(kSteps == 1 || Format::kSlabScaleBytes == 0, "a stage has one step's scales");
 
   MOE_EP_DEVICE static void init_barriers() { ptx::fence_async_shared(); }
   MOE_EP_DEVICE static void begin_loading() { ptx::lower_registers<kLoadRegisters>(); }
@@ -127,8 +129,10 @@ struct Engine {
     }
   }
 
-  /// Loads a tile's weights, and returns the next ticket. The whole warp runs the loop, which lets
-  /// the compiler keep it in uniform registers: at 4 bits it has only 600 cycles a step.
+  /// Of a stage, if the tile has `left` from it on.
+  MOE_EP_DEVICE static int stage_steps(int left) { return kSteps == 1 ? 1 : smaller(left, kSteps); }
+
+  /// Loads a tile's weights, and returns the next ticket. The whole warp runs the loop.
   MOE_EP_DEVICE static int load_tile_weights(const Job& job, const Tile& tile,
                                              RingCursor<Format>& ring) {
     const auto agreed = [](auto value) { return __shfl_sync(kAllLanes, value, 0); };
@@ -143,23 +147,22 @@ struct Engine {
         agreed(tile.shares_weights ? ptx::evict_normal_policy() : ptx::evict_first_policy());
     const int window = Format::kWindowSlabs >> (slabs - 1);
     const RingCursor<Format> first = ring;
-    const bool fits = steps <= ring.stages();
+    const bool fits = steps <= ring.stages() * kSteps;
     uint32_t& tickets = job.call.counters().tile_ticket;
     int ticket = 0;
 #pragma unroll 1
-    for (int step = 0; step < steps; ++step, ring.advance()) {
+    for (int left = steps; left > 0; left -= kSteps, ring.advance()) {
       // Early enough to hide the round trip, and no earlier, which would unbalance the SMs.
-      if (step == steps - 1 && !fits && lane_id() == 0) ticket = protocol::take_ticket(tickets);
+      if (left <= kSteps && !fits && lane_id() == 0) ticket = protocol::take_ticket(tickets);
       __syncwarp();
       if constexpr (Format::kWindowSlabs > 0) ring.wait_landed(window);
       ring.wait_empty();
       if (ptx::elect_one()) {
-        ring.landed().arrive_expecting_bytes(slabs *
-                                             (Format::kSlabStepBytes + Format::kSlabScaleBytes));
-        ptx::copy_bulk(ring.weights(), codes, Format::kSlabStepBytes, ring.landed(), policy);
+        const int bytes = stage_steps(left) * Format::kSlabStepBytes;
+        ring.landed().arrive_expecting_bytes(slabs * (bytes + Format::kSlabScaleBytes));
+        ptx::copy_bulk(ring.slab_address(0), codes, bytes, ring.landed(), policy);
         if (slabs == 2) {
-          ptx::copy_bulk(ring.weights() + Format::kSlabStepBytes,
-                         codes + steps * Format::kSlabStepBytes, Format::kSlabStepBytes,
+          ptx::copy_bulk(ring.slab_address(1), codes + steps * Format::kSlabStepBytes, bytes,
                          ring.landed(), policy);
         }
         if constexpr (Format::kSlabScaleBytes > 0) {
@@ -168,7 +171,7 @@ struct Engine {
                          ring.landed(), ptx::evict_normal_policy());
         }
       }
-      codes += Format::kSlabStepBytes;
+      codes += kSteps * Format::kSlabStepBytes;
       scales += scale_stride;
     }
     if (fits) {
@@ -187,14 +190,20 @@ struct Engine {
     const bool first_warp = warp_id() == kFirstTokenThread / kWarpThreads;
     size_t line = protocol::middle_line(tile, call.layout.middle_lines, 0);
 #pragma unroll 1
-    for (int step = 0; step < call.layout.middle_lines; ++step, ring.advance(), line += tokens) {
+    for (int left = call.layout.middle_lines; left > 0;
+         left -= kSteps, ring.advance(), line += kSteps * tokens) {
       ring.wait_empty();
       if (first_warp && ptx::elect_one()) {
-        ring.full().expect_bytes(tokens * kLineBytes);
-        ptx::copy_bulk(
-            ring.tokens(),
-            reinterpret_cast<uint64_t>(call.local + call.layout.middle + line * kLineBytes),
-            tokens * kLineBytes, ring.full(), ptx::evict_normal_policy());
+        const int count = stage_steps(left);
+        const int bytes = tokens * kLineBytes;
+        const std::byte* from = call.local + call.layout.middle + line * kLineBytes;
+        ring.full().expect_bytes(count * bytes);
+#pragma unroll
+        for (int step = 0; step < kSteps; ++step) {
+          if (step >= count) break;
+          ptx::copy_bulk(ring.tokens(step), reinterpret_cast<uint64_t>(from + step * bytes), bytes,
+                         ring.full(), ptx::evict_normal_policy());
+        }
       }
       if constexpr (Format::kActivation == ActivationFormat::kFp8) {
         float* scales = control_block<Format>().scratch.token_scales[ring.stage()];

@@ -20,12 +20,38 @@ struct FourBitBf16 {
   static constexpr int kNarrowFc1Percent = 50;
   static constexpr bool kHasSlowHalves = true;
   static constexpr int kWindowSlabs = 0;
+  static constexpr int kStageSteps = 2;  // Steps are short, so their barriers count.
   static constexpr int kMostStages = 10;
 
   struct Scratch {};
 
   MOE_EP_HD static int stage_bytes(int tokens) {
-    return weight_bytes(kSlabStepBytes) + round_up(tokens, 16) * kLineBytes;
+    return weight_bytes(kStageSteps * kSlabStepBytes) +
+           kStageSteps * round_up(tokens, 16) * kLineBytes;
+  }
+
+  MOE_EP_DEVICE static void expand(uint32_t (&weights)[kStepDepths][4],
+                                   const Words<kStepDepths>& codes,
+                                   const typename Step::Scales& scales, int half) {
+#pragma unroll
+    for (int depth = 0; depth < kStepDepths; ++depth) {
+      const Fragment fragment = Codec::expand(codes.at[depth], scales, half, depth);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) weights[depth][i] = fragment.at[i];
+    }
+    wgmma::pin(weights);
+  }
+
+  template <int kColumns, int kSize>
+  MOE_EP_DEVICE static void multiply(float (&sums)[kSize], uint32_t (&weights)[kStepDepths][4],
+                                     wgmma::Operand tokens) {
+    wgmma::begin();
+#pragma unroll
+    for (int depth = 0; depth < kStepDepths; ++depth) {
+      wgmma::multiply<wgmma::Types::kBf16, kColumns>(sums, weights[depth],
+                                                     tokens + depth * wgmma::kDepthBytes, true);
+    }
+    wgmma::commit();
   }
 
   /// The next half, of this step or the next, expands while one is multiplied. No product stays in
@@ -38,51 +64,41 @@ struct FourBitBf16 {
     uint32_t weights[2][kStepDepths][4];
     Words<kStepDepths> codes[2];
     typename Step::Scales scales;
-    const auto load = [&] {
-      const Step& stored = ring.template slab<Step>(seat.group);
+    const auto load = [&](const RingCursor<Format>& at, int step) {
+      const Step& stored = at.template slab<Step>(seat.group, step);
       scales = stored.scales[thread / 4];
       codes[0] = stored.codes[0][thread];
       codes[1] = stored.codes[1][thread];
     };
-    const auto expand = [&](int half, const Words<kStepDepths>& words,
-                            const typename Step::Scales& with) {
-#pragma unroll
-      for (int depth = 0; depth < kStepDepths; ++depth) {
-        const Fragment fragment = Codec::expand(words.at[depth], with, half, depth);
-#pragma unroll
-        for (int i = 0; i < 4; ++i) weights[half][depth][i] = fragment.at[i];
-      }
-      wgmma::pin(weights[half]);
-    };
-    const auto multiply = [&](int half, wgmma::Operand tokens) {
-      wgmma::begin();
-#pragma unroll
-      for (int depth = 0; depth < kStepDepths; ++depth) {
-        wgmma::multiply<wgmma::Types::kBf16, kColumns>(sums[half], weights[half][depth],
-                                                       tokens + depth * wgmma::kDepthBytes, true);
-      }
-      wgmma::commit();
-    };
 
     ring.wait_operands(gathered);
-    load();
-    expand(0, codes[0], scales);
+    load(ring, 0);
+    expand(weights[0], codes[0], scales, 0);
 #pragma unroll 1
-    for (int step = 0; step < steps; ++step) {
-      const int stage = ring.stage();
-      const auto tokens = wgmma::Operand::at(ring.tokens());
-      const Words<kStepDepths> second_codes = codes[1];
-      const typename Step::Scales second_scales = scales;
+    for (; steps > 0; steps -= kStageSteps) {
+      const RingCursor<Format> own = ring;
       ring.advance();
-      if (step + 1 < steps) ring.wait_operands(gathered);
-      load();  // Past the last step this is whatever the stage holds, for nobody.
-      multiply(0, tokens);
-      expand(1, second_codes, second_scales);
-      multiply(1, tokens);
-      wgmma::wait<1>();
-      expand(0, codes[0], scales);
-      wgmma::wait<0>();
-      ring.release(stage);
+#pragma unroll
+      for (int step = 0; step < kStageSteps; ++step) {
+        if (step > 0 && step >= steps) break;
+        const auto tokens = wgmma::Operand::at(own.tokens(step));
+        const Words<kStepDepths> second_codes = codes[1];
+        const typename Step::Scales second_scales = scales;
+        // Past the last step this is whatever the stage holds, for nobody.
+        if (step + 1 < kStageSteps) {
+          load(own, step + 1);
+        } else {
+          if (steps > kStageSteps) ring.wait_operands(gathered);
+          load(ring, 0);
+        }
+        multiply<kColumns>(sums[0], weights[0], tokens);
+        expand(weights[1], second_codes, second_scales, 1);
+        multiply<kColumns>(sums[1], weights[1], tokens);
+        wgmma::wait<1>();
+        expand(weights[0], codes[0], scales, 0);
+        wgmma::wait<0>();
+      }
+      ring.release(own.stage());
     }
     wgmma::pin<kColumns / 2>(sums[0]);
     wgmma::pin<kColumns / 2>(sums[1]);

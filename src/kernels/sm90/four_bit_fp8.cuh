@@ -25,6 +25,7 @@ struct FourBitFp8 {
   static constexpr int kNarrowFc1Percent = 0;
   static constexpr bool kHasSlowHalves = true;
   static constexpr int kWindowSlabs = 0;
+  static constexpr int kStageSteps = 1;
   static constexpr int kMostStages = 6;
 
   struct alignas(16) Scratch {

@@ -36,6 +36,7 @@ struct Fp8Block {
   static constexpr int kNarrowFc1Percent = 0;
   static constexpr bool kHasSlowHalves = false;
   static constexpr int kWindowSlabs = 4;
+  static constexpr int kStageSteps = 1;
   static constexpr int kMostStages = 6;
 
   struct alignas(16) Scratch {
