@@ -1,12 +1,14 @@
 """The benchmark's peers, its other models, and its ranks as processes. No test asserts a speed."""
 
 import importlib.metadata
+import importlib.util
 import json
 import os
 import subprocess
 import sys
 from dataclasses import replace
 from pathlib import Path
+from unittest.mock import MagicMock
 
 import pytest
 import torch
@@ -19,7 +21,7 @@ from moe_ep.bench.peers.problem import Problem
 from moe_ep.bench.results import Measurement, Results, Row
 from moe_ep.bench.workload import MODELS, parse_shape, random_batch, uniform_routing
 from moe_ep.cli import main
-from moe_ep.reference import reference_forward
+from moe_ep.reference import E2M1_VALUES, reference_forward
 
 SHAPE = "160x96x8x2"
 COMMON = ["--seconds", "0.001", "--formats", "bf16", "--tokens", "3"]
@@ -37,7 +39,8 @@ def test_every_peer_that_does_not_run_says_why(tmp_path, monkeypatch):
     status, run = bench(tmp_path, "--shapes", SHAPE)
     assert (status, list(run["peer_versions"])) == (0, ["torch"])
     assert run["rows"][0]["fastest_peer"] == "torch"
-    reasons = ["needs a GPU", "in bf16: it lacks", "needs a GPU", "not installed", "does not load"]
+    reasons = ["needs a GPU", "in bf16: it lacks", "needs a GPU", "needs a GPU"]
+    reasons += ["not installed", "does not load"]
     for name, reason, note in zip(list(PEERS)[1:], reasons, run["notes"], strict=True):
         assert note.startswith(f"{name} was not run")
         assert reason in note
@@ -139,6 +142,69 @@ def test_padding_keeps_the_function(name):
     x, routing = batch.hidden_states, (batch.topk_ids, batch.topk_weights)
     output = reference_forward(padded.weights, torch.nn.functional.pad(x, (0, 96)), *routing)
     torch.testing.assert_close(output[:, :160], reference_forward(weights, x, *routing))
+
+
+@pytest.fixture
+def flashinfer(monkeypatch):
+    """The adapter around a package that only records its calls."""
+    package = MagicMock()
+    for name in ("flashinfer", "flashinfer.moe_ep.shims.sm90"):
+        monkeypatch.setitem(sys.modules, name, package)
+    spec = importlib.util.find_spec(PEERS["flashinfer"].module)
+    adapter = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(adapter)
+    return adapter
+
+
+def small_problem(name, *tokens):
+    shape, cpu = parse_shape("288x160x4x2"), torch.device("cpu")
+    weights = random_weights(shape, FORMATS[name], range(shape.experts), cpu)
+    batches = [random_batch(shape, uniform_routing(shape, count), cpu) for count in tokens]
+    return Problem(shape, FORMATS[name], weights, tokens), batches
+
+
+def test_flashinfer_leaves_no_workspace_or_process_group(flashinfer):
+    problem, (few, many) = small_problem("bf16", 1, 129)
+    environment, layers = dict(os.environ), flashinfer.theirs.MoEEpLayer.return_value
+    prepare = flashinfer.build(problem)
+    assert list(prepare(few)) == ["default", "compressed"]
+    assert (layers.destroy.call_count, os.environ["GLOO_SOCKET_IFNAME"]) == (0, "lo")
+    assert list(prepare(many)) == ["default", "per_route"]
+    assert (layers.destroy.call_count, torch.distributed.get_world_size()) == (2, 1)
+    flashinfer.theirs.FleetParams.assert_called_with(4, 129, 512)
+    del prepare
+    assert (layers.destroy.call_count, torch.distributed.is_initialized()) == (4, False)
+    assert os.environ == environment
+
+
+def test_flashinfer_gets_blocks_of_gate_and_up_in_turn(flashinfer):
+    problem, _ = small_problem("fp8_block", 1)
+    flashinfer.build(problem)
+    codes, scales = flashinfer.push_style_megamoe.Sm90PushWeights.call_args.args
+    ours, order = problem.in_whole_blocks().weights, [0, 2, 1, 3]
+    blocks = ours.w13.view(torch.uint8).view(4, 4, 128, 384)
+    assert torch.equal(codes.view(torch.uint8), blocks[:, order].flatten(1, 2))
+    assert torch.equal(scales, ours.w13_scale[:, order])
+
+
+def test_flashinfer_gets_the_same_mxfp4_weights_with_scales_in_its_range(flashinfer):
+    def decode(codes, scales):
+        values = torch.tensor(E2M1_VALUES)[codes.flatten(2).long()]
+        return values * (scales - 127.0).exp2().repeat_interleave(32, dim=2)
+
+    ours = small_problem("mxfp4_fp8")[0].weights
+    codes, scales = ours.w2, ours.w2_scale + torch.arange(4, dtype=torch.uint8)[:, None, None] * 9
+    (packed, shifted), factors = flashinfer._mxfp4_matrix(codes, scales)
+    assert 127 - 5 <= shifted.min() <= shifted.max() <= 127 + 6
+    words = packed.unflatten(2, (-1, 4))
+    theirs = decode(torch.cat([words >> 4, words & 15], dim=3), shifted) * factors[:, None, None]
+    assert torch.equal(theirs, decode(torch.stack([codes & 15, codes >> 4], dim=3), scales))
+
+
+def test_flashinfer_refuses_wide_mxfp4_experts_before_it_compiles(flashinfer):
+    problem, _ = small_problem("mxfp4_fp8", 1)
+    with pytest.raises(ValueError, match="intermediate size of at most 256"):
+        flashinfer.build(replace(problem, shape=parse_shape("512x384x4x2")))
 
 
 def test_glue(device):

@@ -46,6 +46,12 @@ PEERS = {
         ),
         Peer("humming", "humming-kernels", f"{__name__}.humming", tuple(FORMATS)[1:]),
         Peer("vllm", "vllm", f"{__name__}.vllm", ("bf16", "fp8_block")),
+        Peer(
+            "flashinfer",
+            "flashinfer-python",
+            f"{__name__}.flashinfer",
+            ("bf16", "fp8_block", "mxfp4_fp8"),
+        ),
     )
 }
 
