@@ -15,6 +15,7 @@ from moe_ep.bench.overhead import balanced_routing
 from moe_ep.bench.page import write_page
 from moe_ep.bench.peers import PEERS
 from moe_ep.bench.results import Measurement, Results, Row, SplitCell
+from moe_ep.bench.timing import Timer
 from moe_ep.bench.workload import SHAPES
 from moe_ep.cli import main
 from moe_ep.core.comm.handle import CoreHandle
@@ -251,3 +252,15 @@ def test_summaries_and_stored_versions(tmp_path):
     file.write_text(file.read_text().replace('"version": 1', '"version": 2'))
     with pytest.raises(MoEEpConfigError, match="version is 2"):
         Results.load(file)
+
+
+def test_many_tokens_are_timed_once_a_gpus_clock_has_settled(device):
+    timer, runs = Timer(torch.device(device), seconds=0.001), torch.zeros(1, device=device)
+
+    def count(tokens):
+        runs.zero_()
+        timing = timer.measure([lambda: runs.add_(1).clone()], tokens=tokens, pilot_us=1000)
+        assert timing.replays == 10
+        return runs.item()
+
+    assert count(129) - count(128) == (200 if device == "cuda" else 0)

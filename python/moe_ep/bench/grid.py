@@ -9,7 +9,7 @@ from functools import partial
 
 import torch
 
-from moe_ep import BootstrapConfig, MoEEpMegaLayer, MoEEpTensors, MoEWeightPack
+from moe_ep import BootstrapConfig, MoEEpMegaLayer, MoEEpSplitLayer, MoEEpTensors, MoEWeightPack
 from moe_ep.bench.ceilings import floor_us
 from moe_ep.bench.checked import DEADLINES_S, Expected, expect, one_line
 from moe_ep.bench.formats import Format, random_weights
@@ -84,8 +84,7 @@ def run_layer(
         results.layers.append(memory)
         measured, rows = [], []
         for (name, routing), batch, expected in zip(plan.cells, batches, references, strict=True):
-            ours = partial(timer.measure, [partial(layer.forward, batch)], check=layer.check)
-            measured.append(expected.judge(ours))
+            measured.append(_measure(layer, batch, expected, timer))
             row = make_row(plan, name, routing, measured[-1], results)
             if trace and row.us is not None:
                 cell = f"{row.shape} {row.format} {row.routing}, {row.tokens} tokens"
@@ -102,6 +101,13 @@ def run_layer(
         splits = _measure_split(plan, layout, weights, batches, references, timer)
         for batch, mega, split in zip(batches, measured, splits, strict=True):
             yield SplitCell(plan.shape.name, label, batch.num_tokens, layout, mega, split)
+
+
+def _measure(
+    layer: MoEEpMegaLayer | MoEEpSplitLayer, batch: MoEEpTensors, expected: Expected, timer: Timer
+) -> Measurement:
+    calls = [partial(layer.forward, batch)]
+    return expected.judge(partial(timer.measure, calls, tokens=batch.num_tokens, check=layer.check))
 
 
 def _measure_split(
@@ -129,8 +135,7 @@ def _measure_split(
         return
     try:
         for batch, expected in zip(batches, references, strict=True):
-            calls = [partial(layer.forward, batch)]
-            yield expected.judge(partial(timer.measure, calls, check=layer.check))
+            yield _measure(layer, batch, expected, timer)
     finally:
         layer.destroy()
 

@@ -123,4 +123,5 @@ def measure_ranks(
         for layer in layers:
             layer.check()
 
-    return expected.judge(partial(timer.measure, calls, check=check, forked=True))
+    tokens = batch.num_tokens
+    return expected.judge(partial(timer.measure, calls, tokens=tokens, check=check, forked=True))

@@ -37,8 +37,9 @@ fit in `--seconds`, for the layer and its peers alike. Before each replay, L2 is
 a buffer {timing.FLUSH_L2_SIZES} times its size. That leaves clean lines, so the timed kernel pays
 for no write-backs. One layer, built for {MAX_TOKENS} tokens, serves all cells of a shape and
 format. On the CPU, times are wall-clock and nothing is flushed.
-At prefill a GPU runs at its power limit, so its clock depends on what ran just before. The longest
-cells have differed by up to 10% between two timings of one kernel.
+At prefill a GPU runs at its power limit, and is about 8% faster for the first 50 ms after a pause.
+So a cell of more than {timing.MOST_UNSETTLED_TOKENS} tokens first runs untimed for about
+{timing.SETTLING_S} s, and its time is a sustained one, like the matrix rate below.
 
 **Formats.** [cli.md](cli.md#formats) lists each one's groups and activation type. Codes and scales
 are drawn at random from a quantised Gaussian sample, so they have a real quantiser's distribution.

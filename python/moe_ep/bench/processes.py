@@ -150,5 +150,5 @@ def _measure(
     pilot = processes.worst(expected.judge(partial(measure, replays=MIN_REPLAYS)))
     if pilot.valid_us is None:
         return pilot
-    replays = timer.replays_within_time(pilot.valid_us)
-    return processes.worst(expected.judge(partial(measure, replays=replays)))
+    agreed = partial(measure, tokens=batch.num_tokens, pilot_us=pilot.valid_us)
+    return processes.worst(expected.judge(agreed))

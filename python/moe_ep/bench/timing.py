@@ -17,6 +17,11 @@ MIN_REPLAYS = 10
 MAX_REPLAYS = 200
 _PILOT_REPLAYS = 3
 FLUSH_L2_SIZES = 5
+# From idle, an H100 runs a large product 8% fast for 50 ms and then 3% slow for 100 ms, before its
+# clock settles at the power limit. Calls of few tokens stay below that limit.
+SETTLING_S = 0.2
+MOST_UNSETTLED_TOKENS = 128
+_MAX_SETTLING_REPLAYS = 500
 
 
 @dataclass(frozen=True)
@@ -43,20 +48,29 @@ class Timer:
         self,
         calls: Sequence[Call],
         *,
+        tokens: int = 0,
         replays: int | None = None,
+        pilot_us: float | None = None,
         check: Callable[[], None] = lambda: None,
         forked: bool = False,
     ) -> Timing:
         """The median time of all `calls` at once, as ranks run.
 
+        With many `tokens`, untimed replays come first. Unless `replays` is given, both numbers
+        follow from `pilot_us`, which is otherwise measured here.
         `check` raises what the device recorded, so that a stall costs a single deadline. Several
         calls start from and join one stream; `forked` charges that cost to a lone call too.
         """
         run, outputs = self._prepare(calls, forked)
         run(1)
         check()
-        replays = replays or self.replays_within_time(min(run(_PILOT_REPLAYS)))
-        us = statistics.median(run(replays))
+        settling = 0
+        if replays is None:
+            pilot_us = pilot_us or min(run(_PILOT_REPLAYS))
+            replays = self._replays_within_time(pilot_us)
+            if self.device.type == "cuda" and tokens > MOST_UNSETTLED_TOKENS:
+                settling = min(int(SETTLING_S * 1e6 / pilot_us), _MAX_SETTLING_REPLAYS)
+        us = statistics.median(run(settling + replays)[settling:])
         check()
         return Timing(us, replays, outputs)
 
@@ -71,7 +85,7 @@ class Timer:
 
         run_round()
         check()
-        replays = self.replays_within_time(sum(run_round()))
+        replays = self._replays_within_time(sum(run_round()))
         times = zip(*(run_round() for _ in range(replays)), strict=True)
         timings = [
             Timing(statistics.median(step_times), replays, outputs)
@@ -85,8 +99,7 @@ class Timer:
         if self.device.type == "cuda":
             self._flush_buffer.sum()
 
-    def replays_within_time(self, us: float) -> int:
-        """How often to replay a call that takes `us`."""
+    def _replays_within_time(self, us: float) -> int:
         return min(max(int(self._seconds * 1e6 / us), MIN_REPLAYS), MAX_REPLAYS)
 
     def _prepare(self, calls: Sequence[Call], forked: bool) -> tuple[_Run, list[torch.Tensor]]:

@@ -129,8 +129,9 @@ class PeerLayer:
             settings = self._prepare(batch)
         except Exception as error:
             return Measurement(failure=one_line(error))
+        measure = partial(timer.measure, tokens=batch.num_tokens)
         tried = [
-            replace(expected.judge(partial(timer.measure, [call])), setting=name)
+            replace(expected.judge(partial(measure, [call])), setting=name)
             for name, call in settings.items()
         ]
         best = min(tried, key=lambda each: each.valid_us or float("inf"))
