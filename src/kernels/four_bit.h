@@ -229,10 +229,15 @@ struct Int4ToFp8 {
   static constexpr uint32_t kSteadyRow = 0;
 
   MOE_EP_HD static float row_scale(uint32_t scale) { return formats::bits_float(scale); }
+  /// The codes of 0 to 3, and of -8 to -5.
+  MOE_EP_HD static Words<2> first_codes() { return {{0x44403800, 0xcaccced0}}; }
   MOE_EP_HD static Words<2> expand(uint32_t word, uint32_t /*scale*/, int /*depth*/) {
-    const auto four = [](uint32_t selectors, uint32_t signs) {
-      const uint32_t from_zero = bits::permute(0x44403800, 0x4e4c4a48, selectors);
-      const uint32_t from_minus_8 = bits::permute(0xcaccced0, 0xb8c0c4c8, selectors);
+    return expand(word, first_codes());
+  }
+  MOE_EP_HD static Words<2> expand(uint32_t word, Words<2> first) {
+    const auto four = [=](uint32_t selectors, uint32_t signs) {
+      const uint32_t from_zero = bits::permute(first.at[0], 0x4e4c4a48, selectors);
+      const uint32_t from_minus_8 = bits::permute(first.at[1], 0xb8c0c4c8, selectors);
       const uint32_t negative = bits::permute(signs, 0, 0xba98);
       return (from_minus_8 & negative) | (from_zero & ~negative);
     };

@@ -58,7 +58,8 @@ struct FourBitFp8 {
   /// A thread's part of one half of a step, ready to be multiplied.
   struct Expanded {
     uint32_t fragments[kStepDepths][4];
-    Words<2> scales;  ///< By octet.
+    Words<2> scales;       ///< By octet.
+    Words<2> first_codes;  ///< INT4's.
 
     MOE_EP_DEVICE void load_scales(const Fp8Step& stored, int thread, int half) {
       scales = reinterpret_cast<const Words<2>*>(&stored.scales[thread / 4])[half];
@@ -72,7 +73,7 @@ struct FourBitFp8 {
             __cvta_shared_to_generic(__dp4a(scales.at[octet], stride, table)));
         return Codec::expand(word, {{pair.at[depth % 2 * 2], pair.at[depth % 2 * 2 + 1]}});
       } else {
-        return Codec::expand(word, scales.at[octet], depth);
+        return Codec::expand(word, first_codes);
       }
     }
 
@@ -141,6 +142,13 @@ struct FourBitFp8 {
 #pragma unroll
     for (auto& half : partial) wgmma::leave_undefined(half);
     Expanded weights[2];
+    if constexpr (!kIsMxfp4) {
+      // ptxas takes this for a value of the thread's own. A constant it would move into a register
+      // again for each use.
+      const auto zero = static_cast<uint32_t>(thread * steps) >> 31;
+      const auto [from_zero, from_minus_8] = Codec::first_codes().at;
+      weights[0].first_codes = weights[1].first_codes = {{from_zero + zero, from_minus_8 + zero}};
+    }
     ring.wait_operands(gathered);
     const bool steady = are_steady(slab(), thread);
     if constexpr (kIsMxfp4) scratch.first_scales[thread_id()] = slab().scales[thread / 4];
