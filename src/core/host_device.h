@@ -40,18 +40,23 @@ MOE_EP_HD constexpr T larger(T a, T b) {
   return a < b ? b : a;
 }
 
-/// The last of `count` segments that starts at or before `index`. `starts` ascends from 0.
-MOE_EP_HD int segment_of(const int* starts, int count, int index) {
+/// The last of `count` segments that starts at or before `index`. `start_of` ascends from 0.
+template <class StartOf>
+MOE_EP_HD int segment_by(int count, int index, StartOf start_of) {
   int low = 0;
   for (int high = count; high - low > 1;) {
     const int middle = (low + high) / 2;
-    if (starts[middle] <= index) {
+    if (start_of(middle) <= index) {
       low = middle;
     } else {
       high = middle;
     }
   }
   return low;
+}
+
+MOE_EP_HD int segment_of(const int* starts, int count, int index) {
+  return segment_by(count, index, [=](int segment) { return starts[segment]; });
 }
 
 }  // namespace moe_ep

@@ -13,6 +13,9 @@
 
 namespace moe_ep::protocol {
 
+static_assert(kMaxRanks * kMaxTokensPerRank / kLeastBlockCapacity * kMaxTopK + kMaxSlots <
+              1 << BlockCount::kLightShift);
+
 /// In a worker's own memory.
 struct Plan {
   Schedule schedule;
@@ -39,7 +42,7 @@ struct KeptRoutes {
 struct PlanTables {
   int* source_groups;
   int* first_row;
-  int* first_block;
+  BlockCount* first_block;
   KeptRoutes* kept = nullptr;
 
   MOE_EP_HD static int size(int world_size, int local_experts) {
@@ -47,7 +50,7 @@ struct PlanTables {
   }
   MOE_EP_HD static PlanTables at(int* storage, const Call& call) {
     int* first_row = storage + call.geometry.world_size;
-    return {storage, first_row, first_row + call.local_experts + 1};
+    return {storage, first_row, reinterpret_cast<BlockCount*>(first_row + call.local_experts + 1)};
   }
 };
 
@@ -182,29 +185,28 @@ MOE_EP_HD void make_plan(const Call& call, const Tiling& tiling, const Team& tea
   const Range own{smaller(experts, team.index() * share),
                   smaller(experts, (team.index() + 1) * share)};
   int rows = 0;
-  int blocks = 0;
+  uint32_t blocks = 0;
   int most_routes = 0;
   MOE_EP_NO_UNROLL
   for (int expert = own.begin; expert < own.end; ++expert) {
     const int count = tables.first_row[expert];
     tables.first_row[expert] = rows;
-    tables.first_block[expert] = blocks;
+    tables.first_block[expert] = {blocks};
     rows += count;
-    blocks +=
-        count <= tiling.block_capacity ? smaller(count, 1) : ceil_div(count, tiling.block_capacity);
+    blocks += BlockCount::of_expert(count, tiling.block_capacity).bits;
     most_routes = larger(most_routes, count);
   }
   const int rows_before = team.exclusive_sum(rows);
-  const int blocks_before = team.exclusive_sum(blocks);
+  const uint32_t blocks_before = team.exclusive_sum(blocks);
   most_routes = team.maximum(most_routes);
   MOE_EP_NO_UNROLL
   for (int expert = own.begin; expert < own.end; ++expert) {
     tables.first_row[expert] += rows_before;
-    tables.first_block[expert] += blocks_before;
+    tables.first_block[expert].bits += blocks_before;
   }
   if (team.index() == team.size() - 1) {
     tables.first_row[experts] = rows_before + rows;
-    tables.first_block[experts] = blocks_before + blocks;
+    tables.first_block[experts] = {blocks_before + blocks};
   }
   team.sync();
   if (team.index() != 0) return;

@@ -3,6 +3,9 @@
 // An expert's routes are cut into token blocks, its matrices into slabs of weight rows. A tile
 // multiplies one block by one or two slabs. A tile's ticket comes after those of all that it needs,
 // so the oldest unfinished tile can always run, and one resident worker suffices.
+//
+// A light expert has one block, and waits for its weights; a heavy one waits for its products. When
+// loads are uneven, the two kinds take turns, so that memory and tensor cores are busy at once.
 #pragma once
 
 #include <cstddef>
@@ -26,17 +29,50 @@ struct Tiling {
   int fc2_lag_tiles = 0;  ///< fc1 tiles between a block's own and its fc2, at least.
 };
 
+enum class Experts : uint8_t { kAll, kHeavy, kLight };
+
+/// Counts blocks, and in the same word the light experts among them. Words add like numbers.
+struct BlockCount {
+  static constexpr int kLightShift = 23;
+  static constexpr int kMostLight =
+      (1 << (32 - kLightShift)) - 1;  ///< Past this, that count wraps.
+
+  uint32_t bits = 0;
+
+  MOE_EP_HD static BlockCount of_expert(int routes, int capacity) {
+    if (routes > capacity) return {static_cast<uint32_t>(ceil_div(routes, capacity))};
+    return {routes > 0 ? 1U << kLightShift | 1U : 0U};
+  }
+  [[nodiscard]] MOE_EP_HD int of(Experts experts) const {
+    const auto all = static_cast<int>(bits & ((1U << kLightShift) - 1));
+    const auto light = static_cast<int>(bits >> kLightShift);
+    return experts == Experts::kLight ? light : all - (experts == Experts::kHeavy ? light : 0);
+  }
+};
+
+/// The tiles of some experts, which have an order of their own.
+struct Series {
+  Experts experts = Experts::kAll;
+  int blocks = 0;
+  int round_blocks = 0;
+};
+
+/// Tickets in a turn of the side series. Few patches are cut by that, and many turns are in flight.
+inline constexpr int kTurnTickets = 24;
+
 /// What every worker derives, alike, from the routing.
 struct Schedule {
-  const int* first_row = nullptr;    ///< [L + 1]: each local expert's start in the list.
-  const int* first_block = nullptr;  ///< [L + 1]
+  const int* first_row = nullptr;           ///< [L + 1]: each local expert's start in the list.
+  const BlockCount* first_block = nullptr;  ///< [L + 1]
   int experts = 0;
   int blocks = 0;
-  int most_tokens = 0;  ///< In any block.
-  int fc1_width = 0;    ///< Slabs a tile.
-  int fc1_tiles = 0;    ///< A block.
-  int fc2_tiles = 0;    ///< A block.
-  int round_blocks = 0;
+  int most_tokens = 0;    ///< In any block.
+  int fc1_width = 0;      ///< Slabs a tile.
+  int fc1_tiles = 0;      ///< A block.
+  int fc2_tiles = 0;      ///< A block.
+  Series main;            ///< It ends the order.
+  Series side;            ///< It has no more blocks than `main`, and often none.
+  int turn_period = 0;    ///< From the start of one of its turns to the next.
   int whole_tickets = 0;  ///< Later tickets are half tiles.
   int tickets = 0;
 };
@@ -56,7 +92,8 @@ struct Tile {
 
 /// Completes a schedule whose offsets are filled in. `most_routes` is the busiest expert's count.
 MOE_EP_HD void finish_schedule(Schedule& schedule, const Tiling& tiling, int most_routes) {
-  const int blocks = schedule.first_block[schedule.experts];
+  const BlockCount total = schedule.first_block[schedule.experts];
+  const int blocks = total.of(Experts::kAll);
   const bool narrow = blocks * ceil_div(tiling.fc1_slabs, 2) <= tiling.narrow_fc1_below;
   const int fc1_tiles = narrow ? tiling.fc1_slabs : ceil_div(tiling.fc1_slabs, 2);
   const int fc2_tiles = ceil_div(tiling.fc2_slabs, 2);
@@ -65,16 +102,35 @@ MOE_EP_HD void finish_schedule(Schedule& schedule, const Tiling& tiling, int mos
   schedule.fc1_width = narrow ? 1 : 2;
   schedule.fc1_tiles = fc1_tiles;
   schedule.fc2_tiles = fc2_tiles;
-  schedule.round_blocks = blocks;
-  if (blocks * fc1_tiles > tiling.fc2_lag_tiles) {  // A short call is spared the divisions.
-    const int patch = smaller(tiling.patch_blocks, ceil_div(most_routes, tiling.block_capacity));
-    schedule.round_blocks = smaller(blocks, patch + ceil_div(tiling.fc2_lag_tiles, fc1_tiles));
+
+  const auto cut_tail = [&](const Series& main) {
+    // At least a round's worth of fc2 tiles ends the order.
+    const int wanted = larger(tiling.narrow_tail, tiling.narrow_to_fill - blocks * fc2_tiles);
+    const int halved = smaller(main.round_blocks * fc2_tiles, wanted);
+    schedule.main = main;
+    schedule.whole_tickets = blocks * (fc1_tiles + fc2_tiles) - halved;
+    schedule.tickets = schedule.whole_tickets + 2 * halved;
+  };
+  cut_tail({Experts::kAll, blocks, blocks});
+  schedule.side.blocks = 0;
+  if (blocks * fc1_tiles <= tiling.fc2_lag_tiles) return;  // A short call is spared the divisions.
+
+  const int most_blocks = ceil_div(most_routes, tiling.block_capacity);
+  const int round =
+      smaller(tiling.patch_blocks, most_blocks) + ceil_div(tiling.fc2_lag_tiles, fc1_tiles);
+  const auto series = [&](Experts experts) {
+    return Series{experts, total.of(experts), smaller(total.of(experts), round)};
+  };
+  const int light = total.of(Experts::kLight);
+  if (most_blocks <= 2 || light == 0 || schedule.experts > BlockCount::kMostLight + 1) {
+    cut_tail(series(Experts::kAll));
+    return;
   }
-  // At least a round's worth of fc2 tiles ends the order.
-  const int wanted = larger(tiling.narrow_tail, tiling.narrow_to_fill - blocks * fc2_tiles);
-  const int halved = smaller(schedule.round_blocks * fc2_tiles, wanted);
-  schedule.whole_tickets = blocks * (fc1_tiles + fc2_tiles) - halved;
-  schedule.tickets = schedule.whole_tickets + 2 * halved;
+  const bool mostly_light = 2 * light > blocks;
+  cut_tail(series(mostly_light ? Experts::kLight : Experts::kHeavy));
+  schedule.side = series(mostly_light ? Experts::kHeavy : Experts::kLight);
+  const int turns = ceil_div(schedule.side.blocks * (fc1_tiles + fc2_tiles), kTurnTickets);
+  schedule.turn_period = larger(schedule.whole_tickets / turns, kTurnTickets);
 }
 
 /// For values that are not negative. It spares the GPU the handling of signs.
@@ -82,31 +138,45 @@ MOE_EP_HD int quotient_of(int value, int divisor) {
   return static_cast<int>(static_cast<uint32_t>(value) / static_cast<uint32_t>(divisor));
 }
 
-/// Finds the expert whose blocks, of `tiles` tiles each, hold tile `index`.
+/// Finds the one of `experts` whose blocks, of `tiles` tiles each, hold their tile `index`.
 struct Bisection {
-  MOE_EP_HD static int expert_of(const Schedule& schedule, int tiles, int index) {
-    return segment_of(schedule.first_block, schedule.experts, index / tiles);
+  MOE_EP_HD static int expert_of(const Schedule& schedule, Experts experts, int tiles, int index) {
+    return segment_by(schedule.experts, index / tiles,
+                      [&](int expert) { return schedule.first_block[expert].of(experts); });
   }
 };
 
-/// A tile's place among all tiles of its phase.
+/// A tile's place among all tiles of its series and phase.
 struct Place {
+  Experts experts;
   Phase phase;
   int index;
 };
 
-/// The phases alternate in rounds, fc2 one round behind: 1a, 1b 2a, 1c 2b, 2c. Results thus flow to
-/// peers all along. A round holds at least a patch, so fc2 never overtakes the fc1 that it needs.
+/// The phases of a series alternate in rounds, fc2 one round behind: 1a, 1b 2a, 1c 2b, 2c. Results
+/// thus flow to peers all along. A round holds at least a patch, so fc2 never overtakes the fc1
+/// that it needs.
 MOE_EP_HD Place place_of(const Schedule& schedule, int order) {
-  const int fc1_round = schedule.round_blocks * schedule.fc1_tiles;
-  const int fc2_round = schedule.round_blocks * schedule.fc2_tiles;
-  const int fc1_total = schedule.blocks * schedule.fc1_tiles;
-  if (order < fc1_round) return {Phase::kFc1, order};
+  Series series = schedule.main;
+  if (schedule.side.blocks > 0) {
+    const int side_tiles = schedule.side.blocks * (schedule.fc1_tiles + schedule.fc2_tiles);
+    const int turn = quotient_of(order, schedule.turn_period);
+    const int in_turn = order - turn * schedule.turn_period;
+    const int side_order =
+        smaller(turn * kTurnTickets + smaller(in_turn, kTurnTickets), side_tiles);
+    const bool aside = in_turn < kTurnTickets && side_order < side_tiles;
+    if (aside) series = schedule.side;
+    order = aside ? side_order : order - side_order;
+  }
+  const int fc1_round = series.round_blocks * schedule.fc1_tiles;
+  const int fc2_round = series.round_blocks * schedule.fc2_tiles;
+  const int fc1_total = series.blocks * schedule.fc1_tiles;
+  if (order < fc1_round) return {series.experts, Phase::kFc1, order};
   const int round = quotient_of(order - fc1_round, fc1_round + fc2_round);
   const int fc1_issued = smaller(fc1_total, (round + 2) * fc1_round);
   const int fc1_index = order - round * fc2_round;
-  return fc1_index < fc1_issued ? Place{Phase::kFc1, fc1_index}
-                                : Place{Phase::kFc2, order - fc1_issued};
+  return fc1_index < fc1_issued ? Place{series.experts, Phase::kFc1, fc1_index}
+                                : Place{series.experts, Phase::kFc2, order - fc1_issued};
 }
 
 /// On the GPU no load of the tile can start before this ends, so it divides as little as it can.
@@ -119,13 +189,14 @@ MOE_EP_HD Tile tile_at(const Schedule& schedule, const Tiling& tiling, int ticke
   const bool fc1 = place.phase == Phase::kFc1;
   const int tiles = fc1 ? schedule.fc1_tiles : schedule.fc2_tiles;
   tile.phase = place.phase;
-  tile.expert = Search::expert_of(schedule, tiles, place.index);
-  tile.block = schedule.first_block[tile.expert];
+  tile.expert = Search::expert_of(schedule, place.experts, tiles, place.index);
+  const BlockCount before = schedule.first_block[tile.expert];
+  tile.block = before.of(Experts::kAll);
   tile.first_row = schedule.first_row[tile.expert];
   tile.tokens = schedule.first_row[tile.expert + 1] - tile.first_row;
 
-  const int blocks = schedule.first_block[tile.expert + 1] - tile.block;
-  int column = place.index - tile.block * tiles;
+  const int blocks = schedule.first_block[tile.expert + 1].of(Experts::kAll) - tile.block;
+  int column = place.index - before.of(place.experts) * tiles;
   if (blocks > 1) {
     // Neighbouring tickets take the same slabs for the blocks of a patch.
     int patch_start = 0;

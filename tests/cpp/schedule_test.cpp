@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <array>
+#include <functional>
 #include <random>
 #include <vector>
 
@@ -23,10 +24,11 @@ constexpr Tiling kGpuLike{.block_capacity = 128,
 /// Every tile for experts with these numbers of routes, in the order of their tickets.
 std::vector<Tile> tiles_of(const Tiling& tiling, const std::vector<int>& loads) {
   std::vector<int> first_row{0};
-  std::vector<int> first_block{0};
+  std::vector<BlockCount> first_block(1);
   for (const int load : loads) {
     first_row.push_back(first_row.back() + load);
-    first_block.push_back(first_block.back() + ceil_div(load, tiling.block_capacity));
+    first_block.push_back(
+        {first_block.back().bits + BlockCount::of_expert(load, tiling.block_capacity).bits});
   }
   Schedule schedule{first_row.data(), first_block.data(), static_cast<int>(loads.size())};
   finish_schedule(schedule, tiling, std::ranges::max(loads));
@@ -129,6 +131,34 @@ TEST(Schedule, KeepsFc2BehindByItsLag) {
   const auto first_fc2 = std::ranges::find(tiles, Phase::kFc2, &Tile::phase) - tiles.begin();
   EXPECT_GE(first_fc2, 16 + kGpuLike.fc2_lag_tiles);
   EXPECT_LT(first_fc2, 64 * 16);
+}
+
+TEST(Schedule, MixesLightAndHeavyExpertsWhenLoadsAreUneven) {
+  for (const int heavy_load : {3 * 128, 12 * 128}) {  // Light blocks are the most, or the fewest.
+    std::vector<int> loads(4, heavy_load);
+    loads.resize(28, 20);
+    const std::vector<Tile> tiles = tiles_of(kGpuLike, loads);
+    for (auto first = tiles.begin(); tiles.end() - first > 2 * 132; ++first) {
+      const auto heavy = std::count_if(first, first + 132, std::mem_fn(&Tile::shares_weights));
+      ASSERT_TRUE(heavy >= kTurnTickets && 132 - heavy >= kTurnTickets) << first - tiles.begin();
+    }
+  }
+}
+
+TEST(Schedule, KeepsTheExpertsInOrderWhenLoadsAreNearlyEven) {
+  std::vector<int> loads(16, 140);
+  loads.resize(32, 120);
+  std::vector<Tile> tiles = tiles_of(kGpuLike, loads);
+  std::erase_if(tiles, [](const Tile& tile) { return tile.phase != Phase::kFc1; });
+  EXPECT_TRUE(std::ranges::is_sorted(tiles, {}, &Tile::expert));
+}
+
+TEST(Schedule, OrdersEveryTileWhenTheCountOfLightExpertsWraps) {
+  for (const int light : {BlockCount::kMostLight, BlockCount::kMostLight + 1, 1100}) {
+    std::vector<int> loads(light, 1);
+    loads.insert(loads.begin() + 7, 1000);
+    check_order(kGpuLike, loads);
+  }
 }
 
 TEST(Schedule, OrdersEveryTileForAnyLoadsAndTiling) {

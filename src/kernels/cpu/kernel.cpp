@@ -24,7 +24,10 @@ struct Solo {
   static bool sync_any(bool truth) { return truth; }
   static int share(int value) { return value; }
   static void increment(int& count) { ++count; }
-  static int exclusive_sum(int /*value*/) { return 0; }
+  template <class Number>
+  static Number exclusive_sum(Number /*value*/) {
+    return 0;
+  }
   static int maximum(int value) { return value; }
 };
 

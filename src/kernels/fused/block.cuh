@@ -82,11 +82,12 @@ struct WarpTeam {
   MOE_EP_DEVICE static void sync() { __syncwarp(); }
   MOE_EP_DEVICE static int share(int value) { return __shfl_sync(kAllLanes, value, 0); }
   MOE_EP_DEVICE static int maximum(int value) { return __reduce_max_sync(kAllLanes, value); }
-  MOE_EP_DEVICE static int exclusive_sum(int value) {
-    int sum = value;
+  template <class Number>
+  MOE_EP_DEVICE static Number exclusive_sum(Number value) {
+    Number sum = value;
 #pragma unroll
     for (int distance = 1; distance < kWarpThreads; distance *= 2) {
-      const int below = __shfl_up_sync(kAllLanes, sum, distance);
+      const Number below = __shfl_up_sync(kAllLanes, sum, distance);
       if (index() >= distance) sum += below;
     }
     return sum - value;

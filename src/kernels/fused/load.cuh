@@ -65,7 +65,8 @@ MOE_EP_DEVICE void pick_routes(const Params& params, const Tile& tile, Route* ro
 
 /// Like protocol::Bisection, but a warp narrows the experts down 32-fold at a time.
 struct WarpSearch {
-  MOE_EP_DEVICE static int expert_of(const protocol::Schedule& schedule, int tiles, int index) {
+  MOE_EP_DEVICE static int expert_of(const protocol::Schedule& schedule, protocol::Experts kind,
+                                     int tiles, int index) {
     const auto experts = static_cast<uint32_t>(schedule.experts);
     uint32_t expert = 0;
     uint32_t stride = experts;
@@ -73,8 +74,8 @@ struct WarpSearch {
     do {
       stride = ceil_div<uint32_t>(stride, kWarpThreads);
       const uint32_t own = smaller(expert + (lane_id() + 1) * stride, experts);
-      expert +=
-          stride * __popc(__ballot_sync(kAllLanes, schedule.first_block[own] * tiles <= index));
+      expert += stride * __popc(__ballot_sync(kAllLanes,
+                                              schedule.first_block[own].of(kind) * tiles <= index));
     } while (stride > 1);
     return static_cast<int>(expert);
   }
