@@ -57,8 +57,8 @@ struct PlanTables {
 /// Reads all ranks' id groups as one sequence, at ascending indices.
 class IdReader {
  public:
-  MOE_EP_HD IdReader(const Call& call, uint32_t epoch, const int* source_groups)
-      : call_(call), source_groups_(source_groups), epoch_(epoch) {}
+  MOE_EP_HD IdReader(const Call& call, uint32_t epoch, bool detours, const int* source_groups)
+      : call_(call), source_groups_(source_groups), epoch_(epoch), detours_(detours) {}
 
   MOE_EP_HD IdGroup read(int index) {
     MOE_EP_NO_UNROLL
@@ -66,7 +66,7 @@ class IdReader {
       source_start_ += source_groups_[source_++];
     }
     group_ = index - source_start_;
-    return source_ == call_.rank ? read_own_ids(call_, group_)
+    return source_ == call_.rank ? read_own_ids(call_, detours_, group_)
                                  : call_.ids(call_.rank, source_, epoch_)[group_];
   }
   [[nodiscard]] MOE_EP_HD int source() const { return source_; }
@@ -76,6 +76,7 @@ class IdReader {
   const Call& call_;
   const int* source_groups_;
   uint32_t epoch_;
+  bool detours_;
   int source_ = 0;
   int source_start_ = 0;
   int group_ = 0;
@@ -123,7 +124,7 @@ MOE_EP_HD void merge_counts(const Call& call, const Team& team, int* counts, int
 
 /// Waits for every rank's routing, and leaves each local expert's count in `tables.first_row`.
 template <class Team>
-MOE_EP_HD void count_routes(const Call& call, uint32_t epoch, const Team& team,
+MOE_EP_HD void count_routes(const Call& call, uint32_t epoch, bool detours, const Team& team,
                             const PlanTables& tables) {
   int* counts = tables.first_row;
   MOE_EP_NO_UNROLL
@@ -148,7 +149,7 @@ MOE_EP_HD void count_routes(const Call& call, uint32_t epoch, const Team& team,
   const bool alone = groups <= kMostGroupsCountedAlone;
   Split shares{groups, groups, 1};
   if (!alone) shares = Split::of(groups, kGroupsPerCount, call.workers);
-  IdReader reader(call, epoch, tables.source_groups);
+  IdReader reader(call, epoch, detours, tables.source_groups);
   int counted = 0;
   MOE_EP_NO_UNROLL
   for (int ticket = 0; !alone || counted == 0; ++counted) {
@@ -266,10 +267,10 @@ MOE_EP_HD void count_served(const Call& call, const Team& team, const Schedule& 
 
 /// Works through the list tickets, from `ticket` on.
 template <class Team>
-MOE_EP_HD void build_lists(const Call& call, uint32_t epoch, const Team& team, const Plan& plan,
-                           int ticket) {
+MOE_EP_HD void build_lists(const Call& call, uint32_t epoch, bool detours, const Team& team,
+                           const Plan& plan, int ticket) {
   Counters& counters = call.counters();
-  IdReader reader(call, epoch, plan.source_groups);
+  IdReader reader(call, epoch, detours, plan.source_groups);
   const bool counts_served = ticket == 0;
   MOE_EP_NO_UNROLL
   for (; ticket < plan.lists.tickets; ticket = take_ticket(team, counters.list_ticket)) {

@@ -38,8 +38,7 @@ MOE_EP_HD IdGroup detour_group(const Call& call, IdGroup ids, int first) {
 }
 
 /// The slots of one group of this rank's own routes.
-MOE_EP_HD IdGroup read_own_ids(const Call& call, int group) {
-  const bool detours = has_detours(call);
+MOE_EP_HD IdGroup read_own_ids(const Call& call, bool detours, int group) {
   const int first = group * kGroupRoutes;
   const int count = call.batch.num_tokens * call.geometry.top_k - first;
   IdGroup result{};
@@ -60,7 +59,8 @@ MOE_EP_HD IdGroup read_own_ids(const Call& call, int group) {
 }
 
 template <class Team>
-MOE_EP_HD void send_routing(const Call& call, uint32_t epoch, const Team& team, int ticket) {
+MOE_EP_HD void send_routing(const Call& call, uint32_t epoch, bool detours, const Team& team,
+                            int ticket) {
   const Range groups = call.routing_sends.range(ticket);
   const int end = smaller(call.batch.num_tokens * call.geometry.top_k, groups.end * kGroupRoutes);
   MOE_EP_NO_UNROLL
@@ -70,7 +70,7 @@ MOE_EP_HD void send_routing(const Call& call, uint32_t epoch, const Team& team, 
     if (!call.is_expert(id)) {
       if (id != -1) store_relaxed(call.batch.bad_id->id, id);
     } else if (call.sends_route_weights) {
-      const uint32_t slot = slot_of(call, position);
+      const uint32_t slot = slot_of(call, detours, position);
       if (slot == kNoSlot) continue;
       call.route_weights(call.owner_of(slot), call.rank)[position] =
           call.batch.topk_weights[position];
@@ -78,11 +78,11 @@ MOE_EP_HD void send_routing(const Call& call, uint32_t epoch, const Team& team, 
   }
   if (call.geometry.world_size == 1) return;
 
-  const RankSet masked = call.masked();
+  const RankSet masked = detours ? call.masked() : 0;
   const RankSet skipped = masked | RankSet{1} << call.rank;
   MOE_EP_NO_UNROLL
   for (int group = groups.begin + team.index(); group < groups.end; group += team.size()) {
-    const IdGroup ids = read_own_ids(call, group);
+    const IdGroup ids = read_own_ids(call, detours, group);
     MOE_EP_NO_UNROLL
     for (int peer = 0; peer < call.geometry.world_size; ++peer) {
       if (!holds(skipped, peer)) call.ids(peer, call.rank, epoch)[group] = ids;
@@ -99,8 +99,8 @@ MOE_EP_HD void send_routing(const Call& call, uint32_t epoch, const Team& team, 
 /// Works through the sending tickets, from `ticket` on; `send_rows(Range)` copies pieces of tokens.
 /// Waits for nothing.
 template <class Team, class SendRows>
-MOE_EP_HD void send_inputs(const Call& call, uint32_t epoch, const Team& team, int ticket,
-                           bool failed, SendRows send_rows) {
+MOE_EP_HD void send_inputs(const Call& call, uint32_t epoch, bool detours, const Team& team,
+                           int ticket, bool failed, SendRows send_rows) {
   Counters& counters = call.counters();
   const int first_row_ticket = call.routing_sends.tickets;
   const int tickets = first_row_ticket + call.row_sends.tickets;
@@ -109,11 +109,11 @@ MOE_EP_HD void send_inputs(const Call& call, uint32_t epoch, const Team& team, i
     // A failed rank no longer keeps step with its peers, so it could overwrite what they read.
     if (failed) continue;
     if (ticket < first_row_ticket) {
-      send_routing(call, epoch, team, ticket);
+      send_routing(call, epoch, detours, team, ticket);
       continue;
     }
     send_rows(call.row_sends.range(ticket - first_row_ticket));
-    const RankSet masked = call.masked();
+    const RankSet masked = detours ? call.masked() : 0;
     team.sync();
     if (team.index() == 0 &&
         arrive_for_peers(call, counters.rows_sent, 1, call.row_sends.tickets)) {

@@ -122,6 +122,20 @@ void give_up_interrupted(const Link& link) {
 MOE_EP_HD uint32_t progress_of(uint32_t counter) { return counter; }
 MOE_EP_HD uint32_t progress_of(uint64_t flag) { return static_cast<uint32_t>(flag >> 32); }
 
+/// Polls a few times more, if `word` was not `expected` when it was last `seen`.
+///
+/// Most waits end here. Keeping it apart from the deadlines saves jumps, and on the GPU each jump
+/// into code that has not run yet waits for memory.
+template <class Word>
+MOE_EP_HD Word poll_briefly(Word& word, uint32_t expected, Word seen) {
+  MOE_EP_NO_UNROLL
+  for (uint32_t polls = 1; progress_of(seen) != expected && polls < kPollsPerCheck; ++polls) {
+    pause_polling(polls);
+    seen = load_acquire(word);
+  }
+  return seen;
+}
+
 /// Polls a counter or flag that `writer` advances. Returns the word, or 0 once the rank has failed.
 template <class Link, class Word>
 MOE_EP_HD Word await_word(const Link& link, Word& word, uint32_t expected, Awaited what, int writer,
@@ -168,52 +182,63 @@ MOE_EP_HD bool agree_on_silence(uint32_t& verdict, uint64_t& flag, uint32_t epoc
   return fetch_increment_relaxed(verdict) >= Verdicts::kSilent;
 }
 
-/// Waits for `flag`, or masks `peer`. Workers must agree on its routing, by which they cut the
-/// work, and on its results. One whose routing or rows are missed gets no results flag, so it never
-/// takes the rows that were computed from stale tokens.
-MOE_EP_HD Answer hear_or_mask(const Call& call, uint64_t& flag, uint32_t epoch, Awaited what,
-                              int peer) {
+MOE_EP_HD uint32_t& verdict_on(const Call& call, Awaited what, int peer) {
   Verdicts& verdicts = call.counters().verdicts[peer];
-  uint32_t& verdict = what == Awaited::kRouting ? verdicts.routing : verdicts.results;
-  // These three round trips overlap.
-  const RankSet masked = call.masked();
-  const uint32_t before = what == Awaited::kRows ? 0 : fetch_increment_relaxed(verdict);
-  uint64_t word = load_acquire(flag);
-  if (holds(masked, peer)) return {};
-  bool silent = before >= Verdicts::kSilent;
-  if (!silent && progress_of(word) != epoch) {
+  return what == Awaited::kRouting ? verdicts.routing : verdicts.results;
+}
+
+/// Waits for `flag`, or masks `peer`, which may have been found `silent` already. Workers must
+/// agree on its routing, by which they cut the work, and on its results. One whose routing or rows
+/// are missed gets no results flag, so it never takes the rows that were computed from stale
+/// tokens.
+MOE_EP_HD Answer hear_or_mask(const Call& call, uint64_t& flag, uint32_t epoch, Awaited what,
+                              int peer, bool silent) {
+  if (holds(call.masked(), peer)) return {};
+  Verdicts& verdicts = call.counters().verdicts[peer];
+  uint64_t word = 0;
+  if (!silent) {
     word = await_or_give_up(call, flag, epoch, peer, call.batch.timeout_ns,
                             [&] { return load_relaxed(verdicts.overdue) != 0; });
   }
-  if (!silent && progress_of(word) != epoch) [[unlikely]] {
+  if (!silent && progress_of(word) != epoch) {
     set_once_relaxed(verdicts.overdue, 1);
     // A peer's results flag also releases its rows.
     const bool by_results = what == Awaited::kRows;
     uint64_t& decisive = by_results ? call.mailbox(call.rank, peer).results[epoch & 1U] : flag;
+    uint32_t& verdict = verdict_on(call, what, peer);
     if (by_results) fetch_increment_relaxed(verdict);
     silent = agree_on_silence(verdict, decisive, epoch);
     word = load_acquire(flag);
   }
-  if (silent) [[unlikely]] {
-    // No worker awaits the results before it has the verdict on the routing.
-    if (what == Awaited::kRouting) set_once_relaxed(verdicts.results, Verdicts::kSilent);
-    or_relaxed(call.counters().silent, RankSet{1} << peer);
-    return {};
-  }
-  return {true, static_cast<uint32_t>(word)};
+  if (!silent) return {true, static_cast<uint32_t>(word)};
+  // No worker awaits the results before it has the verdict on the routing.
+  if (what == Awaited::kRouting) set_once_relaxed(verdicts.results, Verdicts::kSilent);
+  or_relaxed(call.counters().silent, RankSet{1} << peer);
+  return {};
 }
 
 /// Acquires what `peer` released with `raise_flags`. Only with masks can it go unheard; a rank that
 /// has failed gets a payload of 0.
 MOE_EP_HD Answer await_flag(const Call& call, uint32_t epoch, Awaited what, int peer) {
   uint64_t& flag = flag_of(call.mailbox(call.rank, peer), what, epoch);
-  if (call.masks_ranks()) return hear_or_mask(call, flag, epoch, what, peer);
+  // These three round trips overlap.
+  const RankSet masked = call.masked();
+  const bool counts = call.masks_ranks() && what != Awaited::kRows;
+  const uint32_t verdict = counts ? fetch_increment_relaxed(verdict_on(call, what, peer)) : 0;
+  uint64_t word = load_acquire(flag);
+  const bool silent = holds(masked, peer) || verdict >= Verdicts::kSilent;
+  if (!silent) {
+    word = poll_briefly(flag, epoch, word);
+    if (progress_of(word) == epoch) return {true, static_cast<uint32_t>(word)};
+  }
+  if (call.masks_ranks()) return hear_or_mask(call, flag, epoch, what, peer, silent);
   return {true,
           static_cast<uint32_t>(await_word(call, flag, epoch, what, peer, call.batch.timeout_ns))};
 }
 
 /// Acquires the work that this rank's own workers count on `counter`.
-MOE_EP_HD void await_count(const Call& call, uint32_t& counter, int total) {
+MOE_EP_HD void await_count(const Call& call, uint32_t& counter, uint32_t total) {
+  if (poll_briefly(counter, total, load_acquire(counter)) == total) return;
   await_word(call, counter, total, Awaited::kLocalWork, call.rank, call.local_timeout_ns);
 }
 
@@ -226,12 +251,10 @@ MOE_EP_HD bool await_all_ranks(const Call& call, uint32_t epoch, const Team& tea
   bool missed = false;
   MOE_EP_NO_UNROLL
   for (int peer = team.index(); peer < call.geometry.world_size; peer += team.size()) {
-    if (peer == call.rank) {
-      await_count(call, own_counter, own_total);
-    } else if (!await_flag(call, epoch, what, peer).heard) {
-      missed = true;
-    }
+    if (peer != call.rank && !await_flag(call, epoch, what, peer).heard) missed = true;
   }
+  // On the GPU that is another warp, so the two waits do not take turns.
+  if (team.index() == team.size() - 1) await_count(call, own_counter, own_total);
   return missed;
 }
 

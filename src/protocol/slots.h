@@ -13,7 +13,8 @@ namespace moe_ep::protocol {
 /// Past every rank's slots, like any other id that is to be skipped.
 inline constexpr uint32_t kNoSlot = 0xffff;
 
-/// Whether routes may go elsewhere than to the slot of their id. It holds throughout a call.
+/// Whether routes may go elsewhere than to the slot of their id. It holds throughout a call, so a
+/// worker reads it once, with the epoch, and passes it on as `detours`.
 MOE_EP_HD bool has_detours(const Call& call) {
   return kMayDetour && (call.counters().has_placements | call.masked()) != 0;
 }
@@ -54,8 +55,7 @@ MOE_EP_HD uint32_t id_of(const Call& call, int position) {
 }
 
 /// The slot for it, or kNoSlot.
-MOE_EP_HD uint32_t slot_of(const Call& call, int position) {
-  const bool detours = has_detours(call);
+MOE_EP_HD uint32_t slot_of(const Call& call, bool detours, int position) {
   const uint32_t id = id_of(call, position);
   return detours ? detour(call, id, position) : id;
 }

@@ -62,19 +62,20 @@ void run_worker(const Job& job, int worker) {
   Tracer tracer(call.batch.trace, worker);
   tracer.begin(Activity::kSend);
   const uint32_t epoch = protocol::read_epoch(call);
-  protocol::send_inputs(call, epoch, team, protocol::take_ticket(call.counters().input_ticket),
-                        protocol::has_failed(call),
-                        [&](protocol::Range pieces) { send_rows(job, pieces); });
+  const bool detours = protocol::has_detours(call);
+  protocol::send_inputs(
+      call, epoch, detours, team, protocol::take_ticket(call.counters().input_ticket),
+      protocol::has_failed(call), [&](protocol::Range pieces) { send_rows(job, pieces); });
 
   tracer.begin(Activity::kPlan);
   std::vector<int> storage(
       protocol::PlanTables::size(call.geometry.world_size, call.local_experts));
   const auto tables = protocol::PlanTables::at(storage.data(), call);
   protocol::Plan plan;
-  protocol::count_routes(call, epoch, team, tables);
+  protocol::count_routes(call, epoch, detours, team, tables);
   protocol::make_plan(call, job.tiling, team, tables, plan);
   tracer.begin(Activity::kList);
-  protocol::build_lists(call, epoch, team, plan,
+  protocol::build_lists(call, epoch, detours, team, plan,
                         protocol::take_ticket(call.counters().list_ticket));
 
   run_tiles(job, epoch, plan, tracer);

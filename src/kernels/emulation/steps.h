@@ -61,7 +61,8 @@ MOE_EP_HD void for_each_run(const protocol::Call& call, int index, Body body) {
 
 /// The rank that computes one of this rank's routes, or -1.
 MOE_EP_HD int owner_of(const protocol::Call& call, int token, int slot) {
-  const uint32_t served_by = protocol::slot_of(call, token * call.geometry.top_k + slot);
+  const uint32_t served_by =
+      protocol::slot_of(call, protocol::has_detours(call), token * call.geometry.top_k + slot);
   return served_by == protocol::kNoSlot ? -1 : call.owner_of(served_by);
 }
 

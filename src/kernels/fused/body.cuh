@@ -131,12 +131,14 @@ __global__ void __launch_bounds__(kThreads, 1) fused_moe(const __grid_constant__
   // These round trips overlap with each other and with the set-up.
   const uint32_t epoch = protocol::read_epoch(call);
   const bool failed = protocol::has_failed(call);
+  bool detours = protocol::has_detours(call);
   int ticket = 0;
   if (thread_id() == 0) ticket = protocol::take_ticket(call.counters().input_ticket);
   if (thread_id() == kComputeThreads) ticket = protocol::take_ticket(call.counters().tile_ticket);
   if (thread_id() == kFirstPlanThread) ticket = protocol::take_ticket(call.counters().list_ticket);
   init_barriers<Format, Engine, Emulator>();
 
+  detours = protocol::kMayDetour && __any_sync(kAllLanes, detours);
   const int warp = warp_id();
   if (warp >= kComputeWarps) {
     Engine::begin_loading();
@@ -145,10 +147,11 @@ __global__ void __launch_bounds__(kThreads, 1) fused_moe(const __grid_constant__
       load_weights<Format, Engine, kRehearses<Engine, Emulator>>(params, ticket);
       return;
     }
-    plan_call<Format, Engine>(params, epoch);
+    plan_call<Format, Engine>(params, epoch, detours);
     if (warp == kPublishWarp) {
       trace<Format>(params, Role::kPublish, Activity::kList);
-      protocol::build_lists(call, epoch, WarpTeam{}, control.plan, WarpTeam::share(ticket));
+      protocol::build_lists(call, epoch, detours, WarpTeam{}, control.plan,
+                            WarpTeam::share(ticket));
       ptx::barrier_arrive<kListedBarrier, kComputeThreads + kWarpThreads>();
       trace<Format>(params, Role::kPublish, Activity::kAwaitTile);
       publish_tiles<Format>(params, epoch);
@@ -164,12 +167,12 @@ __global__ void __launch_bounds__(kThreads, 1) fused_moe(const __grid_constant__
     // Not if others wait for this block's sends.
     const bool rehearses = ticket / 2 >= call.routing_sends.tickets + call.row_sends.tickets;
     trace_compute<Format>(params, Activity::kSend);
-    protocol::send_inputs(call, epoch, team, ticket / 2, ticket % 2 != 0,
+    protocol::send_inputs(call, epoch, detours, team, ticket / 2, ticket % 2 != 0,
                           [&](protocol::Range pieces) {
                             if constexpr (kEmulates<Emulator>) {
                               if (Emulator::send_rows(params.job, pieces)) return;
                             }
-                            send_rows<Format::kActivation>(call, pieces);
+                            send_rows<Format::kActivation>(call, detours, pieces);
                           });
     if (team.index() == 0) control.epoch = epoch;  // The tiles need every register.
     run_tiles<Format, Engine, Emulator>(params, __any_sync(kAllLanes, rehearses));

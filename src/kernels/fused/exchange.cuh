@@ -77,11 +77,10 @@ MOE_EP_DEVICE uint2 quantize_block(uint4 bf16, float& scale) {
 /// Writes pieces of this rank's tokens to each rank that holds one of their experts, a warp a
 /// piece.
 template <ActivationFormat kFormat>
-MOE_EP_DEVICE void send_rows(const Call& call, protocol::Range pieces) {
+MOE_EP_DEVICE void send_rows(const Call& call, bool detours, protocol::Range pieces) {
   constexpr int kLoads = protocol::kSendChannels / kWarpChannels;
   constexpr bool kFp8 = kFormat == ActivationFormat::kFp8;
   const int hidden = call.geometry.hidden;
-  const bool detours = protocol::kMayDetour && __any_sync(kAllLanes, protocol::has_detours(call));
 #pragma unroll 1
   for (int index = pieces.begin + warp_id(); index < pieces.end; index += kComputeWarps) {
     const auto [token, piece_start] = protocol::piece_at<protocol::kSendChannels>(call, index);

@@ -17,13 +17,13 @@ MOE_EP_DEVICE protocol::KeptRoutes& kept_routes(const Params& params) {
 
 /// Waits for every rank's routing. Publishes the plan and the ring's shape to the whole block.
 template <class Format, class Engine>
-MOE_EP_DEVICE void plan_call(const Params& params, uint32_t epoch) {
+MOE_EP_DEVICE void plan_call(const Params& params, uint32_t epoch, bool detours) {
   const Call& call = params.job.call;
   Control<Format>& control = control_block<Format>();
   auto tables = protocol::PlanTables::at(reinterpret_cast<int*>(&control + 1), call);
   tables.kept = &kept_routes<Format>(params);
   __builtin_assume(tables.kept != nullptr);
-  protocol::count_routes(call, epoch, PlanTeam{&control.plan_slot}, tables);
+  protocol::count_routes(call, epoch, detours, PlanTeam{&control.plan_slot}, tables);
   if (PlanTeam::index() >= kWarpThreads) return;
   protocol::make_plan(call, params.job.tiling, WarpTeam{}, tables, control.plan);
   if (PlanTeam::index() == 0) {
