@@ -263,4 +263,4 @@ def test_many_tokens_are_timed_once_a_gpus_clock_has_settled(device):
         assert timing.replays == 10
         return runs.item()
 
-    assert count(129) - count(128) == (200 if device == "cuda" else 0)
+    assert count(513) - count(512) == (200 if device == "cuda" else 0)

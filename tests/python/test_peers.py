@@ -39,7 +39,7 @@ def test_every_peer_that_does_not_run_says_why(tmp_path, monkeypatch):
     status, run = bench(tmp_path, "--shapes", SHAPE)
     assert (status, list(run["peer_versions"])) == (0, ["torch"])
     assert run["rows"][0]["fastest_peer"] == "torch"
-    reasons = ["needs a GPU", "in bf16: it lacks", "needs a GPU", "needs a GPU"]
+    reasons = ["needs a GPU", "in bf16: it lacks", "needs a GPU", "needs a GPU", "needs a GPU"]
     reasons += ["not installed", "does not load"]
     for name, reason, note in zip(list(PEERS)[1:], reasons, run["notes"], strict=True):
         assert note.startswith(f"{name} was not run")
@@ -116,7 +116,7 @@ def test_speed_up_is_over_the_fastest_peer_that_passed(tmp_path):
         1: {"a": Measurement(400), "b": Measurement(1, failure="wrong")},
         16: {"a": Measurement(300), "b": Measurement(50)},
         128: {"a": Measurement(98), "b": Measurement(99)},
-        512: {"a": Measurement(failure="absent")},
+        512: {"a": Measurement(failure="absent"), "flashinfer_12bit": Measurement(1)},
     }
     rows = [replace(row, tokens=tokens, peers=each) for tokens, each in peers.items()]
     results = Results("c", "c", "date", "torch", "command", rows=rows)
@@ -129,7 +129,7 @@ def test_speed_up_is_over_the_fastest_peer_that_passed(tmp_path):
     results.save(tmp_path / "run.json")
     assert Results.load(tmp_path / "run.json") == results
     write_page(tmp_path, tmp_path / "page.md")
-    assert "| 300.0 | 50.0 | b | 0.50 |" in (tmp_path / "page.md").read_text()
+    assert "| 300.0 | 50.0 | - | b | 0.50 |" in (tmp_path / "page.md").read_text()
 
 
 @pytest.mark.parametrize("name", [name for name in FORMATS if name != "nvfp4"])
@@ -167,13 +167,13 @@ def test_flashinfer_leaves_no_workspace_or_process_group(flashinfer):
     problem, (few, many) = small_problem("bf16", 1, 129)
     environment, layers = dict(os.environ), flashinfer.theirs.MoEEpLayer.return_value
     prepare = flashinfer.build(problem)
-    assert list(prepare(few)) == ["default", "compressed"]
+    assert list(prepare(few)) == ["default"]
     assert (layers.destroy.call_count, os.environ["GLOO_SOCKET_IFNAME"]) == (0, "lo")
     assert list(prepare(many)) == ["default", "per_route"]
-    assert (layers.destroy.call_count, torch.distributed.get_world_size()) == (2, 1)
+    assert (layers.destroy.call_count, torch.distributed.get_world_size()) == (1, 1)
     flashinfer.theirs.FleetParams.assert_called_with(4, 129, 512)
     del prepare
-    assert (layers.destroy.call_count, torch.distributed.is_initialized()) == (4, False)
+    assert (layers.destroy.call_count, torch.distributed.is_initialized()) == (3, False)
     assert os.environ == environment
 
 

@@ -74,7 +74,12 @@ def matrix_rate(timer: Timer, activations: str) -> float:
             return torch._scaled_mm(a, b.T, scale_a=one, scale_b=one, out_dtype=torch.bfloat16)
         return a @ b.T
 
-    return 2 * MATRIX_SIZE**3 / timer.measure([multiply], replays=MATRIX_REPLAYS).us * 1e6
+    return (
+        2
+        * MATRIX_SIZE**3
+        / timer.measure([multiply], tokens=MATRIX_SIZE, replays=MATRIX_REPLAYS).us
+        * 1e6
+    )
 
 
 def floor_us(

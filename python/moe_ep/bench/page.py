@@ -37,9 +37,10 @@ fit in `--seconds`, for the layer and its peers alike. Before each replay, L2 is
 a buffer {timing.FLUSH_L2_SIZES} times its size. That leaves clean lines, so the timed kernel pays
 for no write-backs. One layer, built for {MAX_TOKENS} tokens, serves all cells of a shape and
 format. On the CPU, times are wall-clock and nothing is flushed.
-At prefill a GPU runs at its power limit, and is about 8% faster for the first 50 ms after a pause.
-So a cell of more than {timing.MOST_UNSETTLED_TOKENS} tokens first runs untimed for about
-{timing.SETTLING_S} s, and its time is a sustained one, like the matrix rate below.
+At prefill a GPU runs at its power limit, so its clock depends on what ran just before. A cell of
+over {timing.MOST_UNSETTLED_TOKENS} tokens is therefore timed after a pause of {timing.PAUSE_S} s
+and about {timing.SETTLING_S} s of untimed replays. On an H100, the first 50 ms after a pause are
+about 8% faster than that, and seconds without any pause about 5% slower.
 
 **Formats.** [cli.md](cli.md#formats) lists each one's groups and activation type. Codes and scales
 are drawn at random from a quantised Gaussian sample, so they have a real quantiser's distribution.
@@ -49,7 +50,7 @@ The bytes are the codes and scales of the experts that were hit, as a checkpoint
 tokens in and out. Without a gate the 6 is a 4. Each run measures its own ceilings.
 Read bandwidth is that of the faster of two streaming reads of 4 GiB.
 The matrix rate is cuBLAS's in the activations' type: {ceilings.MATRIX_SIZE}³ on random data, the
-median of {ceilings.MATRIX_REPLAYS} flushed replays.
+median of {ceilings.MATRIX_REPLAYS} flushed replays after the same pause.
 
 **Groups.** Decode is 2 to 128 tokens, middle 129 to 2047, and prefill 2048 and more. For one token
 the figure is the mean time above the floor.
@@ -63,8 +64,9 @@ cell, later in the same run. Its time is that of its fastest setting. For `deepg
 `vllm`, the two GEMMs are the package's, and Triton kernels of ours sort, quantise, activate and
 combine, inside the timed graph. So `vllm` is vLLM's Triton MoE kernel, not its own layer or its
 other MoE back ends. [cli.md](cli.md#peers) lists the settings. Speed-up is the time of a cell's
-fastest peer over ours, and a group's is the geometric mean. FlashInfer's Hopper MoE kernels are not
-among the peers, and were not measured.
+fastest peer over ours, and a group's is the geometric mean. `flashinfer_12bit` does not
+count there, since up to 128 tokens it reads another format: a second, lossless copy of the bf16
+weights in 12 bits, which takes 77% more memory. It can therefore pass the floor, and our layer.
 
 **Other models.** Shapes and token counts that the kernel was not tuned on.
 

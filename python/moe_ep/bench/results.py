@@ -15,6 +15,8 @@ UNIFORM = "uniform"
 _DERIVED = ("fastest_peer", "speed_up")  # Stored for readers of the file, and never read back.
 _Record = TypeVar("_Record")
 
+PEERS_IN_ANOTHER_FORMAT = {"flashinfer_12bit"}
+
 
 @dataclass
 class Measurement:
@@ -65,8 +67,12 @@ class Row(Measurement):
 
     @property
     def fastest_peer(self) -> str | None:
-        """Of those that passed their check."""
-        times = {name: peer.valid_us for name, peer in self.peers.items() if peer.valid_us}
+        """Of those that read the same format and passed their check."""
+        times = {
+            name: peer.valid_us
+            for name, peer in self.peers.items()
+            if peer.valid_us and name not in PEERS_IN_ANOTHER_FORMAT
+        }
         return min(times, key=times.__getitem__, default=None)
 
     @property

@@ -17,10 +17,12 @@ MIN_REPLAYS = 10
 MAX_REPLAYS = 200
 _PILOT_REPLAYS = 3
 FLUSH_L2_SIZES = 5
-# From idle, an H100 runs a large product 8% fast for 50 ms and then 3% slow for 100 ms, before its
-# clock settles at the power limit. Calls of few tokens stay below that limit.
+# From idle, an H100 runs a large product 8% fast for 50 ms, and settles by 0.2 s. After 0.8 s
+# without a pause, it also slows by up to 25% about once a second. So every large call is timed
+# after the same pause and the same untimed run.
+PAUSE_S = 0.12
 SETTLING_S = 0.2
-MOST_UNSETTLED_TOKENS = 128
+MOST_UNSETTLED_TOKENS = 512
 _MAX_SETTLING_REPLAYS = 500
 
 
@@ -56,20 +58,22 @@ class Timer:
     ) -> Timing:
         """The median time of all `calls` at once, as ranks run.
 
-        With many `tokens`, untimed replays come first. Unless `replays` is given, both numbers
-        follow from `pilot_us`, which is otherwise measured here.
+        With many `tokens`, a pause comes first, and untimed replays unless `replays` is given.
+        Their numbers follow from `pilot_us`, which is otherwise measured here.
         `check` raises what the device recorded, so that a stall costs a single deadline. Several
         calls start from and join one stream; `forked` charges that cost to a lone call too.
         """
         run, outputs = self._prepare(calls, forked)
         run(1)
         check()
-        settling = 0
+        settles, settling = self.device.type == "cuda" and tokens > MOST_UNSETTLED_TOKENS, 0
         if replays is None:
             pilot_us = pilot_us or min(run(_PILOT_REPLAYS))
             replays = self._replays_within_time(pilot_us)
-            if self.device.type == "cuda" and tokens > MOST_UNSETTLED_TOKENS:
+            if settles:
                 settling = min(int(SETTLING_S * 1e6 / pilot_us), _MAX_SETTLING_REPLAYS)
+        if settles:
+            time.sleep(PAUSE_S)
         us = statistics.median(run(settling + replays)[settling:])
         check()
         return Timing(us, replays, outputs)

@@ -10,7 +10,10 @@ _SHAPES = (
     "small, dsv3, dsv4pro, qwen3, mixtral, gptoss, dsv4flash, qwen3.5, glm4.7, "
     "or HIDDENxINTERMEDIATExEXPERTSxTOPK"
 )
-_PEERS = "torch, deepgemm, flashinfer, humming or vllm, in the order to run them (default: all)"
+_PEERS = (
+    "torch, deepgemm, humming, vllm, flashinfer or flashinfer_12bit, in the order to run them "
+    "(default: all)"
+)
 _FORMATS = (
     "bf16",
     "fp8_block",

@@ -52,6 +52,7 @@ PEERS = {
             f"{__name__}.flashinfer",
             ("bf16", "fp8_block", "mxfp4_fp8"),
         ),
+        Peer("flashinfer_12bit", "flashinfer-python", f"{__name__}.flashinfer_12bit", ("bf16",)),
     )
 }
 

@@ -30,7 +30,7 @@ _ENVIRONMENT = {
     "TORCH_SYMM_MEM_DISABLE_MULTICAST": "1",  # One rank has no use for it.
     "TORCH_SYMMMEM_IMPLICIT_POOL": "0",  # The pool would keep freed buffers.
 }
-_COMPRESSED_MAX_TOKENS = 128
+_TWELVE_BIT_MAX_TOKENS = 128
 _PER_ROUTE_DEFAULT_MAX_TOKENS = 8
 # The MXFP4 kernel is compiled for its buffer's capacity, so batches share one, and always clamps.
 _MXFP4_CAPACITY_STEP = 8448
@@ -87,8 +87,6 @@ def _layer(
 
 def _bf16(problem: Problem) -> _Settings:
     weights = cake_bf16.make_sm90_cake_bf16_weights(problem.weights.w13, problem.weights.w2)
-    if min(problem.tokens) <= _COMPRESSED_MAX_TOKENS:
-        weights = cake_bf16.encode_sm90_cake_wcx(weights)  # Warns of sizes that it cannot take.
 
     def settings(batch: MoEEpTensors, held: ExitStack) -> dict[str, Call]:
         config = theirs.Sm90_Bf16_Bf16_Bf16_PushCake_MegaMoeConfig
@@ -96,11 +94,19 @@ def _bf16(problem: Problem) -> _Settings:
         calls = {"default": layer()}
         if batch.num_tokens > _PER_ROUTE_DEFAULT_MAX_TOKENS:
             calls["per_route"] = layer(combine_wire="per_route")
-        if batch.num_tokens <= _COMPRESSED_MAX_TOKENS and weights.wcx is not None:
-            calls["compressed"] = layer(wcx_max_tokens=_COMPRESSED_MAX_TOKENS)
         return calls
 
     return settings
+
+
+def _twelve_bit(problem: Problem) -> _Settings:
+    weights = cake_bf16.make_sm90_cake_bf16_weights(problem.weights.w13, problem.weights.w2)
+    weights = cake_bf16.encode_sm90_cake_wcx(weights)  # Warns of sizes that it cannot take.
+    config = partial(
+        theirs.Sm90_Bf16_Bf16_Bf16_PushCake_MegaMoeConfig,
+        wcx_max_tokens=0 if weights.wcx is None else _TWELVE_BIT_MAX_TOKENS,
+    )
+    return lambda batch, held: {"default": _layer(problem, batch, held, config, weights)}
 
 
 def _fp8_block(problem: Problem) -> _Settings:
@@ -190,9 +196,11 @@ def _mxfp4_fp8(problem: Problem) -> _Settings:
 _KERNELS = {"bf16": (_bf16, 256), "fp8_block": (_fp8_block, BLOCK), "mxfp4_fp8": (_mxfp4_fp8, 256)}
 
 
-def build(problem: Problem) -> Prepare:
+def build(problem: Problem, *, twelve_bit: bool = False) -> Prepare:
     """A batch's calls and workspaces last until the next batch, or until the result is dropped."""
     kernel, multiple = _KERNELS[problem.format.name]
+    if twelve_bit:
+        kernel = _twelve_bit
     if spare := -problem.shape.hidden % multiple:
         # One short of the multiple, so that whole blocks come to it.
         hidden = problem.shape.hidden + spare - 1
