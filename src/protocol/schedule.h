@@ -179,9 +179,34 @@ MOE_EP_HD Place place_of(const Schedule& schedule, int order) {
                                 : Place{series.experts, Phase::kFc2, order - fc1_issued};
 }
 
+/// A tile among those of a patch.
+struct Spot {
+  int column;
+  int block;
+};
+
+/// Neighbouring tickets take the same slabs for the blocks of a patch.
+MOE_EP_HD Spot spot_at(int index, int blocks) {
+  const int column = quotient_of(index, blocks);
+  return {column, index - column * blocks};
+}
+
+/// Likewise, two columns at a time. A short last block, and one left without a match, each give
+/// both their tiles to one pair, whose workers then take equally long.
+MOE_EP_HD Spot paired_spot_at(int index, int blocks, bool ends_short) {
+  const int matched = (blocks - (ends_short ? 1 : 0)) / 2 * 2;
+  const auto [columns, place] = spot_at(index, 2 * blocks);
+  if (place >= 2 * matched) return {2 * columns + place % 2, place / 2};
+  return place < matched ? Spot{2 * columns, place} : Spot{2 * columns + 1, place - matched};
+}
+
 /// On the GPU no load of the tile can start before this ends, so it divides as little as it can.
+///
+/// `paired` workers take tickets 2n and 2n + 1 together, and gain if those name the same slabs.
+/// That needs an even `patch_blocks`, and an even number of tiles in each phase of a block.
 template <class Search = Bisection>
-MOE_EP_HD Tile tile_at(const Schedule& schedule, const Tiling& tiling, int ticket) {
+MOE_EP_HD Tile tile_at(const Schedule& schedule, const Tiling& tiling, int ticket,
+                       bool paired = false) {
   Tile tile;
   if (ticket >= schedule.tickets) return tile;
   const int half = ticket - schedule.whole_tickets;
@@ -198,22 +223,27 @@ MOE_EP_HD Tile tile_at(const Schedule& schedule, const Tiling& tiling, int ticke
   const int blocks = schedule.first_block[tile.expert + 1].of(Experts::kAll) - tile.block;
   int column = place.index - before.of(place.experts) * tiles;
   if (blocks > 1) {
-    // Neighbouring tickets take the same slabs for the blocks of a patch.
     int patch_start = 0;
     int patch_size = blocks;
     if (blocks > tiling.patch_blocks) {
       const int patches = quotient_of(blocks - 1, tiling.patch_blocks) + 1;
-      const int patch = quotient_of(blocks - 1, patches) + 1;
+      int patch = quotient_of(blocks - 1, patches) + 1;
+      if (paired) patch += patch % 2;
       patch_start = quotient_of(column, patch * tiles) * patch;
       patch_size = smaller(patch, blocks - patch_start);
     }
-    const int in_patch = column - patch_start * tiles;
-    column = quotient_of(in_patch, patch_size);
-    const int block = patch_start + in_patch - column * patch_size;
-
     const int steps = quotient_of(tile.tokens - 1, tiling.block_step) + 1;
     const int least = quotient_of(steps, blocks);
     const int longer = steps - least * blocks;
+
+    const int in_patch = column - patch_start * tiles;
+    const int lacking = steps * tiling.block_step - tile.tokens;  // In the last block.
+    const bool ends_short =
+        patch_start + patch_size == blocks && 2 * lacking >= least * tiling.block_step;
+    const Spot spot =
+        paired ? paired_spot_at(in_patch, patch_size, ends_short) : spot_at(in_patch, patch_size);
+    column = spot.column;
+    const int block = patch_start + spot.block;
     const int start = (block * least + smaller(block, longer)) * tiling.block_step;
     tile.shares_weights = true;
     tile.block += block;

@@ -22,7 +22,8 @@ constexpr Tiling kGpuLike{.block_capacity = 128,
                           .fc2_lag_tiles = 264};
 
 /// Every tile for experts with these numbers of routes, in the order of their tickets.
-std::vector<Tile> tiles_of(const Tiling& tiling, const std::vector<int>& loads) {
+std::vector<Tile> tiles_of(const Tiling& tiling, const std::vector<int>& loads,
+                           bool paired = false) {
   std::vector<int> first_row{0};
   std::vector<BlockCount> first_block(1);
   for (const int load : loads) {
@@ -34,7 +35,7 @@ std::vector<Tile> tiles_of(const Tiling& tiling, const std::vector<int>& loads) 
   finish_schedule(schedule, tiling, std::ranges::max(loads));
   std::vector<Tile> tiles(schedule.tickets);
   for (int ticket = 0; ticket < schedule.tickets; ++ticket) {
-    const Tile& tile = tiles[ticket] = tile_at(schedule, tiling, ticket);
+    const Tile& tile = tiles[ticket] = tile_at(schedule, tiling, ticket, paired);
     EXPECT_LE(tile.tokens, schedule.most_tokens);
   }
   EXPECT_EQ(tile_at(schedule, tiling, schedule.tickets).phase, Phase::kEnd);
@@ -47,7 +48,7 @@ std::vector<Tile> tiles_of(const Tiling& tiling, const std::vector<int>& loads) 
   return tiles;
 }
 
-void check_order(const Tiling& tiling, const std::vector<int>& loads) {
+void check_order(const Tiling& tiling, const std::vector<int>& loads, bool paired = false) {
   struct Block {
     Tile first;
     std::array<std::vector<int>, 2> visits;  // By phase and slab.
@@ -56,7 +57,7 @@ void check_order(const Tiling& tiling, const std::vector<int>& loads) {
     return std::ranges::count(visits, 1) == std::ssize(visits);
   };
   std::vector<Block> blocks;
-  for (const Tile& tile : tiles_of(tiling, loads)) {
+  for (const Tile& tile : tiles_of(tiling, loads, paired)) {
     ASSERT_NE(tile.phase, Phase::kEnd);
     if (tile.block >= std::ssize(blocks)) blocks.resize(tile.block + 1);
     Block& block = blocks[tile.block];
@@ -153,6 +154,23 @@ TEST(Schedule, KeepsTheExpertsInOrderWhenLoadsAreNearlyEven) {
   EXPECT_TRUE(std::ranges::is_sorted(tiles, {}, &Tile::expert));
 }
 
+TEST(Schedule, GivesPairsTheSameSlabsOrTheSameBlock) {
+  Tiling tiling = kGpuLike;
+  tiling.block_step = tiling.block_capacity;
+  tiling.narrow_tail = 0;
+  // Of 22 blocks, the last has 8 tokens, and leaves another without a match.
+  const std::vector<Tile> tiles = tiles_of(tiling, {21 * 128 + 8, 4 * 128, 100}, true);
+  int sharing = 0;
+  for (size_t ticket = 0; ticket < tiles.size(); ticket += 2) {
+    const Tile& first = tiles[ticket];
+    const Tile& second = tiles.at(ticket + 1);
+    ASSERT_EQ(std::tie(first.phase, first.expert, first.tokens),
+              std::tie(second.phase, second.expert, second.tokens));
+    sharing += first.first_slab == second.first_slab ? 2 : 0;
+  }
+  EXPECT_EQ(sharing, (20 + 4) * (16 + 28));
+}
+
 TEST(Schedule, OrdersEveryTileWhenTheCountOfLightExpertsWraps) {
   for (const int light : {BlockCount::kMostLight, BlockCount::kMostLight + 1, 1100}) {
     std::vector<int> loads(light, 1);
@@ -180,13 +198,19 @@ TEST(Schedule, OrdersEveryTileForAnyLoadsAndTiling) {
     tiling.narrow_to_fill = between(0, 1) * workers;
     tiling.patch_blocks = between(1, tiny ? 4 : 16);
     tiling.fc2_lag_tiles = between(0, 2 * workers);
+    const bool paired = trial % 3 == 0;
+    if (paired) {
+      tiling.fc1_slabs = round_up(tiling.fc1_slabs, 4);
+      tiling.fc2_slabs = round_up(tiling.fc2_slabs, 4);
+      tiling.patch_blocks = round_up(tiling.patch_blocks, 2);
+    }
     std::vector<int> loads(between(1, tiny ? 6 : 32));
     for (int& load : loads) {
       constexpr std::array kMostBlocks{0, 1, 1, 3, 40};
       load = between(0, kMostBlocks.at(between(0, 4)) * tiling.block_capacity);
     }
     SCOPED_TRACE(testing::Message() << "trial " << trial << ", " << testing::PrintToString(loads));
-    check_order(tiling, loads);
+    check_order(tiling, loads, paired);
   }
 }
 

@@ -51,6 +51,21 @@ MOE_EP_DEVICE int warp_id() {
   return static_cast<int>(__shfl_sync(kAllLanes, ptx::thread_index() / kWarpThreads, 0));
 }
 
+/// Whether a format's thread blocks work in pairs. See sm90/pair.cuh.
+template <class Format>
+inline constexpr bool kPairs = requires(typename Format::Scratch scratch) {
+  scratch.pair;
+};
+
+MOE_EP_DEVICE bool is_second_of_pair() { return blockIdx.x % 2 == 1; }
+
+/// The first block of a pair draws for both.
+template <class Format>
+MOE_EP_DEVICE int draw_tile_ticket(const Job& job) {
+  if (kPairs<Format> && is_second_of_pair()) return 0;
+  return protocol::take_ticket(job.call.counters().tile_ticket);
+}
+
 /// Whole warps that meet at a named barrier. See protocol/call.h.
 template <int kFirstThread, int kSize, Barrier kBarrier>
 struct Warps {
@@ -193,7 +208,8 @@ class RingCursor {
   }
   MOE_EP_DEVICE void wait_empty() const { control_block<Format>().empty[stage_].wait(parity_ ^ 1); }
 
-  /// Waits for a step that wgmma will read. fc1's tokens are gathered by ordinary copies.
+  /// Waits for a step that wgmma will read. Tokens may have been `gathered` by ordinary copies,
+  /// and not fenced yet.
   MOE_EP_DEVICE void wait_operands(bool gathered) const {
     wait_full();
     if (gathered) ptx::fence_async_shared();

@@ -10,7 +10,8 @@
 //   kHasSlowHalves                     whether one slab takes well over half the time of two
 //   kMostStages, stage_bytes(tokens)   the ring
 //   kWindowSlabs                       slab steps in flight at most; 0 for the whole ring
-//   Scratch                            shared memory of its own; `fill()` sets it up, if need be
+//   Scratch                            shared memory of its own; `fill()` sets it up, if need be.
+//                                      With `gathered` it relays, and with `pair` it pairs
 //   scale_place(token)                 with FP8, in the scratch's `token_scales`, among its 16
 //
 // An `Engine` (sm90/engine.cuh, cuda/engine.cuh) holds what depends on the instruction set:
@@ -50,6 +51,7 @@ MOE_EP_DEVICE void init_barriers() {
     control.landed[thread_id()].init(1);
     control.full[thread_id()].init(kTokenThreads + kWeightArrivals);
     control.empty[thread_id()].init(kComputeWarps);
+    if constexpr (kRelays<Format>) control.scratch.gathered[thread_id()].init(kTokenThreads);
   }
   if (thread_id() < 2) {
     control.slots[thread_id()].announced.init(1);
@@ -134,7 +136,7 @@ __global__ void __launch_bounds__(kThreads, 1) fused_moe(const __grid_constant__
   bool detours = protocol::has_detours(call);
   int ticket = 0;
   if (thread_id() == 0) ticket = protocol::take_ticket(call.counters().input_ticket);
-  if (thread_id() == kComputeThreads) ticket = protocol::take_ticket(call.counters().tile_ticket);
+  if (thread_id() == kComputeThreads) ticket = draw_tile_ticket<Format>(params.job);
   if (thread_id() == kFirstPlanThread) ticket = protocol::take_ticket(call.counters().list_ticket);
   init_barriers<Format, Engine, Emulator>();
 

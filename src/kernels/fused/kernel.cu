@@ -38,18 +38,36 @@ Params make_params(const KernelSpec& spec, const Variant& variant, int shared_by
   return params;
 }
 
+/// Whether blocks should work in pairs. The host knows only its own tokens, and so guesses that
+/// experts have several blocks. A wrong guess costs a little time.
+bool gains_by_pairs(const Job& job) {
+  // Ranks that share a GPU leave each other this many SMs, of which some two form a cluster.
+  constexpr int kLeastWorkers = 16;
+  constexpr int kLeastLoad = 192;  // Routes an expert. Below that, its blocks wait for HBM anyway.
+  const Call& call = job.call;
+  const protocol::Tiling& tiling = job.tiling;
+  const int routes = call.batch.num_tokens * call.geometry.top_k;
+  return call.geometry.intake == protocol::Intake::kTokens && call.workers >= kLeastWorkers &&
+         call.workers % 2 == 0 && tiling.fc1_slabs % 4 == 0 && tiling.fc2_slabs % 4 == 0 &&
+         tiling.patch_blocks >= 2 && routes >= kLeastLoad * call.local_experts;
+}
+
 class FusedKernel final : public Kernel {
  public:
   FusedKernel(const KernelSpec& spec, const Variant& variant, std::string_view family,
               int shared_bytes)
       : entry_(variant.entry),
+        paired_entry_(variant.paired_entry),
         shared_bytes_(shared_bytes),
         params_(make_params(spec, variant, shared_bytes)),
         name_(std::string(family) + "_" + std::string(name_of(spec.encoding))) {
     const gpu::DeviceGuard guard(spec.device);
     // This also loads the kernel, which at its first launch could stall behind a peer's.
-    MOE_EP_CUDA(cudaFuncSetAttribute, entry_, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                shared_bytes_);
+    for (const void* entry : {entry_, paired_entry_}) {
+      if (entry == nullptr) continue;
+      MOE_EP_CUDA(cudaFuncSetAttribute, entry, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                  shared_bytes_);
+    }
   }
 
   [[nodiscard]] std::string name() const override { return name_; }
@@ -60,13 +78,23 @@ class FusedKernel final : public Kernel {
               Stream stream) const override {
     Params params = params_;
     bind_call(params.job, workspace, packed_weights, batch);
+    const bool paired = paired_entry_ != nullptr && gains_by_pairs(params.job);
+    if (paired) params.job.tiling.patch_blocks &= ~1;
+    cudaLaunchAttribute pairs{.id = cudaLaunchAttributeClusterDimension};
+    pairs.val.clusterDim = {2, 1, 1};
+    const cudaLaunchConfig_t config{.gridDim = dim3(params.job.call.workers),
+                                    .blockDim = dim3(kThreads),
+                                    .dynamicSmemBytes = static_cast<size_t>(shared_bytes_),
+                                    .stream = static_cast<cudaStream_t>(stream),
+                                    .attrs = &pairs,
+                                    .numAttrs = paired ? 1U : 0U};
     void* arguments[] = {&params};
-    MOE_EP_CUDA(cudaLaunchKernel, entry_, dim3(params.job.call.workers), dim3(kThreads), arguments,
-                shared_bytes_, static_cast<cudaStream_t>(stream));
+    MOE_EP_CUDA(cudaLaunchKernelExC, &config, paired ? paired_entry_ : entry_, arguments);
   }
 
  private:
   const void* entry_;
+  const void* paired_entry_;
   int shared_bytes_;
   Params params_;
   std::string name_;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/fused/block.cuh"
+#include "kernels/fused/relay.cuh"
 #include "kernels/fused/trace.cuh"
 #include "protocol/progress.h"
 
@@ -99,10 +100,13 @@ MOE_EP_DEVICE void load_weights(const Params& params, int ticket) {
   ring.shape(true);
   for (int taken = 0;; ++taken) {
     ticket = __shfl_sync(kAllLanes, ticket, 0);
-    const Tile tile = protocol::tile_at<WarpSearch>(control.plan.schedule, job.tiling, ticket);
+    if constexpr (kPairs<Format>) ticket = ring.own_ticket(ticket);
+    const Tile tile =
+        protocol::tile_at<WarpSearch>(control.plan.schedule, job.tiling, ticket, kPairs<Format>);
+    if constexpr (kPairs<Format>) ring.compare(tile);
     const bool ends = __any_sync(kAllLanes, tile.phase == Phase::kEnd);
     if (!ends && __any_sync(kAllLanes, tile.slabs == 0)) {
-      if (lane_id() == 0) ticket = protocol::take_ticket(job.call.counters().tile_ticket);
+      if (lane_id() == 0) ticket = draw_tile_ticket<Format>(job);
       continue;
     }
     tiles.wait_vacant();
@@ -210,7 +214,12 @@ MOE_EP_DEVICE void gather_tokens(const Params& params, const TileSlot<Format>& s
                     own_token(i) < tokens);
       }
     }
-    ring.full().arrive_after_copies();
+    ptx::Mbarrier* arrival = &ring.full();
+    if constexpr (kRelays<Format>) {
+      if (tokens > Format::kMostColumns)
+        arrival = &control_block<Format>().scratch.gathered[ring.stage()];
+    }
+    arrival->arrive_after_copies();
     column += Format::kStageSteps * kLineBytes;
     ++scale_column;
     bytes_left -= Format::kStageSteps * kLineBytes;
@@ -281,13 +290,16 @@ MOE_EP_DEVICE void publish_tiles(const Params& params, uint32_t epoch) {
   const Call& call = params.job.call;
   const Control<Format>& control = control_block<Format>();
   if (lane_id() == 0) {
+    Relay<Format> relay;
     for (TileCursor<Format> tiles;; tiles.advance()) {
       tiles.wait_announced();
       const Phase phase = tiles.slot().tile.phase;
       const int block = tiles.slot().tile.block;
       const bool publishes = phase == Phase::kFc1 && !tiles.slot().is_rehearsal();
       if (phase == Phase::kEnd) break;
+      relay.finish(params.job, tiles.slot());
       tiles.slot().finished.arrive();
+      relay.look_ahead(params.job, tiles);
       tiles.wait_finished();
       if (publishes) protocol::publish_fc1(call, block);
     }

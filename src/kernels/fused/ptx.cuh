@@ -1,5 +1,5 @@
-// One PTX instruction each. Shared memory is addressed by its 32-bit offset. Bulk copies, proxy
-// fences and register limits need sm_90; the rest also runs on sm_80.
+// One PTX instruction each. Shared memory is addressed by its 32-bit offset. Bulk copies, clusters,
+// proxy fences and register limits need sm_90; the rest also runs on sm_80.
 #pragma once
 
 #include <cstddef>
@@ -171,6 +171,32 @@ MOE_EP_DEVICE void copy_bulk(uint32_t to, uint64_t from, int bytes, Mbarrier& ba
       "[%0], [%1], %2, [%3], %4;" ::"r"(to),
       "l"(from), "r"(bytes), "r"(barrier.address()), "l"(policy)
       : "memory");
+}
+
+/// To the same place, and the same barrier, in both blocks of a cluster.
+MOE_EP_DEVICE void copy_bulk_to_pair(uint32_t to, uint64_t from, int bytes, Mbarrier& barrier) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster "
+      "[%0], [%1], %2, [%3], %4;" ::"r"(to),
+      "l"(from), "r"(bytes), "r"(barrier.address()), "h"(uint16_t{3})
+      : "memory");
+}
+
+/// To the `word` of a block of the cluster, whose `barrier` counts the bytes.
+MOE_EP_DEVICE void store_to_block(int block, uint64_t& word, uint64_t value, Mbarrier& barrier) {
+  asm volatile(
+      "{\n"
+      ".reg .b32 word, barrier;\n"
+      "mapa.shared::cluster.u32 word, %0, %3;\n"
+      "mapa.shared::cluster.u32 barrier, %1, %3;\n"
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.u64 [word], %2, [barrier];\n"
+      "}" ::"r"(shared_address(&word)),
+      "r"(barrier.address()), "l"(value), "r"(block)
+      : "memory");
+}
+
+MOE_EP_DEVICE void sync_cluster() {
+  asm volatile("barrier.cluster.arrive;\nbarrier.cluster.wait;" ::: "memory");
 }
 
 /// `base + index * kUnit`, worked out where it stands. Hoisted out of a loop, it takes two

@@ -18,6 +18,7 @@ struct Variant {
   int narrow_fc1_percent;
   bool has_slow_halves;
   int (*stage_bytes)(int tokens);
+  const void* paired_entry = nullptr;  ///< Its twin for clusters of two, if it has one.
 };
 
 /// Loads it, under the name `family` and the spec's encoding. It takes all of `shared_bytes`.

@@ -7,6 +7,7 @@
 #pragma once
 
 #include "kernels/fused/body.cuh"
+#include "kernels/sm90/pair.cuh"
 #include "kernels/sm90/wgmma.cuh"
 
 namespace moe_ep::kernels::sm90 {
@@ -72,14 +73,17 @@ MOE_EP_DEVICE void run_column_tile(const Params& params, const TileSlot<Format>&
 template <class Format>
 struct Engine {
   using Cursor = RingCursor<Format>;
-  using WeightCursor = Cursor;
+  using WeightCursor = std::conditional_t<kPairs<Format>, PairedCursor<Format>, Cursor>;
 
   static constexpr bool kCopiesInBulk = true;
   static constexpr bool kRehearses = true;
   static constexpr int kSteps = Format::kStageSteps;
   static_assert(kSteps == 1 || Format::kSlabScaleBytes == 0, "a stage has one step's scales");
 
-  MOE_EP_DEVICE static void init_barriers() { ptx::fence_async_shared(); }
+  MOE_EP_DEVICE static void init_barriers() {
+    ptx::fence_async_shared();
+    if constexpr (kPairs<Format>) control_block<Format>().scratch.pair.init();
+  }
   MOE_EP_DEVICE static void begin_loading() { ptx::lower_registers<kLoadRegisters>(); }
   MOE_EP_DEVICE static void begin_tiles() { ptx::raise_registers<kComputeRegisters>(); }
 
@@ -133,8 +137,7 @@ struct Engine {
   MOE_EP_DEVICE static int stage_steps(int left) { return kSteps == 1 ? 1 : smaller(left, kSteps); }
 
   /// Loads a tile's weights, and returns the next ticket. The whole warp runs the loop.
-  MOE_EP_DEVICE static int load_tile_weights(const Job& job, const Tile& tile,
-                                             RingCursor<Format>& ring) {
+  MOE_EP_DEVICE static int load_tile_weights(const Job& job, const Tile& tile, WeightCursor& ring) {
     const auto agreed = [](auto value) { return __shfl_sync(kAllLanes, value, 0); };
     const MatrixLayout& matrix = job.weight_layout.of(tile.phase);
     const auto expert = reinterpret_cast<uint64_t>(job.weights_of(tile));
@@ -145,23 +148,32 @@ struct Engine {
     const int scale_stride = agreed(matrix.slabs) * Format::kSlabScaleBytes;
     const uint64_t policy =
         agreed(tile.shares_weights ? ptx::evict_normal_policy() : ptx::evict_first_policy());
-    const int window = Format::kWindowSlabs >> (slabs - 1);
+    bool shares = false;
+    if constexpr (kPairs<Format>) shares = ring.shares_weights();
+    // Where pairs run, weights that several blocks use come mostly from L2, and do not queue.
+    const bool is_cached = kPairs<Format> && agreed(tile.shares_weights);
+    const int window = Format::kWindowSlabs >> (is_cached ? 0 : slabs - 1);
+    const int own_slab = shares && is_second_of_pair() ? 1 : 0;
+    codes += own_slab * steps * Format::kSlabStepBytes;
     const RingCursor<Format> first = ring;
     const bool fits = steps <= ring.stages() * kSteps;
-    uint32_t& tickets = job.call.counters().tile_ticket;
     int ticket = 0;
 #pragma unroll 1
     for (int left = steps; left > 0; left -= kSteps, ring.advance()) {
       // Early enough to hide the round trip, and no earlier, which would unbalance the SMs.
-      if (left <= kSteps && !fits && lane_id() == 0) ticket = protocol::take_ticket(tickets);
+      if (left <= kSteps && !fits && lane_id() == 0) ticket = draw_tile_ticket<Format>(job);
       __syncwarp();
       if constexpr (Format::kWindowSlabs > 0) ring.wait_landed(window);
       ring.wait_empty();
       if (ptx::elect_one()) {
         const int bytes = stage_steps(left) * Format::kSlabStepBytes;
         ring.landed().arrive_expecting_bytes(slabs * (bytes + Format::kSlabScaleBytes));
-        ptx::copy_bulk(ring.slab_address(0), codes, bytes, ring.landed(), policy);
-        if (slabs == 2) {
+        if (shares) {
+          ptx::copy_bulk_to_pair(ring.slab_address(own_slab), codes, bytes, ring.landed());
+        } else {
+          ptx::copy_bulk(ring.slab_address(0), codes, bytes, ring.landed(), policy);
+        }
+        if (slabs == 2 && !shares) {
           ptx::copy_bulk(ring.slab_address(1), codes + steps * Format::kSlabStepBytes, bytes,
                          ring.landed(), policy);
         }
@@ -177,7 +189,7 @@ struct Engine {
     if (fits) {
       // Nothing has yet waited for this tile's inputs. Until they come, others need the next tile.
       first.wait_tokens();
-      if (lane_id() == 0) ticket = protocol::take_ticket(tickets);
+      if (lane_id() == 0) ticket = draw_tile_ticket<Format>(job);
     }
     return ticket;
   }

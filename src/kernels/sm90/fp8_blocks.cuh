@@ -21,7 +21,7 @@ MOE_EP_DEVICE void multiply_step(float (&partial)[kColumns / 2], wgmma::Operand 
   }
 }
 
-template <bool kE5m2>
+template <bool kE5m2, bool kPaired = false>
 struct Fp8Block {
   static constexpr auto kWeightsByTokens = kE5m2 ? wgmma::Types::kE5m2ByE4m3 : wgmma::Types::kE4m3;
   static constexpr auto kTokensByWeights = kE5m2 ? wgmma::Types::kE4m3ByE5m2 : wgmma::Types::kE4m3;
@@ -39,11 +39,17 @@ struct Fp8Block {
   static constexpr int kStageSteps = 1;
   static constexpr int kMostStages = 6;
 
-  struct alignas(16) Scratch {
+  struct alignas(16) LoneScratch {
     float2 weight_scales[kMostStages][2][kScalesPerStep / 2];  ///< [stage][slab][], by octet.
     float token_scales[kMostStages][kMostTokens];
     float maxima[2][kMostColumns / kBatchTokens][kComputeWarps][kWarpThreads];  ///< By tile slot.
   };
+  /// Only pairs relay. A lone block mostly waits for L2 anyway.
+  struct PairedScratch : LoneScratch {
+    ptx::Mbarrier gathered[kMostStages];
+    PairMailbox pair;
+  };
+  using Scratch = std::conditional_t<kPaired, PairedScratch, LoneScratch>;
 
   MOE_EP_HD static int stage_bytes(int tokens) {
     const int padded = tokens > kMostColumns ? kMostTokens : round_up(tokens, 16);
@@ -153,7 +159,7 @@ struct Fp8Block {
                                           RingCursor<Fp8Block>& ring) {
     const Job& job = params.job;
     const int steps = job.weight_layout.of(slot.tile.phase).steps;
-    const bool gathered = slot.tile.phase == Phase::kFc1;
+    const bool gathered = slot.tile.phase == Phase::kFc1 && !kRelays<Fp8Block>;
     WideSums sums = {};
     if (slot.tile.slabs == 2) {
       multiply_wide<2>(sums, ring, steps, gathered);

@@ -1,6 +1,8 @@
 // Each encoding's format. The build instantiates each in a file of its own, side by side.
 #pragma once
 
+#include <utility>
+
 #include "kernels/fused/emulator.cuh"
 #include "kernels/sm90/bf16.cuh"
 #include "kernels/sm90/four_bit_bf16.cuh"
@@ -15,6 +17,13 @@ Variant tuned() {
   return variant_of<Format, Engine<Format>, Kind>();
 }
 
+template <class Format, class InPairs, class Kind>
+Variant twins() {
+  Variant variant = tuned<InPairs, Kind>();  // Its control block is the larger.
+  variant.paired_entry = std::exchange(variant.entry, tuned<Format, Kind>().entry);
+  return variant;
+}
+
 template <class Format>
 Variant emulating() {
   return variant_of<Format, Engine<Format>, Emulating<Format>>();
@@ -24,8 +33,8 @@ template <Encoding kEncoding, class Kind>
 Variant tuned_for() {
   using enum Encoding;
   // clang-format off
-  if constexpr (kEncoding == kBf16)            return tuned<Bf16, Kind>();
-  if constexpr (kEncoding == kE4m3Blocks)      return tuned<Fp8Block<false>, Kind>();
+  if constexpr (kEncoding == kBf16)            return twins<Bf16, Paired<Bf16>, Kind>();
+  if constexpr (kEncoding == kE4m3Blocks)      return twins<Fp8Block<false>, Fp8Block<false, true>, Kind>();
   if constexpr (kEncoding == kE5m2Blocks)      return tuned<Fp8Block<true>, Kind>();
   if constexpr (kEncoding == kMxfp4ToBf16)     return tuned<FourBitBf16<Mxfp4ToBf16>, Kind>();
   if constexpr (kEncoding == kNvfp4ToBf16)     return tuned<FourBitBf16<Nvfp4ToBf16>, Kind>();
