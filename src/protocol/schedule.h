@@ -34,8 +34,8 @@ enum class Experts : uint8_t { kAll, kHeavy, kLight };
 /// Counts blocks, and in the same word the light experts among them. Words add like numbers.
 struct BlockCount {
   static constexpr int kLightShift = 23;
-  static constexpr int kMostLight =
-      (1 << (32 - kLightShift)) - 1;  ///< Past this, that count wraps.
+  /// Past this, their count wraps.
+  static constexpr int kMostLight = (1 << (32 - kLightShift)) - 1;
 
   uint32_t bits = 0;
 
@@ -72,7 +72,7 @@ struct Schedule {
   int fc2_tiles = 0;      ///< A block.
   Series main;            ///< It ends the order.
   Series side;            ///< It has no more blocks than `main`, and often none.
-  int turn_period = 0;    ///< From the start of one of its turns to the next.
+  int turn_period = 0;    ///< From the start of one of its turns to the next. Even, for pairs.
   int whole_tickets = 0;  ///< Later tickets are half tiles.
   int tickets = 0;
 };
@@ -130,7 +130,7 @@ MOE_EP_HD void finish_schedule(Schedule& schedule, const Tiling& tiling, int mos
   cut_tail(series(mostly_light ? Experts::kLight : Experts::kHeavy));
   schedule.side = series(mostly_light ? Experts::kHeavy : Experts::kLight);
   const int turns = ceil_div(schedule.side.blocks * (fc1_tiles + fc2_tiles), kTurnTickets);
-  schedule.turn_period = larger(schedule.whole_tickets / turns, kTurnTickets);
+  schedule.turn_period = larger(schedule.whole_tickets / turns / 2 * 2, kTurnTickets);
 }
 
 /// For values that are not negative. It spares the GPU the handling of signs.
@@ -203,7 +203,8 @@ MOE_EP_HD Spot paired_spot_at(int index, int blocks, bool ends_short) {
 /// On the GPU no load of the tile can start before this ends, so it divides as little as it can.
 ///
 /// `paired` workers take tickets 2n and 2n + 1 together, and gain if those name the same slabs.
-/// That needs an even `patch_blocks`, and an even number of tiles in each phase of a block.
+/// That needs an even `patch_blocks`, and an even number of tiles in each phase of a block. The
+/// two tiles are then of one phase.
 template <class Search = Bisection>
 MOE_EP_HD Tile tile_at(const Schedule& schedule, const Tiling& tiling, int ticket,
                        bool paired = false) {

@@ -35,7 +35,9 @@ class Relay {
     }
   }
 
-  /// Hands on the next tile's first stages, which last while this tile is published.
+  /// Hands on the next tile's first stages, which last while this tile is published. Its
+  /// announcement waits for the partner's tile, which is of this one's phase and so does not need
+  /// it.
   MOE_EP_DEVICE void look_ahead(const Job& job, TileCursor<Format> tiles) {
     if (is_idle()) return;
     tiles.advance();
