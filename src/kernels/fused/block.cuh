@@ -53,9 +53,7 @@ MOE_EP_DEVICE int warp_id() {
 
 /// Whether a format's thread blocks work in pairs. See sm90/pair.cuh.
 template <class Format>
-inline constexpr bool kPairs = requires(typename Format::Scratch scratch) {
-  scratch.pair;
-};
+inline constexpr bool kPairs = requires(typename Format::Scratch scratch) { scratch.pair; };
 
 MOE_EP_DEVICE bool is_second_of_pair() { return blockIdx.x % 2 == 1; }
 

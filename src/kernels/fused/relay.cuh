@@ -10,9 +10,7 @@
 namespace moe_ep::kernels::fused {
 
 template <class Format>
-inline constexpr bool kRelays = requires(typename Format::Scratch scratch) {
-  scratch.gathered;
-};
+inline constexpr bool kRelays = requires(typename Format::Scratch scratch) { scratch.gathered; };
 
 /// Smaller tiles wait for memory. There a publication takes so long that it would stall the relay.
 template <class Format>
