@@ -38,7 +38,7 @@ std::vector<Tile> tiles_of(const Tiling& tiling, const std::vector<int>& loads,
     const Tile& tile = tiles[ticket] = tile_at(schedule, tiling, ticket, paired);
     EXPECT_LE(tile.tokens, schedule.most_tokens);
     // Or one worker of a pair could wait for the other's tile, which waits for the pair to move on.
-    EXPECT_TRUE(!paired || tile.phase == tiles[ticket / 2 * 2].phase) << "ticket " << ticket;
+    EXPECT_TRUE(!paired || tile.phase == tiles[ticket - ticket % 2].phase) << "ticket " << ticket;
   }
   EXPECT_EQ(tile_at(schedule, tiling, schedule.tickets).phase, Phase::kEnd);
   EXPECT_EQ(tile_at(schedule, tiling, schedule.tickets + 131).phase, Phase::kEnd);

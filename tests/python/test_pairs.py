@@ -38,6 +38,17 @@ def test_pairs_give_the_bits_of_lone_blocks(weight_format, sizes, options):
         layer.check()
 
 
+def test_many_calls_with_uneven_loads(weight_format):
+    """Light and heavy experts take turns, which must leave pairs in step."""
+    problem = Problem("cuda", weight_format, 1, 32, 2, **SIZES, capacity=8000)
+    t = problem.batch(8000, (32 * problem.uniform(8000, 2) ** 6).int())
+    alone, layer = problem.layer(max_sms=31)(t), problem.layer()
+    problem.assert_accurate([t], [alone])
+    windows = [slice(8000 - n, None) if n % 2 else slice(n) for n in range(3100, 8000, 7)]
+    assert not torch.stack([(layer(rows(t, at)) != alone[at]).any() for at in windows]).any()
+    layer.check()
+
+
 @pytest.mark.parametrize("ranks", [4, 8])
 def test_paired_and_lone_ranks_share_a_gpu_in_any_order(weight_format, ranks):
     options = {"timeout_s": 2}
