@@ -84,10 +84,11 @@ def test_ranks_run_between_the_callers_earlier_and_later_work():
     assert results.tolist() == [[7], [7]]
 
 
+@pytest.mark.parametrize("tokens", [512, 2048], ids=["lone blocks", "pairs"])
 @pytest.mark.parametrize("held", [1, 16])
-def test_finishes_while_other_streams_hold_sms(held):
-    problem = Problem("cuda", capacity=512)
-    layer, t = problem.layer(), problem.batch(512)
+def test_finishes_while_other_streams_hold_sms(held, tokens):
+    problem = Problem("cuda", hidden=512, intermediate=256, capacity=tokens)
+    layer, t = problem.layer(), problem.batch(tokens)
     holders = [torch.cuda.Stream() for _ in range(held)]
     expected = layer(t)
     layer.warmup(t)  # Leaves memory for the next output in torch's cache.
