@@ -51,6 +51,8 @@ void launch_on_gpu(const Step& step, int blocks, Stream stream) {
   APPLY(peer::Stage<false>)            \
   APPLY(peer::Stage<true>)             \
   APPLY(peer::Offer)                   \
+  APPLY(peer::StageAndOffer<false>)    \
+  APPLY(peer::StageAndOffer<true>)     \
   APPLY(peer::Pull)                    \
   APPLY(peer::Ready)                   \
   APPLY(peer::Close<DType::kBFloat16>) \

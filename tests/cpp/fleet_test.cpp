@@ -52,7 +52,7 @@ class Fleets : public testing::TestWithParam<Case> {
     return {rank, device(), params, options, sizes};
   }
 
-  // Rows end in a partial piece and a partial scale block.
+  // Rows end in a partial piece and a partial scale block. With masks, one block stages up to 8.
   FleetParams params{.num_experts = 16, .max_tokens_per_rank = 9, .token_hidden_size = 1184};
   FleetOptions options;
 };
@@ -87,11 +87,10 @@ TEST_P(Fleets, CarryOtherWidthsAndDtypes) {
 
 TEST_P(Fleets, QuantiseOnTheWay) {
   using enum DispatchFormat;
-  params.max_tokens_per_rank = 4;
   for (const DispatchFormat format : {kFp8, kFp8PowerOfTwo, kMxfp8}) {
     options.format = format;
     on_fleet([&](const Bootstrap& rank, Fleet& fleet) {
-      round(rank, {.tokens = {4, 0, 2}}).run(fleet, false);
+      round(rank, {.tokens = {9, 0, 2}}).run(fleet, false);
     });
   }
 }

@@ -74,7 +74,43 @@ struct StagingLayout {
   }
 };
 
+template <class Block>
+MOE_EP_HD void stage_routing(const Round& round, const StagingLayout& layout, const Block& block,
+                             std::byte* set, int first) {
+  const int end = smaller(round.tokens, first + kWordTokens) * round.top_k;
+  MOE_EP_NO_UNROLL
+  for (int position = first * round.top_k + block.index(); position < end;
+       position += block.size()) {
+    const int64_t id = round.id_at(position);
+    const float weight = round.weight_at(position);
+    reinterpret_cast<int32_t*>(set + layout.ids)[position] =
+        id >= 0 && id < round.shape.num_experts ? static_cast<int32_t>(id) : -1;
+    reinterpret_cast<float*>(set + layout.weights)[position] = weight;
+  }
+}
+
+/// Of one token.
+MOE_EP_HD int staged_pieces(const Round& round) {
+  return ceil_div(given_bytes(round), kPieceBytes);
+}
+
 /// Leaves this rank's tokens, their routing and its bitmaps where the peers can read them.
+template <bool kQuantises, class Block>
+MOE_EP_HD void stage_batch(const Round& round, const Link& link, const StagingLayout& layout,
+                           const Block& block) {
+  std::byte* set = layout.set_in(link.blocks.of(link.rank), *link.finished_epoch + 1);
+  MOE_EP_NO_UNROLL
+  for (int first = (block.count() - 1 - block.number()) * kWordTokens; first < round.tokens;
+       first += block.count() * kWordTokens) {
+    stage_routing(round, layout, block, set, first);
+    mark_tokens(layout.with_bitmaps(round, set), block, first, kWordTokens);
+  }
+  for_each_token_piece(block, round.tokens, staged_pieces(round), [&](int token, int piece) {
+    write_piece<kQuantises, typename Block::Lanes>(round, layout.columns(round), token, piece,
+                                                   [&](auto store) { store(set, token); });
+  });
+}
+
 template <bool kQuantises>
 struct Stage {
   static constexpr int kThreads = kWideThreads;
@@ -82,41 +118,15 @@ struct Stage {
   Link link;
   StagingLayout layout;
 
-  [[nodiscard]] MOE_EP_HD int pieces() const { return ceil_div(given_bytes(round), kPieceBytes); }
-
   /// One for each piece, and then a block for each word of tokens, which routes them meanwhile.
   [[nodiscard]] int64_t warps() const {
-    return int64_t{round.tokens} * pieces() + kWideWarps * ceil_div(round.tokens, kWordTokens);
+    return int64_t{round.tokens} * staged_pieces(round) +
+           kWideWarps * ceil_div(round.tokens, kWordTokens);
   }
 
   template <class Block>
   MOE_EP_HD void operator()(const Block& block) const {
-    std::byte* set = layout.set_in(link.blocks.of(link.rank), *link.finished_epoch + 1);
-    MOE_EP_NO_UNROLL
-    for (int first = (block.count() - 1 - block.number()) * kWordTokens; first < round.tokens;
-         first += block.count() * kWordTokens) {
-      copy_routing(block, set, first);
-      mark_tokens(layout.with_bitmaps(round, set), block, first, kWordTokens);
-    }
-    for_each_token_piece(block, round.tokens, pieces(), [&](int token, int piece) {
-      write_piece<kQuantises, typename Block::Lanes>(round, layout.columns(round), token, piece,
-                                                     [&](auto store) { store(set, token); });
-    });
-  }
-
- private:
-  template <class Block>
-  MOE_EP_HD void copy_routing(const Block& block, std::byte* set, int first) const {
-    const int end = smaller(round.tokens, first + kWordTokens) * round.top_k;
-    MOE_EP_NO_UNROLL
-    for (int position = first * round.top_k + block.index(); position < end;
-         position += block.size()) {
-      const int64_t id = round.id_at(position);
-      const float weight = round.weight_at(position);
-      reinterpret_cast<int32_t*>(set + layout.ids)[position] =
-          id >= 0 && id < round.shape.num_experts ? static_cast<int32_t>(id) : -1;
-      reinterpret_cast<float*>(set + layout.weights)[position] = weight;
-    }
+    stage_batch<kQuantises>(round, link, layout, block);
   }
 };
 
@@ -183,6 +193,21 @@ struct Offer {
       tokens += offered(source, 0);
     }
     starts[link.ranks] = tokens;
+  }
+};
+
+/// Both in one launch, for a batch that has no more pieces than the block has warps.
+template <bool kQuantises>
+struct StageAndOffer : Offer {
+  [[nodiscard]] static bool fits(const Round& batch) {
+    return int64_t{batch.tokens} * staged_pieces(batch) <= kThreads / 32;
+  }
+
+  template <class Block>
+  MOE_EP_HD void operator()(const Block& block) const {
+    stage_batch<kQuantises>(round, link, layout, block);
+    block.sync();
+    Offer::operator()(block);
   }
 };
 

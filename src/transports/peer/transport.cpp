@@ -180,16 +180,26 @@ class PeerTransport final : public Transport {
     launch(peer::Meet{round, link_of(round), meeting, results, result_offsets()}, stream);
   }
 
+  template <bool kQuantises>
+  void stage_and_offer(const peer::Offer& offer, Stream stream) {
+    using Both = peer::StageAndOffer<kQuantises>;
+    if (Both::fits(offer.round)) return launch(Both{offer}, stream);
+    const peer::Stage<kQuantises> stage{offer.round, offer.link, offer.layout};
+    launcher_.run_wide(stage, stream, stage.warps());
+    launch(offer, stream);
+  }
+
   /// A dispatch with masks, or the half of it that `meeting` makes.
   void pull_rows(const Round& round, const peer::Meeting& meeting, Stream stream) {
     const peer::Link link = link_of(round);
-    const auto stage = [&](const auto& step) { launcher_.run_wide(step, stream, step.warps()); };
-    if (meeting.raises && round.shape.format == DispatchFormat::kAsGiven) {
-      stage(peer::Stage<false>{round, link, layout_.staging});
-    } else if (meeting.raises) {
-      stage(peer::Stage<true>{round, link, layout_.staging});
+    const peer::Offer offer{round, link, layout_.staging, meeting};
+    if (!meeting.raises) {
+      launch(offer, stream);
+    } else if (round.shape.format == DispatchFormat::kAsGiven) {
+      stage_and_offer<false>(offer, stream);
+    } else {
+      stage_and_offer<true>(offer, stream);
     }
-    launch(peer::Offer{round, link, layout_.staging, meeting}, stream);
     if (!meeting.awaits) return;
     // The host does not know its peers' batches. They are likely as large as its own, and a block
     // on each SM keeps up if they are not.
