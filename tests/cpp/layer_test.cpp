@@ -178,6 +178,19 @@ TEST_P(OneRankLayer, ServesEveryLoadOnAnExpert) {
   EXPECT_TRUE(computes(layer, model, batch, nullptr));
 }
 
+// For compute-sanitizer: blocks that have sent go round their rings, in pairs and alone.
+TEST_P(OneRankLayer, ServesLargeCallsOnFewWorkers) {
+  Model model = make_model({.intermediate_size = 256, .top_k = 1}, {2, 400, 512});
+  const Tokens batch = model.tokens(400, 0);
+  model.config.max_sms = 16;
+  MegaLayer even = model.build({}, device());
+  const std::vector<uint16_t> y = run(even, model, batch, nullptr);
+  EXPECT_TRUE(model.matches(batch, y));
+  model.config.max_sms = 3;
+  MegaLayer odd = model.build({}, device());
+  EXPECT_EQ(run(odd, model, batch, nullptr), y);
+}
+
 TEST_P(OneRankLayer, QuantisesWeightsExactlyAsQuantizeDoes) {
   // At 96, blocking gate and up apart or together gives scales of one shape.
   for (const int64_t width : {96, 160}) {

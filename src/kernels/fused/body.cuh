@@ -85,6 +85,7 @@ MOE_EP_DEVICE void run_tiles(const Params& params, bool rehearses) {
     tiles.advance();
   };
   if (kRehearses<Engine, Emulator> && !rehearses) {
+    ring.wait_full();  // It has ended, but PTX wants a wait on every phase before the next begins.
     ring.release(0);
     ring.advance();
     finish();
