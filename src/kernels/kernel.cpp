@@ -28,7 +28,8 @@ std::string_view name_of(Encoding encoding) {
 
 WorkspaceSize workspace_size(const protocol::Geometry& geometry) {
   const protocol::Layout layout = protocol::make_layout(geometry);
-  // The list is zeroed too, since a failed call drains through whatever it holds.
+  // The list is zeroed too, since a failed call drains through whatever it holds. So is the
+  // hand-over, where zero means that a value has not come.
   return {.shared = layout.shared_bytes,
           .shared_zeroed = layout.ids,
           .local = layout.local_bytes,

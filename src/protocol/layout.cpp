@@ -5,6 +5,19 @@
 #include "core/arena.h"
 
 namespace moe_ep::protocol {
+namespace {
+
+int most_short_routes(const Geometry& geometry) {
+  constexpr int kWarpLanes = 32;  // One warp holds the routing.
+  // Past this, the general kernel's faster streaming makes up for its slower start and end.
+  constexpr int64_t kMostWeights = int64_t{1} << 29;
+  if (geometry.world_size > 1 || geometry.intake != Intake::kTokens) return 0;
+  const int64_t route_weights = int64_t{3} * geometry.hidden * geometry.intermediate;
+  return static_cast<int>(std::min<int64_t>(
+      {kWarpLanes, int64_t{geometry.max_tokens} * geometry.top_k, kMostWeights / route_weights}));
+}
+
+}  // namespace
 
 Layout make_layout(const Geometry& geometry) {
   const bool scaled = geometry.activation_format == ActivationFormat::kFp8;
@@ -26,6 +39,7 @@ Layout make_layout(const Geometry& geometry) {
   layout.middle_lines = ceil_div(geometry.intermediate * value_bytes, kLineBytes);
   // Spread out, so that atomics on different experts land on different L2 slices.
   layout.tally_stride = kMaxExperts / local_experts;
+  layout.short_routes = most_short_routes(geometry);
 
   const size_t rows = layout.rows_in_place ? 0 : ranks * tokens;
   Arena shared;
@@ -46,9 +60,9 @@ Layout make_layout(const Geometry& geometry) {
   layout.tallies = local.take(kMaxExperts * sizeof(Tally));
   layout.block_progress = local.take(blocks * sizeof(uint32_t));
   layout.list = local.take(routes * sizeof(Route));
-  const size_t short_bytes =
-      std::min<size_t>(routes, kMostShortRoutes) * geometry.intermediate * sizeof(uint16_t);
-  layout.middle = local.take(std::max(routes * layout.middle_lines * kLineBytes, short_bytes));
+  layout.hand_over = local.take(2 * sizeof(uint16_t) * layout.short_routes *
+                                (geometry.intermediate + geometry.hidden));
+  layout.middle = local.take(routes * layout.middle_lines * kLineBytes);
   layout.middle_scales = local.take(scaled ? routes * layout.middle_lines * sizeof(float) : 0);
   layout.local_bytes = local.size();
   return layout;

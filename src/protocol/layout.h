@@ -19,9 +19,6 @@ inline constexpr int kGroupRoutes = 8;
 /// too.
 inline constexpr int kCombineChannels = 512;
 
-/// A lone rank's call with no more routes may keep fc1's output as bf16, in any format.
-inline constexpr int kMostShortRoutes = 32;
-
 /// No back end caps its token blocks below this, which bounds their number.
 inline constexpr int kLeastBlockCapacity = 64;
 
@@ -54,6 +51,7 @@ struct Counters {
   uint64_t masked;          ///< The ranks that are left out from the start of a call,
   uint64_t silent;          ///< and with them those that have fallen silent in it.
   uint32_t has_placements;  ///< If not, no call reads its table, whose page would be a slow miss.
+  uint32_t short_ticket;    ///< See kernels/short/clerk.cuh.
   uint32_t input_ticket;
   uint32_t count_ticket;
   uint32_t list_ticket;
@@ -123,6 +121,7 @@ struct Layout {
   size_t tallies = 0;         ///< A Tally per local expert, `tally_stride` apart.
   size_t block_progress = 0;  ///< uint32 per token block: its finished fc1 tiles.
   size_t list = 0;            ///< Route [R], in expert order.
+  size_t hand_over = 0;       ///< bf16 [2][short_routes][I + H]: see kernels/short/hand_over.cuh.
   size_t middle = 0;          ///< fc1's output, `middle_lines` lines a route: see `middle_line`.
   size_t middle_scales = 0;   ///< float per line of `middle`, with FP8 activations.
   size_t local_bytes = 0;
@@ -133,6 +132,7 @@ struct Layout {
   int row_stride = 0;
   int middle_lines = 0;
   int tally_stride = 0;
+  int short_routes = 0;        ///< The most that a short call may have.
   bool rows_in_place = false;  ///< Tiles read the caller's tensor, as one rank with bf16 can.
 };
 

@@ -48,6 +48,30 @@ def test_any_routing_on_any_number_of_sms(kernel_mode, top_k, max_sms):
     assert torch.equal(layer.expert_load().cpu(), 2 * ids[ids >= 0].bincount(minlength=32))
 
 
+def test_no_call_takes_what_an_earlier_one_left_in_a_shared_workspace(kernel_mode):
+    problem = Problem("cuda", kernel_mode, 1, 8, 4, 288, 160, capacity=8)
+    layers = [problem.layer(max_sms=sms) for sms in (None, 3, 40)]
+    counts = (8, 1, 8, 1, 1, 8, 8, 3, 8, 8, 2, 8)
+    batches = [problem.batch(n) for n in counts]
+    idle = problem.batch(8, torch.full((8, 4), -1))
+    outputs = []
+    for call, t in enumerate(batches):
+        outputs.append(layers[call % 3](t))
+        if call % 4 >= 2:
+            assert not layers[0](idle).any()
+    problem.assert_accurate(batches, outputs)
+
+
+@pytest.mark.parametrize("bits", [-1, 0x7FFF, -0x8000, 0])
+def test_no_value_is_taken_for_one_that_has_not_come(kernel_mode, bits):
+    problem = Problem("cuda", kernel_mode, 1, 4, 2, 288, 160)
+    layer, t = problem.layer(), problem.batch(2)
+    t.hidden_states[0].view(torch.int16).fill_(bits)
+    y = layer(t)
+    layer.check()
+    assert y[0].isnan().all() if t.hidden_states[0, 0].isnan() else not y[0].any()
+
+
 def test_a_token_of_nan_reaches_no_other(kernel_mode):
     problem = Problem("cuda", kernel_mode, 1, 4, 4, 288, 160)
     t = problem.batch(5)

@@ -224,6 +224,13 @@ MOE_EP_DEVICE void copy_16(uint32_t to, const void* from) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
 }
 
+/// What it misses displaces nothing from L2 that is still to be read.
+MOE_EP_DEVICE void copy_16_once(uint32_t to, const void* from) {
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
+               "l"(evict_first_policy())
+               : "memory");
+}
+
 MOE_EP_DEVICE void copy_4(uint32_t to, const void* from, bool wanted = true) {
   asm volatile(
       "{\n"
@@ -266,6 +273,35 @@ MOE_EP_DEVICE uint32_t load_if(const void* from, bool wanted, uint32_t otherwise
       : "l"(from), "r"(wanted ? 1 : 0)
       : "memory");
   return value;
+}
+
+/// Likewise, for words that other blocks may be writing with `or_relaxed`.
+MOE_EP_DEVICE void load_relaxed_if(uint32_t (&words)[2], const void* from, bool wanted) {
+  asm volatile(
+      "{\n"
+      ".reg .pred wanted;\n"
+      "setp.ne.b32 wanted, %3, 0;\n"
+      "@wanted ld.relaxed.gpu.global.v2.u32 {%0, %1}, [%2];\n"
+      "}"
+      : "+r"(words[0]), "+r"(words[1])
+      : "l"(from), "r"(wanted ? 1 : 0)
+      : "memory");
+}
+
+MOE_EP_DEVICE void load_relaxed_if(uint32_t (&words)[4], const void* from, bool wanted) {
+  asm volatile(
+      "{\n"
+      ".reg .pred wanted;\n"
+      "setp.ne.b32 wanted, %5, 0;\n"
+      "@wanted ld.relaxed.gpu.global.v4.u32 {%0, %1, %2, %3}, [%4];\n"
+      "}"
+      : "+r"(words[0]), "+r"(words[1]), "+r"(words[2]), "+r"(words[3])
+      : "l"(from), "r"(wanted ? 1 : 0)
+      : "memory");
+}
+
+MOE_EP_DEVICE void or_relaxed(void* word, uint32_t bits) {
+  asm volatile("red.relaxed.gpu.global.or.b32 [%0], %1;" ::"l"(word), "r"(bits) : "memory");
 }
 
 /// For data that is read once.

@@ -10,18 +10,19 @@
 namespace moe_ep::kernels::short_call {
 namespace {
 
-/// This kernel saves about 10 us, but streams a few percent more slowly.
-constexpr int64_t kMostWeights = int64_t{1} << 29;
-
 struct Instance {
   const void* entry;
-  int ring_bytes;
+  int step_bytes;
+  std::array<int, 2> depths;  ///< The better one first.
   int teams;
 };
 
 template <class Steps>
 Instance instance_of() {
-  return {reinterpret_cast<const void*>(&short_moe<Steps>), kRingBytes<Steps>, kTeams<Steps>};
+  return {reinterpret_cast<const void*>(&short_moe<Steps>),
+          Steps::kBytes,
+          {kFc2Depth<Steps>, kDepth<Steps>},
+          kTeams<Steps>};
 }
 
 Instance instance_for(Encoding encoding) {
@@ -70,9 +71,8 @@ class ShortKernel final : public Kernel {
   [[nodiscard]] std::optional<Launch> plan(const Batch& batch) const {
     const protocol::Geometry& geometry = job_.call.geometry;
     const int routes = batch.num_tokens * geometry.top_k;
-    const int64_t weights = int64_t{3} * routes * geometry.hidden * geometry.intermediate;
-    if (routes == 0 || routes > protocol::kMostShortRoutes || batch.num_tokens > kGroupTokens ||
-        weights > kMostWeights || batch.trace.events != nullptr) {
+    if (routes == 0 || routes > job_.call.layout.short_routes || batch.num_tokens > kGroupTokens ||
+        batch.trace.events != nullptr) {
       return std::nullopt;
     }
     const auto& [fc1, fc2] = job_.weight_layout.matrices;
@@ -80,15 +80,18 @@ class ShortKernel final : public Kernel {
     Launch launch{.shares = larger(job_.call.workers, routes),
                   .group_size = batch.num_tokens,
                   .row_bytes = 2 * channels + kChunkBytes,  // Rows then start in different banks.
-                  .tokens = static_cast<int>(sizeof(Head)) + kWarps * instance_.ring_bytes,
                   .job = job_};
-    launch.token_scales = launch.tokens + launch.group_size * launch.row_bytes;
-    launch.partials = launch.token_scales + channels / formats::kScaleBlock * kGroupTokens * 4;
     const int units = ceil_div(kSlabUnits * larger(fc1.slabs, fc2.slabs), launch.shares / routes);
-    const int bytes =
-        launch.partials + (units + instance_.teams - 1) * static_cast<int>(sizeof(Partial));
-    if (bytes > shared_bytes_) return std::nullopt;
-    return launch;
+    const int partial_bytes = (units + instance_.teams - 1) * static_cast<int>(sizeof(Partial));
+    for (const int depth : instance_.depths) {
+      launch.ring_steps = depth + 1;
+      launch.tokens =
+          static_cast<int>(sizeof(Head)) + kWarps * launch.ring_steps * instance_.step_bytes;
+      launch.token_scales = launch.tokens + launch.group_size * launch.row_bytes;
+      launch.partials = launch.token_scales + channels / formats::kScaleBlock * kGroupTokens * 4;
+      if (launch.partials + partial_bytes <= shared_bytes_) return launch;
+    }
+    return std::nullopt;
   }
 
   std::unique_ptr<Kernel> general_;
@@ -104,8 +107,8 @@ std::unique_ptr<Kernel> put_before(std::unique_ptr<Kernel> general, const Kernel
   // fc1's output is kept as bf16, so it cannot be rounded straight to FP8.
   const bool rounds_once = spec.geometry.activation_format == ActivationFormat::kFp8 &&
                            spec.route_weighting == RouteWeighting::kBeforeFc2;
-  if (spec.batch_invariant || spec.geometry.world_size > 1 || spec.may_detour() ||
-      spec.geometry.intake != protocol::Intake::kTokens || spec.emulation.any() || rounds_once) {
+  if (protocol::make_layout(spec.geometry).short_routes == 0 || spec.batch_invariant ||
+      spec.may_detour() || spec.emulation.any() || rounds_once) {
     return general;
   }
   return std::make_unique<ShortKernel>(std::move(general), spec, shared_bytes);

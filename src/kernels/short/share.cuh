@@ -10,6 +10,8 @@
 namespace moe_ep::kernels::short_call {
 
 inline constexpr int kWarps = 16;
+inline constexpr int kBlockWarps = kWarps + 1;  ///< The last is the clerk, which draws the shares.
+inline constexpr int kBlockThreads = kBlockWarps * kWarpThreads;
 template <class Steps>
 inline constexpr int kTeamWarps = 2 / Steps::kStrips;
 template <class Steps>
@@ -21,6 +23,7 @@ inline constexpr int kGroupTokens = 8;
 struct Launch {
   int shares = 0;      ///< Of each phase.
   int group_size = 0;  ///< Routes at most.
+  int ring_steps = 0;  ///< For each warp.
   int row_bytes = 0;   ///< From one token to the next, in shared memory.
   // Offsets in shared memory.
   int tokens = 0;
@@ -67,12 +70,12 @@ struct Routing {
 
 struct Share {
   Phase phase;
-  int group;
-  int parts;  ///< Shares that the group has in this phase.
+  int index;  ///< In its phase.
   int tokens;
   int first_unit;
   int units;
   int team_steps;
+  float factors[2];          ///< The matrix's, by octet. They come once the share is open.
   const std::byte* weights;  ///< The expert's.
   int routes[kGroupTokens];  ///< The group's places in `topk_ids`.
 
@@ -82,22 +85,22 @@ struct Share {
     const Job& job = launch.job;
     const int groups = __popc(routing.leaders);
     const bool fc1 = ticket < launch.shares;
-    const int index = fc1 ? ticket : ticket - launch.shares;
-    if (groups == 0 || index >= launch.shares) {
+    const int own_index = fc1 ? ticket : ticket - launch.shares;
+    if (groups == 0 || own_index >= launch.shares) {
       if (own_lane() == 0) phase = Phase::kEnd;
       return;
     }
-    const int part = quotient(index, groups);
-    const int own_group = index - part * groups;
+    const int part = quotient(own_index, groups);
+    const int group = own_index - part * groups;
     const bool leads =
-        protocol::holds(routing.leaders, own_lane()) && count_below(routing.leaders) == own_group;
+        protocol::holds(routing.leaders, own_lane()) && count_below(routing.leaders) == group;
     const uint32_t members = __reduce_or_sync(kAllLanes, leads ? routing.members : 0);
     if (protocol::holds(members, own_lane())) routes[count_below(members)] = own_lane();
     if (!leads) return;
     phase = fc1 ? Phase::kFc1 : Phase::kFc2;
     const MatrixLayout& matrix = job.weight_layout.of(phase);
-    group = own_group;
-    parts = quotient(launch.shares - group + groups - 1, groups);
+    index = own_index;
+    const int parts = quotient(launch.shares - group + groups - 1, groups);
     tokens = __popc(members);
     first_unit = quotient(kSlabUnits * matrix.slabs * part, parts);
     units = quotient(kSlabUnits * matrix.slabs * (part + 1), parts) - first_unit;
@@ -105,6 +108,24 @@ struct Share {
     weights = job.weights + routing.expert * job.weight_layout.expert_bytes;
   }
 };
+
+/// The start of shared memory. The warps' rings follow it.
+struct alignas(kLineBytes) Head {
+  Share shares[2];      ///< The one at work, and the next.
+  ptx::Mbarrier drawn;  ///< By the clerk's lanes, for each share.
+  float route_weights[kWarpThreads];
+  uint32_t routed;  ///< Bit k: route k has an expert.
+  int set;          ///< See hand_over.cuh.
+  bool has_failed;  ///< Before this call.
+};
+
+template <class T = std::byte>
+MOE_EP_DEVICE T* in_shared(int offset) {
+  extern __shared__ __align__(kOperandAlignment) std::byte shared_memory[];
+  return reinterpret_cast<T*>(shared_memory + offset);
+}
+
+MOE_EP_DEVICE Head& head() { return *in_shared<Head>(0); }
 
 /// A warp's way through its team's steps of a share.
 template <class Steps>

@@ -7,7 +7,6 @@
 //   source(matrix, at)         this lane's part of a step, as offsets in the expert
 //   scale_stride(matrix)       from one step's scales to the next
 //   copy(to, codes, scales)    `to` is the warp's room
-//   prefetch(codes)            to L2
 //   read(from, half, strip)    a strip's step as `Weights`
 #pragma once
 
@@ -68,13 +67,9 @@ struct LineSteps {
   MOE_EP_DEVICE static void copy(uint32_t to, const std::byte* codes, const std::byte* scales) {
 #pragma unroll
     for (int byte = 0; byte < kCodeBytes; byte += kCopyBytes) {
-      ptx::copy_16(to + own_chunk() + byte, codes + byte);
+      ptx::copy_16_once(to + own_chunk() + byte, codes + byte);
     }
     if (kFp8 && own_lane() == 0) ptx::copy_16(to + kCodeBytes, scales);
-  }
-  MOE_EP_DEVICE static void prefetch(const std::byte* codes) {
-    if (own_lane() < kWarpRows)
-      ptx::prefetch_to_l2(codes + own_lane() * (kLineBytes - kChunkBytes));
   }
   MOE_EP_DEVICE static Weights read(const std::byte* from, int /*half*/, int /*strip*/) {
     const int row = own_lane() % kWarpRows;
@@ -122,11 +117,9 @@ struct FourBitSteps {
   MOE_EP_DEVICE static void copy(uint32_t to, const std::byte* codes, const std::byte* scales) {
 #pragma unroll
     for (int i = 0; i < kCopies; ++i)
-      ptx::copy_16(to + own_chunk() + i * kCopyBytes, codes + offset(i));
-    if (own_chunk() < kStrips * kScaleBytes) ptx::copy_16(to + kCodeBytes + own_chunk(), scales);
-  }
-  MOE_EP_DEVICE static void prefetch(const std::byte* codes) {
-    if (own_lane() % 8 < kCopies) ptx::prefetch_to_l2(codes + offset(own_lane() % 8));
+      ptx::copy_16_once(to + own_chunk() + i * kCopyBytes, codes + offset(i));
+    if (own_chunk() < kStrips * kScaleBytes)
+      ptx::copy_16_once(to + kCodeBytes + own_chunk(), scales);
   }
   MOE_EP_DEVICE static Weights read(const std::byte* from, int half, int strip) {
     constexpr int kHalfWords = kScaleBytes / 64;
