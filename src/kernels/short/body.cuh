@@ -12,27 +12,24 @@ namespace moe_ep::kernels::short_call {
 
 using Partial = float4[2 * kWarpThreads];  ///< By strip and lane.
 
-/// Starts the weights of the block's share number `turn`, and brings its inputs to shared memory.
-/// fc1's inputs go before the weights, behind which they would queue; fc2's have to be awaited.
+/// Starts the share's weights, and brings its inputs to shared memory. fc1's inputs go before the
+/// weights, behind which they would queue; fc2's have to be awaited.
 template <class Steps>
-MOE_EP_DEVICE void open_share(const Launch& launch, uint32_t turn, Feeder<Steps>& feeder) {
-  const Share& share = head().shares[turn % 2];
+MOE_EP_DEVICE void open_share(const Launch& launch, const Share& share, Feeder<Steps>& feeder) {
   const protocol::Geometry& geometry = launch.job.call.geometry;
   const WeightLayout& layout = launch.job.weight_layout;
   const bool fc1 = share.phase == Phase::kFc1;
   if (fc1) copy_tokens(launch, share);
-  feeder.top_up(launch.job, turn,
-                goes_deep<Steps>(launch, share) ? kFc2Depth<Steps> : kDepth<Steps>);
+  feeder.start(launch.job, share,
+               goes_deep<Steps>(launch, share) ? kFc2Depth<Steps> : kDepth<Steps>);
   if (own_thread() < share.units && layout.has_biases) {
     ptx::prefetch_to_l2(share.weights + layout.of(share.phase).biases +
                         sizeof(float) * kUnitRows * (share.first_unit + own_thread()));
   }
-  if (!fc1) {
-    receive_middle(launch, share);
-  } else if (turn == 0) {
+  if (fc1) {
     ptx::wait_copy_groups<kDepth<Steps>>();
   } else {
-    ptx::wait_copies();  // Some of the weights came before the tokens.
+    receive_middle(launch, share);
   }
   if constexpr (Steps::kFp8) {
     round_inputs(launch, share, fc1 ? geometry.hidden : geometry.intermediate);
@@ -64,7 +61,7 @@ MOE_EP_DEVICE void multiply_share(const Launch& launch, const Share& share, Feed
       ptx::wait_copy_groups<kFc2Depth<Steps> - 1>();
       if (!is_deep) ptx::wait_copy_groups<kDepth<Steps> - 1>();
       __syncwarp();
-      feeder.feed(launch.job);
+      feeder.feed();
       multiply<Steps>(sums, static_cast<const std::byte*>(__cvta_shared_to_generic(ring.take())),
                       half, tokens + step * kTokenStepBytes<Steps>,
                       token_scales + step * kGroupTokens / 2);
@@ -206,7 +203,7 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
     if (turn > 0) finish_share<Steps>(launch, before);
     if (__any_sync(kAllLanes, share.phase == Phase::kEnd)) break;
     const float factor = is_clerk ? Clerk::own_factor(launch.job, share) : 1;
-    open_share<Steps>(launch, turn, feeder);
+    open_share<Steps>(launch, share, feeder);
     if (is_clerk) {
       // By now every block that has started holds a ticket, so this takes none of theirs.
       clerk.take_ticket(call);

@@ -23,7 +23,6 @@ class Clerk {
       head().routed = routed;
       head().set = static_cast<int>(count_ / kSetUnit);
       head().has_failed = has_failed;
-      head().drawn.init(kWarpThreads);
     }
     __syncwarp();
   }
@@ -38,7 +37,6 @@ class Clerk {
     const Call& call = launch.job.call;
     const auto ticket = static_cast<int>(__shfl_sync(kAllLanes, count_, 0) % kSetUnit);
     share.draw<Steps>(launch, routing_, ticket);
-    head().drawn.arrive();
     // A call without routes has no shares, and leaves both sets as they are.
     const int shares = routing_.leaders != 0 ? 2 * launch.shares : 0;
     if (own_lane() == 0 && ticket == shares + call.workers - 1) {

@@ -9,13 +9,15 @@ namespace moe_ep::kernels::short_call {
 template <class Steps>
 inline constexpr int kDepth = 4096 / Steps::kCodeBytes;
 
-/// For fc2, where there is room. It keeps HBM busy while fc1's output is awaited.
+/// For a long share of fc2, where there is room. It keeps HBM busy while fc1's output is awaited.
+/// A short one would be loaded whole before its first product.
 template <class Steps>
 inline constexpr int kFc2Depth = 2 * kDepth<Steps>;
 
 template <class Steps>
 MOE_EP_DEVICE bool goes_deep(const Launch& launch, const Share& share) {
-  return share.phase == Phase::kFc2 && launch.ring_steps > kFc2Depth<Steps>;
+  return share.phase == Phase::kFc2 && launch.ring_steps > kFc2Depth<Steps> &&
+         share.team_steps > 2 * kFc2Depth<Steps>;
 }
 
 template <class Steps>
@@ -46,14 +48,16 @@ class Feeder {
  public:
   MOE_EP_DEVICE explicit Feeder(const Launch& launch) : ring_(launch) {}
 
-  /// Gets `depth` steps into the block's share number `turn`.
-  MOE_EP_DEVICE void top_up(const Job& job, uint32_t turn, int depth) {
+  MOE_EP_DEVICE void start(const Job& job, const Share& share, int depth) {
+    matrix_ = job.weight_layout.of(share.phase);
+    expert_ = share.weights;
+    walk_ = Walk<Steps>::of(share, matrix_.steps);
+    seek();
 #pragma unroll 1
-    for (int fed = shares_ > turn ? steps_ - walk_.left : 0; fed < depth; ++fed) feed(job);
+    for (int i = 0; i < depth; ++i) feed();
   }
 
-  MOE_EP_DEVICE void feed(const Job& job) {
-    if (walk_.left <= 0) move_on(job);
+  MOE_EP_DEVICE void feed() {
     if (walk_.left > 0) {
       Steps::copy(ring_.take(), codes_, scales_);
       advance();
@@ -62,17 +66,6 @@ class Feeder {
   }
 
  private:
-  /// To the block's next share, if that has been drawn.
-  MOE_EP_DEVICE void move_on(const Job& job) {
-    if (!__all_sync(kAllLanes, head().drawn.has_ended(shares_ % 2))) return;
-    const Share& share = head().shares[shares_++ % 2];
-    if (share.phase == Phase::kEnd) return;
-    matrix_ = job.weight_layout.of(share.phase);
-    expert_ = share.weights;
-    walk_ = Walk<Steps>::of(share, matrix_.steps);
-    steps_ = walk_.left;
-    seek();
-  }
   MOE_EP_DEVICE void seek() {
     const Source source = Steps::source(matrix_, walk_.position());
     codes_ = expert_ + source.codes;
@@ -95,8 +88,6 @@ class Feeder {
   const std::byte* codes_ = nullptr;
   const std::byte* scales_ = nullptr;
   Walk<Steps> walk_;
-  int steps_ = 0;        ///< Of the whole walk.
-  uint32_t shares_ = 0;  ///< Begun so far.
 };
 
 }  // namespace moe_ep::kernels::short_call

@@ -111,8 +111,7 @@ struct Share {
 
 /// The start of shared memory. The warps' rings follow it.
 struct alignas(kLineBytes) Head {
-  Share shares[2];      ///< The one at work, and the next.
-  ptx::Mbarrier drawn;  ///< By the clerk's lanes, for each share.
+  Share shares[2];  ///< The one at work, and the next.
   float route_weights[kWarpThreads];
   uint32_t routed;  ///< Bit k: route k has an expert.
   int set;          ///< See hand_over.cuh.
