@@ -97,7 +97,8 @@ MOE_EP_DEVICE void finish_share(const Launch& launch, const Share& share) {
     const int route = share.routes[token];
     const int slab = (share.first_unit + unit) / kSlabUnits;
     const int row =
-        (share.first_unit + unit) % kSlabUnits * kUnitRows + pair / 8 * kWarpRows + pair % 8;
+        (share.first_unit + unit) % kSlabUnits * (Steps::kSpansHalves ? kWarpRows : kUnitRows) +
+        pair / 8 * (Steps::kSpansHalves ? kSlabRows / 2 : kWarpRows) + pair % 8;
     const int last_team = quotient((unit + 1) * matrix.steps - 1, share.team_steps);
     float sums[2] = {};
 #pragma unroll 1

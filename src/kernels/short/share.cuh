@@ -143,6 +143,9 @@ struct Walk {
   MOE_EP_DEVICE static int first_strip() { return own_thread() / kWarpThreads % kTeamWarps<Steps>; }
 
   [[nodiscard]] MOE_EP_DEVICE Position position() const {
+    if constexpr (Steps::kSpansHalves) {
+      return {unit / kSlabUnits, first_strip(), unit % kSlabUnits, step};
+    }
     const auto strip = static_cast<uint32_t>(2 * unit + first_strip());
     return {static_cast<int>(strip / 8), static_cast<int>(strip / 4 % 2),
             static_cast<int>(strip % 4), step};

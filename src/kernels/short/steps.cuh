@@ -51,6 +51,7 @@ struct LineSteps {
   static constexpr bool kFp8 = kEncoding != Encoding::kBf16;
   static constexpr bool kE5m2 = kEncoding == Encoding::kE5m2Blocks;
   static constexpr int kStrips = 1;
+  static constexpr bool kSpansHalves = false;
   static constexpr int kStepBytes = kOperandStepBytes;
   static constexpr int kCodeBytes = kWarpRows * kLineBytes;
   static constexpr int kScaleBytes = kScalesPerStep * sizeof(float);
@@ -96,13 +97,14 @@ struct FourBitSteps {
   static constexpr bool kFp8 = std::is_same_v<Step, Fp8Step>;
   static constexpr bool kE5m2 = false;
   static constexpr int kStrips = kFp8 ? 1 : 2;  // A kilobyte of codes, for one turn of the loop.
+  static constexpr bool kSpansHalves = true;    // So each scale is fetched by one team.
   static constexpr int kStepBytes = sizeof(Step);
   static constexpr int kOctets = kFp8 ? 2 : 1;  // Runs of codes that a half has.
   static constexpr int kRunBytes = kSlabThreads * kChunkBytes;
   static constexpr int kCopies = kStrips * kOctets;
   static constexpr int kCodeBytes = kCopies * kCopyBytes;
   static constexpr int kScaleBytes = sizeof(Step::scales) / 4;
-  static constexpr int kBytes = kCodeBytes + round_up(kStrips * kScaleBytes, kLineBytes);
+  static constexpr int kBytes = kCodeBytes + round_up(kScaleBytes, kLineBytes);
 
   MOE_EP_DEVICE static Source source(const MatrixLayout& matrix, Position at) {
     const size_t step = matrix.codes_at(at.slab, at.step) + own_chunk();
@@ -110,23 +112,18 @@ struct FourBitSteps {
             step + (sizeof(Step::codes) + at.warp * kScaleBytes)};
   }
   MOE_EP_DEVICE static int scale_stride(const MatrixLayout& /*matrix*/) { return kStepBytes; }
-  /// Of copy i, from the first. The room has them by strip and octet.
-  MOE_EP_DEVICE static int offset(int i) {
-    return i % kOctets * kRunBytes + i / kOctets * kCopyBytes;
-  }
   MOE_EP_DEVICE static void copy(uint32_t to, const std::byte* codes, const std::byte* scales) {
 #pragma unroll
     for (int i = 0; i < kCopies; ++i)
-      ptx::copy_16_once(to + own_chunk() + i * kCopyBytes, codes + offset(i));
-    if (own_chunk() < kStrips * kScaleBytes)
-      ptx::copy_16_once(to + kCodeBytes + own_chunk(), scales);
+      ptx::copy_16_once(to + own_chunk() + i * kCopyBytes, codes + i * kRunBytes);
+    if (own_chunk() < kScaleBytes) ptx::copy_16_once(to + kCodeBytes + own_chunk(), scales);
   }
   MOE_EP_DEVICE static Weights read(const std::byte* from, int half, int strip) {
     constexpr int kHalfWords = kScaleBytes / 64;
     const auto* codes = reinterpret_cast<const Words<kStepDepths>*>(from) + own_lane() +
                         strip * kOctets * kWarpThreads;
     const auto own = reinterpret_cast<const Words<kHalfWords>*>(
-        from + kCodeBytes + strip * kScaleBytes)[own_lane() / 4 * 2 + half];
+        from + kCodeBytes)[own_lane() / 4 * 2 + (kFp8 ? half : strip)];
     Weights weights{};
     if constexpr (kFp8) {
 #pragma unroll
