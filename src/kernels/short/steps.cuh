@@ -2,7 +2,8 @@
 //
 // A `Steps` has:
 //   kFp8                       whether the activations are
-//   kStrips                    of 16 rows that a warp takes: 1, or 2 neighbours
+//   kStrips                    of 16 rows that a warp takes: one of a unit's two, or both
+//   kSpansHalves               whether those two lie half a slab apart, or side by side
 //   kCodeBytes, kBytes         a step's codes, and its room, which ends in lines for the scales
 //   source(matrix, at)         this lane's part of a step, as offsets in the expert
 //   scale_stride(matrix)       from one step's scales to the next
@@ -89,7 +90,7 @@ struct LineSteps {
   }
 };
 
-/// Codes that a thread expands. A warp brings both halves' scales, which lie together.
+/// Codes that a thread expands. The scales of a unit's two strips lie together.
 template <class Codec>
 struct FourBitSteps {
   using Step = typename Codec::Step;
