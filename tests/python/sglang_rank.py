@@ -30,10 +30,10 @@ from sglang.srt.runtime_context import get_parallel
 from sglang.srt.server_args import ServerArgs
 from transformers import AutoModelForCausalLM
 
+from engine_checkpoints import DENSE
 from moe_ep import MoEEpConfigError, MoEWeightPack, dequantize, quantize
 from moe_ep.integrations.sglang import hooks, method, register
 from served_models import error, experts_of
-from sglang_checkpoints import DENSE
 
 
 def start(rank, folder, options=None, **arguments):

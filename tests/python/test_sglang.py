@@ -11,9 +11,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from engine_checkpoints import BY_CHANNEL, QUANTIZATIONS, W4A4, edit_config, save_checkpoints
 from manual import ROOT
 from moe_ep.integrations.sglang import register
-from sglang_checkpoints import BY_CHANNEL, QUANTIZATIONS, W4A4, edit_config, save_checkpoints
 
 # The errors of the experts, by the layer's promise for a token, and of the logits of a bf16 model.
 BF16, FP8 = (2e-2, 4e-2), (0.14, 0.14)

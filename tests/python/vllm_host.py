@@ -1,29 +1,13 @@
 """Runs vLLM's model classes on CPU ranks. Import it before anything else of vLLM's."""
 
 import os
-import re
 import sys
 from contextlib import contextmanager
 
 import torch
 import vllm.platforms
 
-
-class Host(vllm.platforms.Platform):
-    """vLLM's wheel has kernels only for GPUs. With ours, its MoE classes need none of them."""
-
-    _enum = vllm.platforms.PlatformEnum.OOT
-    device_name = device_type = "cpu"
-    dist_backend = "gloo"
-
-    @classmethod
-    def get_attn_backend_cls(cls, *_, **__):
-        return "vllm.v1.attention.backends.triton_attn.TritonAttentionBackend"
-
-    @classmethod
-    def check_if_supports_dtype(cls, dtype):
-        pass
-
+from vllm_platform import Host, choose_no_kernels
 
 vllm.platforms.current_platform = Host()
 
@@ -42,15 +26,6 @@ from moe_ep.integrations.vllm import register
 RANK = int(os.environ["RANK"])
 os.environ["VLLM_MLA_DISABLE"] = "1"  # Attention is only built, and never run.
 registry._run_in_subprocess = lambda inspect: inspect()  # Saves an import of vLLM for each model.
-
-
-def choose_no_kernels():
-    """vLLM's methods insist on choosing one of its kernels, which we replace."""
-    for name, module in list(sys.modules.items()):
-        if name.startswith("vllm.model_executor.layers.quantization"):
-            for attribute in list(vars(module)):
-                if re.fullmatch(r"select_\w+_moe_backend", attribute):
-                    setattr(module, attribute, lambda *_, **__: (None, None))
 
 
 class TakesAnyActivation:

@@ -1,4 +1,4 @@
-"""Small checkpoints for SGLang, each beside a bf16 one of the same values for transformers."""
+"""Small checkpoints for the engines, each beside a bf16 one of the same values for transformers."""
 
 import json
 import re
@@ -29,11 +29,15 @@ _FAMILIES = {
     "glm4_moe": {"head_dim": 64, "routed_scaling_factor": 2.5},
     "nemotron_h": {"routed_scaling_factor": 2.5},
 }
-DENSE = [
-    f"model.layers.{layer}.{name}"
-    for layer in range(2)
-    for name in ("mlp.gate", *(f"self_attn.{x}_proj" for x in ("q", "k", "v", "o", "qkv")))
-] + ["lm_head"]
+_PROJECTIONS = [
+    *(f"self_attn.{x}_proj" for x in ("q", "k", "v", "o", "qkv", "q_a", "q_b", "kv_b")),
+    *(f"{x}.{y}_proj" for x in ("mlp", "mlp.shared_experts") for y in ("gate", "up", "down")),
+    "self_attn.kv_a_proj_with_mqa",
+    "mlp.gate",
+]
+DENSE = [f"model.layers.{layer}.{name}" for layer in range(2) for name in _PROJECTIONS] + [
+    "lm_head"
+]
 
 
 def _compressed(layout, weights, activations=None):
@@ -132,7 +136,7 @@ def edit_config(folder, **fields):
 
 
 def save_checkpoints(folder, family, quantization=None, **settings):
-    """`first` and `retrained` are for SGLang, and `first.plain` and `retrained.plain` are not."""
+    """`first` and `retrained` are for the engine, and those with `.plain` for transformers."""
     defaults = {
         "hidden_size": 256,
         "num_attention_heads": 4,

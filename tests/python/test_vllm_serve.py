@@ -1,0 +1,182 @@
+"""`vllm serve` with the plug-in, as a client sees it. On a GPU, `-n 9 -s` runs them side by side.
+
+Its log-probabilities must be as close to transformers' in float32 as a yardstick's are. That is
+stock vLLM on a GPU, and transformers in bf16 on the CPU, where vLLM has no experts of its own.
+"""
+
+import json
+import os
+import signal
+import sys
+import threading
+import urllib.error
+from importlib.util import find_spec
+
+import pytest
+import torch
+from filelock import FileLock
+
+from engine_checkpoints import save_checkpoints
+from vllm_server import Reference, Server
+
+pytestmark = pytest.mark.skipif(find_spec("vllm") is None, reason="needs vLLM")
+
+# Equally exact engines differ by chance. A few tokens that change experts make most of a mean.
+SLACK = torch.tensor([1.3, 2, 1.3, 2])
+
+_SIZES = {"hidden_size": 512, "num_experts_per_tok": 4, "initializer_range": 0.04}
+_QWEN = {"num_experts": 16, "moe_intermediate_size": 256, "head_dim": 128, "norm_topk_prob": True}
+_DEEPSEEK = {
+    "n_routed_experts": 16,
+    "moe_intermediate_size": 256,
+    "intermediate_size": 256,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 32,
+    "q_lora_rank": 256,
+    "kv_lora_rank": 512,
+}
+_GPT_OSS = {"num_local_experts": 16, "hidden_size": 960, "intermediate_size": 960}
+# The family, the quantisation, the sizes, and our name for the format.
+MODELS = {
+    "qwen3": ("qwen3_moe", None, _QWEN, "bf16"),
+    "qwen3_fp8": ("qwen3_moe", "block FP8", _QWEN, "fp8_block"),
+    "deepseek_fp8": ("deepseek_v3", "block FP8", _DEEPSEEK, "fp8_block"),
+    "gpt_oss": ("gpt_oss", "MXFP4", _GPT_OSS, "mxfp4"),
+    "qwen3_int4": ("qwen3_moe", "compressed INT4", _QWEN, "int4"),
+}
+# Prompts' lengths, and new tokens: an idle rank, padded graphs, and a prefill in chunks.
+BATCHES = {
+    "cuda": [([9], 8), ([3, 5, 17], 6), ([1, 33, 64, 257, 700, *range(2, 22), *range(2, 30)], 16)],
+    "cpu": [([9], 4), ([1, 33, 520, *range(2, 22)], 16)],
+}
+# Whole decode steps are graphs, and the start takes half as long as with the compiler.
+UNCOMPILED = '--compilation-config {"mode":0,"cudagraph_mode":"FULL_DECODE_ONLY"}'
+SLEEPS = "--enable-sleep-mode"
+EPLB = "--enable-eplb --eplb-config " + json.dumps(
+    {"window_size": 8, "step_interval": 12, "num_redundant_experts": 2, "use_async": False}
+    | {"communicator": "torch_gloo"},
+    separators=(",", ":"),
+)
+
+
+class Trial:
+    """One model's checkpoints and its yardstick, which tests in several processes share."""
+
+    def __init__(self, name, device, shared, own):
+        self.name, self.device, self._own = name, device, own
+        self.folder = shared / f"{name}-{device}"
+        family, quantization, sizes, self.format = MODELS[name]
+        with FileLock(f"{self.folder}.lock"):
+            if not self.folder.exists():
+                save_checkpoints(self.folder, family, quantization, **_SIZES | sizes)
+
+    def serve(self, arguments=""):
+        return Server(self._own / "ours", self.folder / "first", self.device, arguments)
+
+    def yardstick(self, rows):
+        plain, file = self.folder / "first.plain", self.folder / "yardstick.json"
+        if self.device == "cpu":
+            rounded = Reference(plain, torch.bfloat16)
+            return Reference(plain).errors([(n, ids, rounded.logprobs(ids)) for n, ids, _ in rows])
+        with FileLock(f"{file}.lock"):
+            if not file.exists():
+                arguments = UNCOMPILED + " --moe-backend triton" * (self.format == "int4")
+                model = self.folder / "first"
+                with Server(self._own / "stock", model, "cuda", arguments, ours=False) as stock:
+                    rows = stock.sample(BATCHES["cuda"])
+                    assert "moe_ep serves" not in stock.log()
+                file.write_text(json.dumps(Reference(plain).errors(rows).tolist()))
+        return torch.tensor(json.loads(file.read_text()))
+
+    def check(self, server, when, checkpoint="first"):
+        """Returns the rows, and the bound that they meet."""
+        rows = server.sample(BATCHES[self.device])
+        errors = Reference(self.folder / f"{checkpoint}.plain").errors(rows)
+        yardstick = self.yardstick(rows)
+        self.report(when, ours=errors, yardstick=yardstick)
+        assert (errors <= SLACK * yardstick).all()
+        return rows, SLACK * yardstick
+
+    def check_start(self, server):
+        rows, bound = self.check(server, "at the start")
+        control = Reference(self.folder / "first.plain", drops_experts=True).errors(rows)
+        self.report("without an eighth of the experts", control=control)
+        assert (control > bound).all()
+        layers = 1 if "deepseek" in self.name else 2
+        assert f"moe_ep serves {layers} of {layers} MoE layers" in server.log()
+        assert f"({self.format})" in server.log()
+        if self.device == "cuda":
+            assert all(facts["replays"] > 0 for facts in server.ask_workers("facts"))
+
+    def check_reload(self, server):
+        server.ask_workers("reload_weights", weights_path=str(self.folder / "retrained"))
+        self.check(server, "after a reload", "retrained")
+
+    def check_sleep(self, server, checkpoint):
+        server.post("/sleep?level=1")
+        server.post("/wake_up")
+        self.check(server, "after a sleep", checkpoint)
+
+    def report(self, when, **figures):
+        text = "; ".join(f"{k} {' '.join(f'{x:.4f}' for x in v)}" for k, v in figures.items())
+        print(f"{self._own.name}, {self.name} {when}: {text}", file=sys.stderr)
+
+
+@pytest.fixture
+def trial(tmp_path_factory, tmp_path, monkeypatch):
+    shared = tmp_path_factory.getbasetemp()
+    shared = shared.parent if "PYTEST_XDIST_WORKER" in os.environ else shared
+    monkeypatch.setenv("VLLM_CACHE_ROOT", os.environ.get("VLLM_CACHE_ROOT", str(shared / "cache")))
+    return lambda name, device: Trial(name, device, shared, tmp_path)
+
+
+def assert_a_killed_rank_fails_the_request(server):
+    victim = server.ask_workers("facts")[-1]["pid"]
+    threading.Timer(0.3, os.kill, (victim, signal.SIGKILL)).start()
+    with pytest.raises(urllib.error.HTTPError) as caught:
+        server.complete([[2, 3]] * 4, 1000)
+    assert caught.value.code >= 500
+
+
+@pytest.mark.gpu
+def test_data_parallel_ranks_balance_sleep_and_die(trial):
+    qwen = trial("qwen3", "cuda")
+    with qwen.serve(f"-dp 2 -ep --distributed-executor-backend uni {EPLB} {SLEEPS}") as server:
+        before = server.ask_workers("facts")[0]["placement"]
+        qwen.check_start(server)
+        assert server.ask_workers("facts")[0]["placement"] != before
+        qwen.check_sleep(server, "first")
+        assert_a_killed_rank_fails_the_request(server)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", MODELS)
+def test_one_gpu(trial, name):
+    model = trial(name, "cuda")
+    model.yardstick(None)
+    with model.serve(f"{UNCOMPILED} {SLEEPS}") as server:
+        model.check_start(server)
+        model.check_reload(server)
+        model.check_sleep(server, "retrained")
+        server.post("/sleep?level=2")  # It discards the weights.
+        server.post("/wake_up")
+        server.ask_workers("reload_weights", weights_path=str(model.folder / "first"))
+        model.check(server, "after a deep sleep and a reload")
+        assert server.log().count("Graph capturing finished") == 1
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("name", "ranks"), [("qwen3_fp8", "-tp 2"), ("deepseek_fp8", "-tp 2 -ep")])
+def test_tensor_parallel(trial, name, ranks):
+    model = trial(name, "cuda")
+    with model.serve(f"{ranks} --distributed-executor-backend mp {UNCOMPILED}") as server:
+        model.check_start(server)
+        model.check_reload(server)
+
+
+def test_data_parallel_ranks_on_the_cpu(trial):
+    qwen = trial("qwen3", "cpu")
+    with qwen.serve("-dp 2 -ep") as server:
+        qwen.check_start(server)
+        qwen.check_reload(server)
+        assert_a_killed_rank_fails_the_request(server)

@@ -1,0 +1,58 @@
+"""A vLLM platform without a GPU. vLLM's wheel has kernels only for GPUs, and ours replace some."""
+
+import re
+import sys
+
+import torch
+from vllm.platforms.interface import Platform, PlatformEnum
+
+
+def activate():
+    return f"{__name__}.Host"
+
+
+def choose_no_kernels():
+    """vLLM's methods insist on choosing one of its kernels, which we replace."""
+    for name, module in list(sys.modules.items()):
+        if name.startswith("vllm.model_executor.layers.quantization"):
+            for attribute in list(vars(module)):
+                if re.fullmatch(r"select_\w+_moe_backend", attribute):
+                    setattr(module, attribute, lambda *_, **__: (None, None))
+
+
+class Host(Platform):
+    _enum = PlatformEnum.OOT
+    device_name = device_type = "cpu"
+    dist_backend = "gloo"
+
+    @classmethod
+    def get_attn_backend_cls(cls, *_, **__):
+        return "vllm.v1.attention.backends.cpu_attn.CPUAttentionBackend"
+
+    @classmethod
+    def check_if_supports_dtype(cls, dtype):
+        pass
+
+    @classmethod
+    def uses_standalone_cpu_model_runner(cls):
+        return True
+
+    @classmethod
+    def check_and_update_config(cls, vllm_config):
+        vllm_config.cache_config.block_size = 32
+
+    @classmethod
+    def get_current_memory_usage(cls, device=None):
+        return 0
+
+    @classmethod
+    def is_pin_memory_available(cls):
+        return False
+
+    @classmethod
+    def manual_seed_all(cls, seed):
+        torch.manual_seed(seed)
+
+    @classmethod
+    def support_hybrid_kv_cache(cls):
+        return True

@@ -1,0 +1,39 @@
+"""vLLM's workers for test_vllm_serve.py."""
+
+import os
+
+import torch
+from vllm.v1.worker.gpu_worker import Worker
+
+
+class Informant(Worker):
+    def facts(self):
+        balancer = getattr(getattr(self.model_runner, "eplb", None), "state", None)
+        models = balancer.model_states.values() if balancer else ()
+        return {
+            "pid": os.getpid(),
+            "placement": [model.physical_to_logical_map.tolist() for model in models],
+        }
+
+
+class OneGpuWorker(Informant):
+    """Puts every rank on the first GPU."""
+
+    replays = 0
+
+    def init_device(self):
+        parallel, replay = self.parallel_config, torch.cuda.CUDAGraph.replay
+        if parallel.world_size_across_dp > 1:
+            # NCCL refuses two ranks of one host on one GPU.
+            os.environ["NCCL_HOSTID"] = f"rank{parallel.data_parallel_index}.{self.rank}"
+            parallel.assigned_physical_gpu_ids = [0] * parallel.world_size_across_dp
+
+        def count_and_replay(graph):
+            self.replays += 1
+            replay(graph)
+
+        torch.cuda.CUDAGraph.replay = count_and_replay
+        super().init_device()
+
+    def facts(self):
+        return super().facts() | {"replays": self.replays}
