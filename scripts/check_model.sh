@@ -1,13 +1,16 @@
 #!/usr/bin/env bash
-# Verifies the Spin model of the mega path's protocol, and that each deliberate break is caught.
+# Verifies the Spin models of the mega path's protocols, and that each deliberate break is caught.
 set -euo pipefail
-model=$(realpath "$(dirname "$0")/../tests/model/mega.pml")
+models=$(realpath "$(dirname "$0")/../tests/model")
 folder=$(mktemp -d)
 trap 'rm -rf "$folder"' EXIT
 cd "$folder"
 
-spin -a "$model"
-cc -O1 -w -DSAFETY -DNOREDUCE -DMEMLIM=1024 -o pan pan.c
+compile() {
+  echo "$1"
+  spin -a "$models/$1"
+  cc -O1 -w -DSAFETY -DNOREDUCE -DMEMLIM=1024 -o pan pan.c
+}
 
 # expect VERDICT [OPTION...], where the verdict is `holds` or the property that must be violated.
 expect() {
@@ -26,6 +29,14 @@ expect() {
     "$(awk '/states, stored/ { print $1 }' <<<"$report")"
 }
 
+compile short.pml
+expect holds
+expect holds faults
+expect no_hang one_offer_set
+expect no_hang ignores_flags
+expect fresh_values one_value_set
+
+compile mega.pml
 expect holds
 expect holds masks
 expect holds faults
@@ -49,4 +60,4 @@ expect sound_output faults masks flags_to_silent
 expect sound_output faults masks pulls flags_to_silent
 expect sound_output strays no_stamps
 expect no_hang masks strays no_notices
-echo "The model holds, and every break is caught."
+echo "The models hold, and every break is caught."

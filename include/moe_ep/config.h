@@ -62,8 +62,8 @@ struct MegaConfig {
   /// Shares out the experts as if there were this many ranks. Those of the absent ranks add zero,
   /// unless a placement gives them slots.
   std::optional<int> capacity;
-  /// A token's bits depend on neither the other tokens nor the number of ranks. Without this, a
-  /// lone rank on Hopper sums a call of up to 8 tokens in another order, which is quicker.
+  /// A token's bits depend on neither the other tokens nor the number of ranks. Without this,
+  /// Hopper sums a call of up to 8 tokens a rank in another order, which is quicker.
   bool batch_invariant = false;
   /// The layer keeps no weights. Each call passes them in `CallExtras`, with an expert for every
   /// slot, and kernels read them where they lie. For bf16, and for e4m3 with float32 scales.

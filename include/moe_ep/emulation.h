@@ -20,13 +20,13 @@ enum class ActivationRounding : uint8_t {
   kNvfp4,
 };
 
-/// What returned rows are rounded to before they are summed. They still travel in bf16.
+/// What returned rows travel in. `kFp8` alone is no emulation: it runs on the tuned kernels.
 enum class CombineRounding : uint8_t {
   kNone,
   kMxfp8,
   kNvfp4,       ///< e2m1, under the largest magnitude of 16 channels.
-  kFp8,         ///< e4m3 in blocks of 128, after the routing weight.
-  kFp8Grouped,  ///< Likewise, after summing the rows that one rank returns for the token.
+  kFp8,         ///< e4m3 in blocks of 128.
+  kFp8Grouped,  ///< bf16, and the weighted sum of each rank's rows is then rounded as `kFp8`.
 };
 
 /// NVFP4's constants: float32 [L], one for each local expert. An absent alpha is 1, and an

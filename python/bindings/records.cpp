@@ -136,6 +136,12 @@ MegaConfig to_mega_config(nb::handle kernel_config, Lender& lender) {
   config.timeout_s = read_field<double>(kernel_config, "timeout_s", "a number of seconds");
   config.spare_slots = read_field<int64_t>(kernel_config, "spare_slots", "a count");
   config.batch_invariant = read_field<bool>(kernel_config, "batch_invariant", "True or False");
+  const auto returns =
+      read_field<std::string>(kernel_config, "combine_dtype", "\"bf16\" or \"fp8\"");
+  if (returns != "bf16" && returns != "fp8") {
+    refuse("combine_dtype is \"", returns, "\". Set it to \"bf16\" or \"fp8\".");
+  }
+  if (returns == "fp8") config.emulation.combine = CombineRounding::kFp8;
   if (nb::hasattr(kernel_config, "arithmetic")) {
     read_arithmetic(nb::getattr(kernel_config, "arithmetic"), lender, config);
   }

@@ -26,7 +26,7 @@ class ExpertOptions:
         apply_weight_on_input: The routing weight multiplies an expert's input, not its output.
         w13_order: "gate_up", "up_gate" or "interleaved".
         batch_invariant: Asks that a token's bits depend on neither the other tokens nor the number
-            of ranks. Without it, a lone rank on Hopper sums up to 8 tokens in a quicker order.
+            of ranks. Without it, Hopper sums calls of a few tokens in a quicker order.
         max_sms: SMs (worker threads on the CPU) that the layer may take.
         timeout_s: The deadline of every wait on a peer.
     """
@@ -60,11 +60,13 @@ class AutoMegaMoeConfig(ExpertOptions, MegaSizes):
         top_k: K, the routes of each token.
         spare_slots: Room on each rank for replicas of experts. See docs/balancing.md.
         knobs: A dict, None (the knob cache, else defaults) or "auto". See docs/tuning.md.
+        combine_dtype: "bf16", or "fp8", in which results return in half the bytes, less exactly.
     """
 
     kernel_name: str = "auto"
     spare_slots: int = 0
     knobs: dict[str, Any] | str | None = field(default=None, kw_only=True)
+    combine_dtype: str = field(default="bf16", kw_only=True)
 
 
 @dataclass

@@ -101,20 +101,32 @@ MOE_EP_HD Word poll_word(Word& word, uint32_t expected, ShouldStop should_stop) 
   return seen;
 }
 
+/// Whether a wait for `writer` should end: either rank has failed, or the deadline has passed.
+template <class Link>
+MOE_EP_HD bool is_in_vain(const Link& link, int writer, Deadline& deadline, uint64_t timeout_ns) {
+  return has_failed(link) || notice_from(link, writer) != 0 || deadline.has_passed(timeout_ns);
+}
+
+/// Fails the rank after such a wait.
+template <class Link>
+MOE_EP_HD void fail_on(const Link& link, Awaited what, int writer, uint32_t expected,
+                       uint32_t observed) {
+  if (has_failed(link)) return;
+  const uint64_t told = notice_from(link, writer);  // Read again, to spare the loop two registers.
+  give_up(link, told != 0 ? FailureNotice::decode(told) : FailureNotice{what, writer, link.rank},
+          expected, observed);
+}
+
 /// Waits for a counter or flag that `writer` advances, and returns it. If the deadline passes or
 /// the writer has failed, the rank fails, and this returns 0.
 template <class Link, class Word>
 MOE_EP_HD Word await_or_fail(const Link& link, Word& word, uint32_t expected, Awaited what,
                              int writer, uint64_t timeout_ns) {
   Deadline deadline;
-  const Word last = poll_word(word, expected, [&] {
-    return has_failed(link) || notice_from(link, writer) != 0 || deadline.has_passed(timeout_ns);
-  });
+  const Word last =
+      poll_word(word, expected, [&] { return is_in_vain(link, writer, deadline, timeout_ns); });
   if (has_reached(last, expected)) return last;
-  if (has_failed(link)) return 0;
-  const uint64_t told = notice_from(link, writer);  // Read again, to spare the loop two registers.
-  give_up(link, told != 0 ? FailureNotice::decode(told) : FailureNotice{what, writer, link.rank},
-          expected, progress_of(last));
+  fail_on(link, what, writer, expected, progress_of(last));
   return 0;
 }
 

@@ -1,7 +1,7 @@
 target_sources(moe_ep_core PRIVATE in_place.cpp kernel.cpp pack.cpp)
 target_sources(moe_ep_core PRIVATE cpu/exchange.cpp cpu/kernel.cpp cpu/multiply.cpp cpu/tiles.cpp)
 if(MOE_EP_WITH_CUDA)
-  target_sources(moe_ep_core PRIVATE pack.cu fused/kernel.cu short/kernel.cu)
+  target_sources(moe_ep_core PRIVATE pack.cu fused/kernel.cu)
   add_subdirectory(sm80)
   add_subdirectory(sm90)
 endif()

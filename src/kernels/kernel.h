@@ -39,11 +39,11 @@ struct KernelSpec {
   bool batch_invariant = false;
   bool has_placement = false;  ///< One has been set.
 
-  /// Whether a route may go elsewhere than to the slot of its id (protocol/slots.h), or a token's
-  /// row lie elsewhere than at its number.
+  /// Whether a route may go elsewhere than to the slot of its id (protocol/slots.h), a token's
+  /// row lie elsewhere than at its number, or a result go to an outbox first.
   [[nodiscard]] bool may_remap() const {
     return has_placement || geometry.spare_slots > 0 || geometry.masks_ranks ||
-           geometry.rows.are_mapped;
+           geometry.rows.are_mapped || geometry.return_format != CombineRounding::kNone;
   }
 };
 

@@ -63,6 +63,8 @@ template <class Lanes>
 struct Run {
   float at[Lanes::kChannels];
 
+  [[nodiscard]] MOE_EP_HD float value(int i) const { return at[i]; }
+
   /// Replaces each value by `change(value, index)`.
   template <class Change>
   MOE_EP_HD void map(Change change) {

@@ -164,9 +164,8 @@ Recipe regroup(Recipe recipe, const Bootstrap& bootstrap, const FleetParams& fle
 
 // On a GPU, ranks that took more than their share could not all run at once.
 int choose_workers(Device device, std::optional<int> max_sms, int share) {
-  constexpr int kMaxCpuWorkers = 256;
-  if (!max_sms) return share;
-  return std::min(*max_sms, device.type == DeviceType::kCuda ? share : kMaxCpuWorkers);
+  const int most = device.type == DeviceType::kCuda ? share : protocol::kMostWorkers;
+  return std::min({max_sms.value_or(share), most, protocol::kMostWorkers});
 }
 
 namespace {

@@ -4,7 +4,6 @@
 
 #include "kernels/emulation/rules.h"
 #include "transports/steps/block.h"
-#include "transports/steps/codes.h"
 
 namespace moe_ep::layer {
 

@@ -139,9 +139,11 @@ void describe_emulation(const Rules& rules, std::vector<std::string>& notes) {
     notes.emplace_back(
         "Activation scales that were not given are chosen from each block's values.");
   }
-  if (rules.rounds_returns()) {
+  if (rules.combine == CombineRounding::kFp8Grouped) {
     notes.push_back(
         concat("Returned rows travel in bf16, and are rounded to ", rules.combine, "."));
+  } else if (rules.combine != CombineRounding::kNone) {
+    notes.push_back(concat("Returned rows travel in ", rules.combine, "."));
   }
 }
 

@@ -90,6 +90,9 @@ Recipe make_recipe(const kernels::KernelSpec& spec, const WeightPack& weights,
   recipe.spec.geometry.activation_format = activations;
   recipe.spec.encoding = choose_encoding(recipe.spec, layout);
   recipe.spec.geometry.rewrites_rows = spec.emulation.rounds_activations();
+  if (spec.emulation.combine != CombineRounding::kFp8Grouped) {
+    recipe.spec.geometry.return_format = spec.emulation.combine;
+  }
   require_emulable(recipe.spec);
   if (config.weights_in_place) keep_in_place(recipe, weights);
   return recipe;

@@ -105,7 +105,7 @@ void Workspace::announce_restart(int rank, Stream stream) {
 // A failed call may leave any counter behind. The mask and the placements stay.
 void Workspace::restart(world::Rendezvous& rendezvous) {
   const Stream stream = rendezvous.bootstrap().stream;
-  // Only a lone rank has a hand-over, which lies past the list. With peers the list may be huge.
+  // A lone rank's hand-over lies past the list. With peers the list may be huge.
   const size_t counter_bytes =
       geometry_.world_size == 1 ? size_.local_zeroed : protocol::make_layout(geometry_).list;
   const std::vector<std::byte> zeros(std::max(size_.shared_zeroed, counter_bytes));

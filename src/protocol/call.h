@@ -119,6 +119,9 @@ struct Call {
   [[nodiscard]] MOE_EP_HD bool masks_ranks() const { return geometry.masks_ranks; }
   [[nodiscard]] MOE_EP_HD uint64_t masked() const { return masks_ranks() ? counters().masked : 0; }
   [[nodiscard]] MOE_EP_HD const int32_t* row_map() const { return batch.row_map; }
+  [[nodiscard]] MOE_EP_HD bool narrows_returns() const {
+    return geometry.return_format != CombineRounding::kNone;
+  }
   [[nodiscard]] MOE_EP_HD int owner_of(uint32_t slot) const {
     return static_cast<int>(uint64_t{slot} * inverse_experts >> 31);
   }
@@ -188,6 +191,7 @@ struct Call {
   [[nodiscard]] MOE_EP_HD uint32_t return_index(int source, int position) const {
     return static_cast<uint32_t>(masks_ranks() ? position * world_size() + source : position);
   }
+  /// In bf16. For any format, see kernels/returns.h.
   [[nodiscard]] MOE_EP_HD uint16_t* returned_row(int owner, uint32_t index) const {
     return channel.window<uint16_t>(owner, layout.returns) +
            size_t{index} * static_cast<uint32_t>(geometry.hidden);
@@ -199,7 +203,7 @@ struct Call {
 enum class Reach : uint8_t {
   kAlone,   ///< Those of a lone rank,
   kPeers,   ///< of any ranks,
-  kRemaps,  ///< and those with masks, placements or mapped rows too.
+  kRemaps,  ///< and those with masks, placements, mapped rows or narrow returns too.
 };
 
 /// A call that answers at compile time what its kernel has no code for.
@@ -220,6 +224,9 @@ struct CallWithin : Call {
   }
   [[nodiscard]] MOE_EP_HD const int32_t* row_map() const {
     return kReach == Reach::kRemaps ? batch.row_map : nullptr;
+  }
+  [[nodiscard]] MOE_EP_HD bool narrows_returns() const {
+    return kReach == Reach::kRemaps && Call::narrows_returns();
   }
   // NOLINTEND(bugprone-derived-method-shadowing-base-method)
 };

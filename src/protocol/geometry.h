@@ -38,6 +38,7 @@ struct Geometry {
   int intermediate = 0;
   ActivationFormat activation_format = ActivationFormat::kBf16;
   bool rewrites_rows = false;  ///< Tokens change as they are sent, so even one rank sends them.
+  CombineRounding return_format = CombineRounding::kNone;  ///< Never a grouped one.
   RowSource rows;
   int spare_slots = 0;
   int absent_ranks = 0;      ///< Those that the capacity counts on, past `world_size`.

@@ -8,14 +8,21 @@
 namespace moe_ep::protocol {
 namespace {
 
-int most_short_routes(const Geometry& geometry) {
-  constexpr int kWarpLanes = 32;  // One warp holds the routing.
+/// One warp holds a short call's routing.
+constexpr int kWarpLanes = 32;
+
+int most_short_tokens(const Geometry& geometry) {
+  constexpr int kMostTokens = 8;
   // Past this, the general kernel's faster streaming makes up for its slower start and end.
   constexpr int64_t kMostWeights = int64_t{1} << 29;
-  if (geometry.world_size > 1 || geometry.rows.are_received) return 0;
-  const int64_t route_weights = int64_t{3} * geometry.hidden * geometry.intermediate;
-  return static_cast<int>(std::min<int64_t>(
-      {kWarpLanes, int64_t{geometry.max_tokens} * geometry.top_k, kMostWeights / route_weights}));
+  if (geometry.world_size > kMostShortRanks || geometry.absent_ranks > 0 || geometry.masks_ranks ||
+      geometry.rows.are_received) {
+    return 0;
+  }
+  const int64_t routes =
+      std::min<int64_t>(geometry.world_size > 1 ? kOfferedRoutes : kWarpLanes,
+                        kMostWeights / (int64_t{3} * geometry.hidden * geometry.intermediate));
+  return std::min({kMostTokens, geometry.max_tokens, static_cast<int>(routes) / geometry.top_k});
 }
 
 /// Past these, an expert has so many routes that its products can hide their transfer.
@@ -34,6 +41,20 @@ int most_light_tokens(const Geometry& geometry) {
 int rows_in_a_pull(int row_bytes) {
   constexpr unsigned kBytes = 64 * 1024;
   return std::clamp(static_cast<int>(std::bit_floor(kBytes / row_bytes)), 1, 32);
+}
+
+/// Narrow rows start on lines, which is what a link moves best.
+void size_returns(const Geometry& geometry, Layout& layout) {
+  const int hidden = geometry.hidden;
+  const auto set = [&](int code_bytes, int scale_bytes) {
+    layout.return_code_bytes = round_up(code_bytes, kLineBytes);
+    layout.return_bytes = layout.return_code_bytes + round_up(scale_bytes, kLineBytes);
+  };
+  layout.return_bytes = 2 * hidden;
+  if (geometry.return_format == CombineRounding::kFp8) set(hidden, 4 * ceil_div(hidden, 128));
+  if (geometry.return_format == CombineRounding::kMxfp8) set(hidden, hidden / 32);
+  if (geometry.return_format == CombineRounding::kNvfp4)
+    set(hidden / 2, 4 * hidden / kNvfp4Channels);
 }
 
 }  // namespace
@@ -59,10 +80,17 @@ Layout make_layout(const Geometry& geometry) {
   layout.scale_stride = layout.rows_in_place ? layout.row_lines : round_up(layout.row_lines, 4);
   // Spread out, so that atomics on different experts land on different L2 slices.
   layout.tally_stride = kMaxExperts / local_experts;
-  layout.short_routes = most_short_routes(geometry);
-  constexpr int kMostWorkers = 132;  // An H100's.
+  layout.short_tokens = most_short_tokens(geometry);
+  const int short_results = layout.short_tokens * geometry.top_k;
+  layout.short_routes = std::min(kWarpLanes, geometry.world_size * short_results);
+  layout.hand_over_values =
+      layout.short_routes * geometry.intermediate +
+      (short_results + (ranks > 1 ? geometry.world_size * layout.short_tokens : 0)) *
+          geometry.hidden;
+  const size_t hand_over_bytes = 2 * sizeof(uint16_t) * layout.hand_over_values;
+  constexpr int kUsualWorkers = 132;  // An H100's.
   layout.light_tokens = most_light_tokens(geometry);
-  layout.push_tokens = std::clamp(kMostWorkers * kPushBytesAWorker / layout.row_bytes,
+  layout.push_tokens = std::clamp(kUsualWorkers * kPushBytesAWorker / layout.row_bytes,
                                   layout.light_tokens, geometry.max_tokens);
   const bool stages = layout.light_tokens < geometry.max_tokens;
   const size_t pushed = ranks * layout.push_tokens;
@@ -74,13 +102,18 @@ Layout make_layout(const Geometry& geometry) {
   const size_t rows = layout.rows_in_place ? 0 : pushed + (stages ? tokens : 0);
   Arena shared;
   shared.take(ranks * sizeof(comm::Mailbox));
+  if (ranks > 1 && layout.short_tokens > 0) {
+    layout.offers = shared.take(2 * ranks * kOfferedRoutes * sizeof(uint64_t));
+    layout.hand_over = shared.take(hand_over_bytes);
+  }
   layout.ids = shared.take(2 * ranks * layout.id_groups * sizeof(IdGroup));
   layout.route_weights = shared.take(ranks * own_routes * sizeof(float));
   layout.rows = shared.take(rows * layout.row_stride);
   layout.row_scales = shared.take(scaled ? rows * layout.scale_stride * sizeof(float) : 0);
-  layout.returns = shared.take((geometry.masks_ranks ? ranks : 1) * own_routes * geometry.hidden *
-                                   sizeof(uint16_t) +
-                               kCombineChannels * sizeof(uint16_t));
+  size_returns(geometry, layout);
+  layout.returns =
+      shared.take((geometry.masks_ranks ? ranks : 1) * own_routes * layout.return_bytes +
+                  kCombineChannels * sizeof(uint16_t));
   layout.shared_bytes = shared.size();
 
   // Every expert with a route may end in a partial block.
@@ -90,8 +123,7 @@ Layout make_layout(const Geometry& geometry) {
   layout.tallies = local.take(kMaxExperts * sizeof(Tally));
   layout.block_progress = local.take(blocks * sizeof(uint32_t));
   layout.list = local.take(routes * sizeof(Route));
-  layout.hand_over = local.take(2 * sizeof(uint16_t) * layout.short_routes *
-                                (geometry.intermediate + geometry.hidden));
+  if (ranks == 1) layout.hand_over = local.take(hand_over_bytes);
   const auto block_buffer = [&](size_t buffer_rows, int lines) {
     return BlockBuffer{local.take(buffer_rows * lines * kLineBytes),
                        local.take(scaled ? buffer_rows * lines * sizeof(float) : 0), lines};
@@ -99,6 +131,11 @@ Layout make_layout(const Geometry& geometry) {
   layout.intermediate = block_buffer(layout.unpulled_routes,
                                      ceil_div(geometry.intermediate * value_bytes, kLineBytes));
   layout.pulled = block_buffer(ring_rows, layout.row_lines);
+  if (geometry.return_format != CombineRounding::kNone) {
+    layout.outbox_rows = static_cast<int>(std::min<size_t>(routes, kMostBlockTokens));
+    layout.outboxes =
+        local.take(sizeof(uint16_t) * kMostWorkers * layout.outbox_rows * kTileChannels);
+  }
   if (geometry.rows.are_mapped) {
     layout.row_map =
         local.take((sizeof(int64_t) + sizeof(float)) * kGroupRoutes * layout.id_groups +

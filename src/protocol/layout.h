@@ -19,6 +19,13 @@ inline constexpr int kGroupRoutes = 8;
 /// too.
 inline constexpr int kCombineChannels = 512;
 
+inline constexpr int kNvfp4Channels = 16;
+
+/// Bounds on a rank's workers, and on the tokens and channels of an fc2 tile.
+inline constexpr int kMostWorkers = 256;
+inline constexpr int kMostBlockTokens = 192;
+inline constexpr int kTileChannels = 256;
+
 /// No back end caps its token blocks below this, which bounds their number.
 inline constexpr int kLeastBlockCapacity = 64;
 
@@ -28,6 +35,10 @@ inline constexpr int kRingRows = 16384;
 /// No tile starts before a push has ended, but a pull starts later, and its first tiles wait too.
 /// At NVLink's published rate, these bytes for each SM should take about as long either way.
 inline constexpr int kPushBytesAWorker = 16 * 1024;
+
+/// The most ranks of a short call, and the most routes of each. See kernels/short/exchange.cuh.
+inline constexpr int kMostShortRanks = 8;
+inline constexpr int kOfferedRoutes = 16;
 
 /// With masks, how a rank's workers agree on whether a peer's flag came. A word counts those that
 /// await the flag or have seen it, and only a count of 0 can become `kSilent`. So a worker that
@@ -117,35 +128,46 @@ struct BlockBuffer {
 /// Byte offsets and strides. W ranks, M tokens a rank, K routes a token, P = `push_tokens`.
 struct Layout {
   // The shared part opens with Mailbox[W].
+  size_t offers = 0;         ///< uint64 [2][W][kOfferedRoutes], for short calls.
   size_t ids = 0;            ///< IdGroup [2][W][id_groups], by epoch parity and source.
   size_t route_weights = 0;  ///< float [W][M * K], by source.
   size_t rows = 0;           ///< Tokens, `row_stride` apart: [W][P] pushed, and then [M] staged.
   size_t row_scales = 0;     ///< float, `scale_stride` for each of those, with FP8 activations.
-  size_t returns = 0;        ///< bf16 [M * K][H]: fc2's output for this rank's own routes.
-                             ///< With masks, [M * K][W][H]: each source has a row of its own.
+  size_t returns = 0;        ///< [M * K] rows: fc2's output for this rank's own routes.
+                             ///< With masks, [M * K][W]: each source has a row of its own.
   size_t shared_bytes = 0;
 
   // The local part opens with Counters.
   size_t tallies = 0;         ///< A Tally per local expert, `tally_stride` apart.
   size_t block_progress = 0;  ///< uint32 per token block: see progress.h.
   size_t list = 0;            ///< Route [W * M * K], in expert order.
-  size_t hand_over = 0;       ///< bf16 [2][short_routes][I + H]: see kernels/short/hand_over.cuh.
-  size_t row_map = 0;         ///< With mapped rows: see layer/row_map.h.
-  BlockBuffer intermediate;   ///< fc1's output.
-  BlockBuffer pulled;         ///< fc1's input, in a call that pulls.
+  size_t outboxes = 0;  ///< With narrow returns: bf16 [kMostWorkers][outbox_rows][kTileChannels].
+  size_t row_map = 0;   ///< With mapped rows: see layer/row_map.h.
+  BlockBuffer intermediate;  ///< fc1's output.
+  BlockBuffer pulled;        ///< fc1's input, in a call that pulls.
   size_t local_bytes = 0;
+
+  /// Two sets of bf16: [short_routes][I], [short_tokens * K][H], and with peers
+  /// [W][short_tokens][H]. It is in the shared part if there are peers. See
+  /// kernels/short/hand_over.cuh.
+  size_t hand_over = 0;
+  int hand_over_values = 0;  ///< Of a set.
 
   int id_groups = 0;
   int row_bytes = 0;
   int row_lines = 0;
   int row_stride = 0;
   int scale_stride = 0;
+  int return_bytes = 0;  ///< Of a returned row: its codes, and then any scales.
+  int return_code_bytes = 0;
+  int outbox_rows = 0;
   int tally_stride = 0;
   int light_tokens = 0;        ///< A rank with no more always pushes them,
   int push_tokens = 0;         ///< and one with more than these always stages them.
   int unpulled_routes = 0;     ///< A rank that gets more pulls even pushed rows, for want of room.
   int pull_rows = 0;           ///< In a ticket; 0 if no call can pull.
-  int short_routes = 0;        ///< The most that a short call may have.
+  int short_tokens = 0;        ///< The most that a rank may bring to a short call,
+  int short_routes = 0;        ///< and the most that it may compute in one.
   bool rows_in_place = false;  ///< Tiles read the caller's tensor, as one rank with bf16 can.
 };
 

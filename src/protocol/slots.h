@@ -75,4 +75,10 @@ MOE_EP_HD uint32_t slot_of(const Call& call, bool remaps, int position) {
   return remaps ? remap(call, id, position) : id;
 }
 
+/// The rank that computes one of this rank's routes, or -1.
+MOE_EP_HD int rank_of(const Call& call, int token, int choice) {
+  const uint32_t slot = slot_of(call, has_remaps(call), token * call.geometry.top_k + choice);
+  return slot == kNoSlot ? -1 : call.owner_of(slot);
+}
+
 }  // namespace moe_ep::protocol

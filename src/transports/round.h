@@ -12,7 +12,7 @@
 #include "comm/stamp.h"
 #include "core/host_device.h"
 #include "formats/numbers.h"
-#include "kernels/lanes.h"
+#include "kernels/codes.h"
 #include "moe_ep/fleet.h"
 #include "protocol/geometry.h"
 
@@ -69,13 +69,10 @@ struct FleetShape {
   }
 };
 
-/// Channels that share a scale, and the bytes of one.
-MOE_EP_HD int scale_channels(DispatchFormat format) {
-  return format == DispatchFormat::kMxfp8 ? kernels::kMxChannels : formats::kScaleBlock;
-}
-MOE_EP_HD int scale_bytes(DispatchFormat format) {
-  return format == DispatchFormat::kMxfp8 ? 1 : 4;
-}
+using kernels::Codes;
+using kernels::Run;
+using kernels::scale_bytes;
+using kernels::scale_channels;
 
 /// One field of all rows in a block of memory. It is absent if it has no bytes.
 struct Column {

@@ -51,9 +51,9 @@ void pull_rows(const Job& job, const protocol::Work& work, const protocol::Tile&
 }
 
 void combine(const Job& job, protocol::Range pieces, protocol::Arrived arrived) {
-  const auto sum = job.emulation.rounds_returns() ? emulation::combine_piece<OneLane, true>
-                                                  : emulation::combine_piece<OneLane, false>;
-  for (int index = pieces.begin; index < pieces.end; ++index) sum(job, index, arrived);
+  for (int index = pieces.begin; index < pieces.end; ++index) {
+    combine_piece<OneLane>(job, index, arrived);
+  }
 }
 
 }  // namespace moe_ep::kernels::cpu

@@ -125,11 +125,18 @@ void run_fc2(const Job& job, const Tile& tile) {
   for (int slab = tile.first_slab; slab < tile.first_slab + tile.slabs; ++slab) {
     const std::vector<SlabValues> results = slab_results(job, tile, slab);
     for (int token = 0; token < tile.tokens; ++token) {
-      uint16_t* returned = protocol::result_of(call, call.list()[tile.first_row + token]);
+      Run<OneLane> run{};
       for (int row = 0; row < kSlabRows; ++row) {
-        const int channel = slab * kSlabRows + SlabRow::of(row).fc2_channel();
-        if (channel < call.geometry.hidden)
-          returned[channel] = formats::to_bf16(results[token][row]);
+        const int channel = SlabRow::of(row).fc2_channel();
+        if (slab * kSlabRows + channel >= call.geometry.hidden) continue;
+        run.at[channel] = formats::from_bf16(formats::to_bf16(results[token][row]));
+      }
+      const Route route = call.list()[tile.first_row + token];
+      if (call.narrows_returns()) {
+        ReturnedRow::of(call, call.geometry.return_format, route)
+            .store(run, slab * kSlabRows, call.geometry.hidden);
+      } else {
+        store_run(run, protocol::result_of(call, route), slab * kSlabRows, call.geometry.hidden);
       }
     }
   }

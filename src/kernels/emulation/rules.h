@@ -7,10 +7,11 @@
 
 #include "kernels/lanes.h"
 #include "moe_ep/emulation.h"
+#include "protocol/layout.h"
 
 namespace moe_ep::kernels::emulation {
 
-inline constexpr int kNvfp4Channels = 16;
+using protocol::kNvfp4Channels;
 
 /// In place of a fixed scale or a norm constant: each block gets a power of two from its own
 /// values. That rounds as any power of two would that keeps the block in range, and no token sees
@@ -33,8 +34,11 @@ struct Rules {
   [[nodiscard]] MOE_EP_HD bool rewrites_rows() const {
     return rounds_activations() || prequantized;
   }
-  [[nodiscard]] MOE_EP_HD bool rounds_returns() const { return combine != CombineRounding::kNone; }
-  [[nodiscard]] MOE_EP_HD bool any() const { return rewrites_rows() || rounds_returns(); }
+  /// The tuned kernels return rows in bf16 and in FP8.
+  [[nodiscard]] MOE_EP_HD bool emulates_returns() const {
+    return combine != CombineRounding::kNone && combine != CombineRounding::kFp8;
+  }
+  [[nodiscard]] MOE_EP_HD bool any() const { return rewrites_rows() || emulates_returns(); }
 
   [[nodiscard]] MOE_EP_HD bool is_nvfp4() const {
     return activations == ActivationRounding::kNvfp4;
@@ -95,25 +99,13 @@ MOE_EP_HD void round_activations(const Rules& rules, float fixed_scale, float no
   }
 }
 
-/// Leaves the values that a combine in that format would have delivered.
+/// Leaves each code times its scale.
 template <class Lanes>
-MOE_EP_HD void round_returned(CombineRounding rounding, Run<Lanes>& run) {
-  if (rounding == CombineRounding::kMxfp8) {
-    round_to_mxfp8(false, run);
-  } else if (rounding == CombineRounding::kNvfp4) {
-    run.template round_blocks<kNvfp4Channels>([](float amax) {
-      const float top = larger(amax, 1e-30F);  // Keeps the quotient finite for a block of zeros.
-      const float step = quotient(top, formats::kE2m1Max);
-      return [=](float value) {
-        return nearest_e2m1(quotient(value * formats::kE2m1Max, top)) * step;
-      };
-    });
-  } else {
-    run.template round_blocks<formats::kScaleBlock>([](float amax) {
-      const float scale = fp8_scale(amax);
-      return [=](float value) { return nearest_fp8(false, quotient(value, scale)) * scale; };
-    });
-  }
+MOE_EP_HD void round_to_fp8_blocks(Run<Lanes>& run) {
+  run.template round_blocks<formats::kScaleBlock>([](float amax) {
+    const float scale = fp8_scale(amax);
+    return [=](float value) { return nearest_fp8(false, quotient(value, scale)) * scale; };
+  });
 }
 
 }  // namespace moe_ep::kernels::emulation

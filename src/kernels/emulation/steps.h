@@ -5,29 +5,9 @@
 #include <cstdint>
 
 #include "kernels/emulation/rules.h"
-#include "kernels/job.h"
-#include "protocol/progress.h"
+#include "kernels/returns.h"
 
 namespace moe_ep::kernels::emulation {
-
-/// Calls `body(token, first_channel)` for this lane's runs of a piece. Every lane makes each call,
-/// even past the row's end.
-template <class Lanes, int kPieceChannels, class Body>
-MOE_EP_HD void for_each_run(const protocol::Call& call, int index, Body body) {
-  const protocol::Piece piece = protocol::piece_at<kPieceChannels>(call, index);
-  const int end = smaller(call.geometry.hidden, piece.first_channel + kPieceChannels);
-  MOE_EP_NO_UNROLL
-  for (int first = piece.first_channel; first < end; first += Lanes::kCount * Lanes::kChannels) {
-    body(piece.token, first + Lanes::index() * Lanes::kChannels);
-  }
-}
-
-/// The rank that computes one of this rank's routes, or -1.
-MOE_EP_HD int owner_of(const protocol::Call& call, int token, int choice) {
-  const uint32_t served_by =
-      protocol::slot_of(call, protocol::has_remaps(call), token * call.geometry.top_k + choice);
-  return served_by == protocol::kNoSlot ? -1 : call.owner_of(served_by);
-}
 
 /// Calls `body(owner)` for each rank whose memory the token's row goes to.
 template <class Body>
@@ -35,7 +15,7 @@ MOE_EP_HD void for_each_owner(const protocol::Call& call, int token, Body body) 
   uint64_t seen = 0;
   MOE_EP_NO_UNROLL
   for (int choice = 0; choice < call.geometry.top_k; ++choice) {
-    const int owner = call.stages_rows ? call.rank : owner_of(call, token, choice);
+    const int owner = call.stages_rows ? call.rank : protocol::rank_of(call, token, choice);
     if (owner < 0 || (seen >> owner & 1U) != 0) continue;
     seen |= uint64_t{1} << owner;
     body(owner);
@@ -128,57 +108,6 @@ MOE_EP_HD void round_intermediate(const Job& job, const protocol::Tile& tile, Ru
   float norm_const = kFromData;
   if (norm_consts != nullptr) norm_const = norm_consts[tile.expert];
   round_activations(job.emulation, job.emulation.fc2_input_scale, norm_const, run);
-}
-
-/// Sums a piece of the output in top-k order, or fills it with NaN. Without `kRounds` the rows
-/// count as they came, which is the CPU's ordinary combine.
-template <class Lanes, bool kRounds>
-MOE_EP_HD void combine_piece(const Job& job, int piece, protocol::Arrived arrived) {
-  const protocol::Call& call = job.call;
-  const CombineRounding rounding = job.emulation.combine;
-  const bool grouped = rounding == CombineRounding::kFp8Grouped;
-  const bool weights_first = grouped || rounding == CombineRounding::kFp8;
-  const int hidden = call.geometry.hidden;
-  const int top_k = call.geometry.top_k;
-  for_each_run<Lanes, protocol::kCombineChannels>(call, piece, [&](int token, int first) {
-    const auto weight_of = [&](int choice) {
-      return call.sends_route_weights ? 1.0F : call.batch.topk_weights[token * top_k + choice];
-    };
-    Run<Lanes> sum{};
-    uint32_t taken = 0;
-    MOE_EP_NO_UNROLL
-    for (int choice = 0; arrived.valid && choice < top_k; ++choice) {
-      const int owner = owner_of(call, token, choice);
-      if (owner < 0 || comm::holds(arrived.missing, owner) || (taken >> choice & 1U) != 0) continue;
-      Run<Lanes> message{};
-      MOE_EP_NO_UNROLL
-      for (int member = choice; member < (grouped ? top_k : choice + 1); ++member) {
-        if (owner_of(call, token, member) != owner) continue;
-        taken |= 1U << member;
-        const uint32_t index = call.return_index(owner, token * top_k + member);
-        const auto row = load_run<Lanes>(call.returned_row(call.rank, index), first, hidden);
-        const float weight = weights_first ? weight_of(member) : 1;
-        message.map([&](float value, int i) { return fmaf(weight, row.at[i], value); });
-      }
-      if constexpr (kRounds) round_returned(rounding, message);
-      const float weight = weights_first ? 1 : weight_of(choice);
-      sum.map([&](float value, int i) {
-        // The ordinary sum is written as the split path's is, so that a CPU rounds both alike.
-        return kRounds ? fmaf(weight, message.at[i], value) : value + weight * message.at[i];
-      });
-    }
-    if constexpr (!kRounds) {
-      if (call.geometry.rows.are_received && taken == 0 && !protocol::has_bad_id(call, token))
-        return;
-    }
-    if (!arrived.valid || protocol::has_bad_id(call, token)) {
-      sum.map([](float /*zero*/, int /*index*/) { return NAN; });
-    }
-    store_run(sum,
-              static_cast<uint16_t*>(call.batch.y) +
-                  int64_t{protocol::row_of_token(call, token)} * hidden,
-              first, hidden);
-  });
 }
 
 }  // namespace moe_ep::kernels::emulation

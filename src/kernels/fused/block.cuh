@@ -5,6 +5,7 @@
 
 #include "kernels/fused/ptx.cuh"
 #include "kernels/job.h"
+#include "kernels/short/room.h"
 #include "protocol/work.h"
 
 namespace moe_ep::kernels::fused {
@@ -50,6 +51,7 @@ enum Barrier : uint8_t {
 struct Params {
   int ring_offset = 0;  ///< In shared memory, past the control block and the schedule's tables.
   int ring_bytes = 0;
+  short_call::Room room;
   Job job;
 };
 

@@ -260,9 +260,8 @@ MOE_EP_DEVICE void return_columns(const Call& call, const TileEntry<Format>& ent
   for (int batch = 0; batch < Format::kMostColumns / kBatchTokens; ++batch) {
     if (batch > 0 && batch * kBatchTokens >= tokens) break;
     // Each lane works out one token's address.
-    const Route route = entry.routes[entry.route_index(batch * kBatchTokens + seat.lane())];
-    const auto own_row =
-        reinterpret_cast<uint64_t>(protocol::result_of(call, route) + warp_channel);
+    const auto own_row = reinterpret_cast<uint64_t>(
+        result_row(call, entry, batch * kBatchTokens + seat.lane()) + warp_channel);
 #pragma unroll
     for (int j = 0; j < kBatchOctets; ++j) {
       const int octet = batch * kBatchOctets + j;

@@ -41,13 +41,13 @@ struct Emulating {
 
   template <class Wait>
   MOE_EP_DEVICE static bool combine(const Job& job, protocol::Range pieces, const Wait& wait) {
-    if (!job.emulation.rounds_returns()) return false;
+    if (!job.emulation.emulates_returns()) return false;
     // Each thread reads the failure flag for itself, and lanes must agree before they shuffle.
     protocol::Arrived arrived = wait();
     arrived.valid = __all_sync(kAllLanes, arrived.valid) != 0;
 #pragma unroll 1
     for (int piece = pieces.begin + warp_id(); piece < pieces.end; piece += kComputeWarps) {
-      emulation::combine_piece<WarpLanes, true>(job, piece, arrived);
+      combine_piece<WarpLanes>(job, piece, arrived);
     }
     return true;
   }

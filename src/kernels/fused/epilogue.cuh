@@ -106,6 +106,19 @@ MOE_EP_DEVICE float* intermediate_scales_at(const Call& call, const Tile& tile, 
   return scales_at(call, call.layout.intermediate, tile, line);
 }
 
+/// Where a block's fc2 tile waits to be narrowed. See narrow_results.cuh.
+MOE_EP_DEVICE uint16_t* outbox_row(const Call& call, int token) {
+  const uint32_t row = blockIdx.x * call.layout.outbox_rows + token;
+  return call.local_at<uint16_t>(call.layout.outboxes) + row * protocol::kTileChannels;
+}
+
+/// Where an fc2 tile stores a token's channel 0.
+template <class Entry>
+MOE_EP_DEVICE uint16_t* result_row(const Call& call, const Entry& entry, int token) {
+  if (call.narrows_returns()) return outbox_row(call, token) - entry.tile.first_slab * kSlabRows;
+  return protocol::result_of(call, entry.routes[entry.route_index(token)]);
+}
+
 MOE_EP_DEVICE void round_to_bf16(float& first, float& second) {
   const uint32_t pair = ptx::to_bf16x2(first, second);
   first = ptx::low_bf16(pair);

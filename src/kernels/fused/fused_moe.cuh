@@ -18,8 +18,7 @@
 namespace moe_ep::kernels::fused {
 
 template <concepts::Format Format, concepts::Engine<Format> Engine, class Emulator, Reach kReach>
-__global__ void __launch_bounds__(kThreads, 1)
-    fused_moe(const __grid_constant__ ParamsOf<Format> params) {
+MOE_EP_DEVICE void take_roles(const Params& params) {
   constexpr bool kWarm = kWarmsUp<Engine, Emulator>;
   const Start start = start_call<Format, Engine, Emulator, kReach == Reach::kRemaps>(params);
   const int warp = warp_id();
@@ -45,9 +44,15 @@ __global__ void __launch_bounds__(kThreads, 1)
     if constexpr (concepts::FillsScratch<Format>) control_block<Format>().scratch.fill();
     const bool is_idle = dispatch<Format, Emulator, kReach>(params, start);
     if (kReach != Reach::kAlone && params.job.call.stages_rows) copy_opening<Format>(params);
-    multiply<Format, Engine, Emulator>(params, is_idle);
+    multiply<Format, Engine, Emulator, kReach>(params, is_idle);
     combine<Format, Emulator, kReach>(params);
   }
+}
+
+template <class Format, class Engine, class Emulator, Reach kReach>
+__global__ void __launch_bounds__(kThreads, 1)
+    fused_moe(const __grid_constant__ ParamsOf<Format> params) {
+  take_roles<Format, Engine, Emulator, kReach>(params);
 }
 
 template <class Format, class Engine, class Emulator, Reach kReach = Reach::kRemaps>

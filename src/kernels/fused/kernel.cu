@@ -102,16 +102,14 @@ class FusedKernel final : public Kernel {
  public:
   FusedKernel(const KernelSpec& spec, const Variant& variant, std::string_view family,
               int shared_bytes)
-      : entry_(variant.entry),
-        paired_entry_(variant.paired_entry),
+      : variant_(variant),
         shared_bytes_(shared_bytes),
         params_(make_params(spec, variant, shared_bytes)),
         storage_(spec.storage),
-        takes_tensor_maps_(variant.takes_tensor_maps),
         name_(kernel_name(family, spec)) {
     const gpu::DeviceGuard guard(spec.device);
     // This also loads the kernel, which at its first launch could stall behind a peer's.
-    for (const void* entry : {entry_, paired_entry_}) {
+    for (const void* entry : {variant.entry, variant.paired_entry, variant.short_entry}) {
       if (entry == nullptr) continue;
       MOE_EP_CUDA(cudaFuncSetAttribute, entry, cudaFuncAttributeMaxDynamicSharedMemorySize,
                   shared_bytes_);
@@ -127,28 +125,29 @@ class FusedKernel final : public Kernel {
     InPlaceParams params{params_};  // A kernel for packed weights takes its first part.
     bind_call(params.job, workspace, weights, batch);
     if (weights.in_place != nullptr) params.weights = *weights.in_place;
-    if (takes_tensor_maps_) make_tensor_maps(params, storage_);
-    const bool paired = paired_entry_ != nullptr && gains_by_pairs(params.job);
+    if (variant_.fit_short != nullptr) params.room = variant_.fit_short(params.job, shared_bytes_);
+    const bool is_short = params.room.shares > 0 && variant_.short_entry != nullptr;
+    if (variant_.takes_tensor_maps && !is_short) make_tensor_maps(params, storage_);
+    const bool paired = variant_.paired_entry != nullptr && gains_by_pairs(params.job);
+    const void* entry = paired ? variant_.paired_entry : variant_.entry;
     if (paired) params.job.tiling.patch_blocks &= ~1;
     cudaLaunchAttribute pairs{.id = cudaLaunchAttributeClusterDimension};
     pairs.val.clusterDim = {2, 1, 1};
     const cudaLaunchConfig_t config{.gridDim = dim3(params.job.call.workers),
-                                    .blockDim = dim3(kThreads),
+                                    .blockDim = dim3(is_short ? variant_.short_threads : kThreads),
                                     .dynamicSmemBytes = static_cast<size_t>(shared_bytes_),
                                     .stream = static_cast<cudaStream_t>(stream),
                                     .attrs = &pairs,
                                     .numAttrs = paired ? 1U : 0U};
     void* arguments[] = {&params};
-    MOE_EP_CUDA(cudaLaunchKernelExC, &config, paired ? paired_entry_ : entry_, arguments);
+    MOE_EP_CUDA(cudaLaunchKernelExC, &config, is_short ? variant_.short_entry : entry, arguments);
   }
 
  private:
-  const void* entry_;
-  const void* paired_entry_;
+  Variant variant_;
   int shared_bytes_;
   Params params_;
   Storage storage_;
-  bool takes_tensor_maps_;
   std::string name_;
 };
 

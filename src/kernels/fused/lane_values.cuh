@@ -22,11 +22,12 @@ struct LaneValues {
     return {{low(bf16.x), high(bf16.x), low(bf16.y), high(bf16.y), low(bf16.z), high(bf16.z),
              low(bf16.w), high(bf16.w)}};
   }
-  [[nodiscard]] MOE_EP_DEVICE uint4 to_bf16() const {
-    return {ptx::to_bf16x2(values[0], values[1]), ptx::to_bf16x2(values[2], values[3]),
-            ptx::to_bf16x2(values[4], values[5]), ptx::to_bf16x2(values[6], values[7])};
-  }
 };
+
+MOE_EP_DEVICE uint4 to_bf16x8(const float* values) {
+  return {ptx::to_bf16x2(values[0], values[1]), ptx::to_bf16x2(values[2], values[3]),
+          ptx::to_bf16x2(values[4], values[5]), ptx::to_bf16x2(values[6], values[7])};
+}
 
 /// In lane k, the id of a token's route k as the caller gave it. Checking it waits for the load, so
 /// that is left until other loads are under way.

@@ -318,13 +318,13 @@ MOE_EP_DEVICE uint32_t load_if(const void* from, bool wanted, uint32_t otherwise
   return value;
 }
 
-/// Likewise, for words that other blocks may be writing with `or_relaxed`.
+/// Likewise, for words that other blocks or ranks may be writing.
 MOE_EP_DEVICE void load_relaxed_if(uint32_t (&words)[2], const void* from, bool wanted) {
   asm volatile(
       "{\n"
       ".reg .pred wanted;\n"
       "setp.ne.b32 wanted, %3, 0;\n"
-      "@wanted ld.relaxed.gpu.global.v2.u32 {%0, %1}, [%2];\n"
+      "@wanted ld.relaxed.sys.global.v2.u32 {%0, %1}, [%2];\n"
       "}"
       : "+r"(words[0]), "+r"(words[1])
       : "l"(from), "r"(wanted ? 1 : 0)
@@ -336,11 +336,24 @@ MOE_EP_DEVICE void load_relaxed_if(uint32_t (&words)[4], const void* from, bool 
       "{\n"
       ".reg .pred wanted;\n"
       "setp.ne.b32 wanted, %5, 0;\n"
-      "@wanted ld.relaxed.gpu.global.v4.u32 {%0, %1, %2, %3}, [%4];\n"
+      "@wanted ld.relaxed.sys.global.v4.u32 {%0, %1, %2, %3}, [%4];\n"
       "}"
       : "+r"(words[0]), "+r"(words[1]), "+r"(words[2]), "+r"(words[3])
       : "l"(from), "r"(wanted ? 1 : 0)
       : "memory");
+}
+
+MOE_EP_DEVICE void load_relaxed(uint64_t& first, uint64_t& second, const void* from) {
+  asm volatile("ld.relaxed.sys.global.v2.u64 {%0, %1}, [%2];"
+               : "=l"(first), "=l"(second)
+               : "l"(from)
+               : "memory");
+}
+
+MOE_EP_DEVICE void store_relaxed(void* to, uint4 words) {
+  asm volatile("st.relaxed.sys.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(words.x),
+               "r"(words.y), "r"(words.z), "r"(words.w)
+               : "memory");
 }
 
 MOE_EP_DEVICE void or_relaxed(void* word, uint32_t bits) {

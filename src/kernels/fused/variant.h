@@ -4,7 +4,8 @@
 #include <memory>
 #include <string_view>
 
-#include "kernels/kernel.h"
+#include "kernels/job.h"
+#include "kernels/short/room.h"
 
 namespace moe_ep::kernels::fused {
 
@@ -21,6 +22,9 @@ struct Variant {
   int (*stage_bytes)(int tokens);
   bool takes_tensor_maps;
   const void* paired_entry = nullptr;  ///< Its twin for clusters of two, if it has one.
+  short_call::Room (*fit_short)(const Job& job, int shared_bytes) = nullptr;
+  const void* short_entry = nullptr;  ///< For the calls that fit, unless `entry` takes those too.
+  int short_threads = 0;
 };
 
 /// Loads it, under the name `family` and the spec's encoding. It takes all of `shared_bytes`.

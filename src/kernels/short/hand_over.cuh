@@ -1,4 +1,5 @@
-// How the blocks of a short call pass values on: fc1's to fc2, and fc2's to the combine.
+// How the blocks of a short call pass values on: fc1's to fc2, fc2's to the combine, and
+// between ranks the tokens to fc1.
 //
 // A value is its own flag, which spares a fence and a counter. It is stored with its bits inverted,
 // so that zero, a NaN that no rounding gives, means "not yet". Calls take two sets of values in
@@ -6,29 +7,41 @@
 #pragma once
 
 #include "comm/wait.h"
-#include "kernels/short/steps.cuh"
+#include "kernels/short/share.cuh"
 
 namespace moe_ep::kernels::short_call {
 
-/// Of a set: bf16 [short_routes][I] for fc1, and then [short_routes][H] for fc2.
-MOE_EP_DEVICE int set_size(const Call& call) {
-  return call.layout.short_routes * (call.geometry.intermediate + call.geometry.hidden);
-}
+/// One rank's set of values. See `Layout::hand_over`.
+struct Set {
+  uint16_t* intermediate;
+  uint16_t* results;
+  uint16_t* tokens;
 
-MOE_EP_DEVICE uint16_t* outputs_of(const Call& call, int set, Phase phase) {
-  const int start =
-      phase == Phase::kFc1 ? 0 : call.layout.short_routes * call.geometry.intermediate;
-  return call.local_at<uint16_t>(call.layout.hand_over) + (set * set_size(call) + start);
-}
+  template <class Steps>
+  MOE_EP_DEVICE static Set of(const Call& call, int owner, int set) {
+    const protocol::Layout& layout = call.layout;
+    uint16_t* start = (kHasPeers<Steps> ? call.channel.window<uint16_t>(owner, layout.hand_over)
+                                        : call.local_at<uint16_t>(layout.hand_over)) +
+                      set * layout.hand_over_values;
+    uint16_t* results = start + layout.short_routes * call.geometry.intermediate;
+    return {start, results,
+            results + layout.short_tokens * call.geometry.top_k * call.geometry.hidden};
+  }
+  template <class Steps>
+  MOE_EP_DEVICE static Set own(const Call& call) {
+    return of<Steps>(call, call.rank, head().set);
+  }
+};
 
-/// One warp, for each of a phase's shares. Clears its part of the other set, and brings its part of
-/// this one to L2.
-MOE_EP_DEVICE void prepare_sets(const Call& call, int set, int share, int shares) {
+/// One warp, for each of some parts. Clears its part of the other set, and brings its part of this
+/// one to L2.
+template <class Steps>
+MOE_EP_DEVICE void prepare_sets(const Call& call, int set, int part, int parts) {
 #pragma unroll 1
-  for (int value = share * kWarpChannels + own_lane() * kLaneChannels; value < set_size(call);
-       value += shares * kWarpChannels) {
-    *reinterpret_cast<uint4*>(outputs_of(call, 1 - set, Phase::kFc1) + value) = {};
-    ptx::prefetch_to_l2(outputs_of(call, set, Phase::kFc1) + value);
+  for (int value = part * kWarpChannels + own_lane() * kLaneChannels;
+       value < call.layout.hand_over_values; value += parts * kWarpChannels) {
+    *reinterpret_cast<uint4*>(Set::of<Steps>(call, call.rank, 1 - set).intermediate + value) = {};
+    ptx::prefetch_to_l2(Set::of<Steps>(call, call.rank, set).intermediate + value);
   }
 }
 
@@ -36,6 +49,9 @@ MOE_EP_DEVICE void prepare_sets(const Call& call, int set, int share, int shares
 MOE_EP_DEVICE void hand_over(uint16_t* outputs, uint32_t index, float value) {
   ptx::or_relaxed(outputs + (index & ~1U), (ptx::to_bf16x2(value, 0) ^ 0xffffU) << index % 2 * 16);
 }
+
+/// A pair of values as it is stored. A caller's NaN may have the bits that are reserved.
+MOE_EP_DEVICE uint32_t handed(uint32_t pair) { return ~__vminu2(pair, 0xfffefffeU); }
 
 /// Neighbouring pairs of values that a thread awaits.
 template <int kPairs>
@@ -57,11 +73,16 @@ struct Parcel {
   }
   /// Zeros if it was not wanted, and NaN for a value that never came.
   [[nodiscard]] MOE_EP_DEVICE uint32_t pair(int i) const { return ~bits[i]; }
+  [[nodiscard]] MOE_EP_DEVICE float value(int i) const {
+    return i % 2 == 0 ? ptx::low_bf16(pair(i / 2)) : ptx::high_bf16(pair(i / 2));
+  }
 };
 
-/// Waits for the parcels to fill, or for the rank to fail.
-template <int kPairs, int kCount>
-MOE_EP_DEVICE void receive(const Call& call, Parcel<kPairs> (&parcels)[kCount]) {
+/// Waits for the parcels to fill, or for the rank to fail. Rank `writer_of(i)` fills parcel i, and
+/// is blamed for not sending `what`.
+template <class Steps, int kPairs, int kCount, class WriterOf>
+MOE_EP_DEVICE void receive(const Call& call, Parcel<kPairs> (&parcels)[kCount], comm::Awaited what,
+                           WriterOf writer_of) {
   bool gaps[kCount];
   const auto poll = [&] {
 #pragma unroll
@@ -79,11 +100,23 @@ MOE_EP_DEVICE void receive(const Call& call, Parcel<kPairs> (&parcels)[kCount]) 
     return !any;
   };
   comm::Deadline deadline;
+  comm::Deadline own_deadline;
+  int writer = call.rank;
   const auto should_stop = [&] {
-    return deadline.has_passed(call.local_timeout_ns) || comm::has_failed(call);
+#pragma unroll
+    for (int i = 0; kHasPeers<Steps> && i < kCount; ++i) {
+      if (gaps[i]) writer = writer_of(i);
+    }
+    if (writer != call.rank) return comm::is_in_vain(call, writer, deadline, call.batch.timeout_ns);
+    return own_deadline.has_passed(call.local_timeout_ns) || comm::has_failed(call);
   };
   if (comm::poll_until(poll, have_come, should_stop)) return;
-  comm::record_failure(call, {comm::Awaited::kLocalWork, call.rank, call.rank}, 0, 0);
+  if constexpr (kHasPeers<Steps>) {
+    head().failed = true;
+    comm::fail_on(call, writer == call.rank ? comm::Awaited::kLocalWork : what, writer, 0, 0);
+  } else {
+    comm::record_failure(call, {comm::Awaited::kLocalWork, call.rank, call.rank}, 0, 0);
+  }
 }
 
 }  // namespace moe_ep::kernels::short_call

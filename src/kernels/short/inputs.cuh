@@ -16,59 +16,73 @@ struct InputChunk {
     const int token = quotient(piece, token_pieces);
     return {token, (piece - token * token_pieces) * kWarpChannels + own_lane() * kLaneChannels};
   }
-  [[nodiscard]] MOE_EP_DEVICE std::byte* place(const Launch& launch) const {
-    return in_shared(launch.tokens + token * launch.row_bytes + 2 * channel);
+  [[nodiscard]] MOE_EP_DEVICE std::byte* place(const Params& params) const {
+    return in_shared(params.room.tokens + token * params.room.row_bytes + 2 * channel);
   }
 };
 
-template <class Body>
+template <class Steps, class Body>
 MOE_EP_DEVICE void for_each_chunk(const Share& share, int width, Body body) {
   const int token_pieces = ceil_div(width, kWarpChannels);
 #pragma unroll 1
-  for (int piece = warp_id(); piece < share.tokens * token_pieces; piece += kBlockWarps) {
+  for (int piece = warp_id(); piece < share.tokens * token_pieces; piece += kBlockWarps<Steps>) {
     body(InputChunk::of(piece, token_pieces));
   }
 }
 
-/// For fc1, as one group of copies.
-MOE_EP_DEVICE void copy_tokens(const Launch& launch, const Share& share) {
-  const Call& call = launch.job.call;
+/// For a lone rank's fc1, as one group of copies.
+template <class Steps>
+MOE_EP_DEVICE void copy_tokens(const Params& params, const Share& share) {
+  const Call& call = params.job.call;
   const int hidden = call.geometry.hidden;
-  for_each_chunk(share, hidden, [&](InputChunk chunk) {
+  for_each_chunk<Steps>(share, hidden, [&](InputChunk chunk) {
     const int row = quotient(share.routes[chunk.token], call.geometry.top_k);
-    ptx::copy_16(ptx::shared_address(chunk.place(launch)),
+    ptx::copy_16(ptx::shared_address(chunk.place(params)),
                  static_cast<const uint16_t*>(call.batch.x) + (row * hidden + chunk.channel),
                  chunk.channel < hidden ? kChunkBytes : 0, true);
   });
   ptx::commit_copies();
 }
 
-/// For fc2. A thread awaits several chunks at once.
-MOE_EP_DEVICE void receive_intermediate(const Launch& launch, const Share& share) {
+/// For inputs that are handed over. A thread awaits several chunks at once.
+template <class Steps>
+MOE_EP_DEVICE void receive_inputs(const Params& params, const Share& share) {
   constexpr int kChunks = 4;
   using Chunk = Parcel<kLaneChannels / 2>;
-  const Call& call = launch.job.call;
-  const int width = call.geometry.intermediate;
+  const Call& call = params.job.call;
+  const bool fc1 = kHasPeers<Steps> && share.phase == Phase::kFc1;
+  const int width = fc1 ? call.geometry.hidden : call.geometry.intermediate;
   const int token_pieces = ceil_div(width, kWarpChannels);
-  const uint16_t* intermediate = outputs_of(call, head().set, Phase::kFc1);
+  const Set set = Set::own<Steps>(call);
+  const auto route_of = [&](InputChunk chunk) {
+    return share.routes[smaller(chunk.token, share.tokens - 1)];
+  };
 #pragma unroll 1
-  for (int first = warp_id(); first < share.tokens * token_pieces; first += kChunks * kBlockWarps) {
+  for (int first = warp_id(); first < share.tokens * token_pieces;
+       first += kChunks * kBlockWarps<Steps>) {
     InputChunk chunks[kChunks];
     Chunk parcels[kChunks];
 #pragma unroll
     for (int i = 0; i < kChunks; ++i) {
-      chunks[i] = InputChunk::of(first + i * kBlockWarps, token_pieces);
+      chunks[i] = InputChunk::of(first + i * kBlockWarps<Steps>, token_pieces);
       const auto [token, channel] = chunks[i];
-      const int route = share.routes[smaller(token, share.tokens - 1)];
-      parcels[i] = Chunk::at(intermediate + (route * width + channel),
+      int row = route_of(chunks[i]);
+      if (fc1) {
+        const Head::Listed listed = head().list[row];
+        row = listed.source * call.layout.short_tokens +
+              quotient(listed.position, call.geometry.top_k);
+      }
+      parcels[i] = Chunk::at((fc1 ? set.tokens : set.intermediate) + (row * width + channel),
                              token < share.tokens && channel < width);
     }
-    receive(call, parcels);
+    receive<Steps>(call, parcels, comm::Awaited::kRows, [&](int i) {
+      return fc1 ? head().list[route_of(chunks[i])].source : call.rank;
+    });
 #pragma unroll
     for (int i = 0; i < kChunks; ++i) {
       const Chunk& own = parcels[i];
       if (chunks[i].token >= share.tokens) continue;
-      *reinterpret_cast<uint4*>(chunks[i].place(launch)) = {own.pair(0), own.pair(1), own.pair(2),
+      *reinterpret_cast<uint4*>(chunks[i].place(params)) = {own.pair(0), own.pair(1), own.pair(2),
                                                             own.pair(3)};
     }
     __syncwarp();
@@ -76,12 +90,13 @@ MOE_EP_DEVICE void receive_intermediate(const Launch& launch, const Share& share
 }
 
 /// With FP8 activations. Each thread takes the chunks that it brought.
-MOE_EP_DEVICE void round_inputs(const Launch& launch, const Share& share, int width) {
-  for_each_chunk(share, width, [&](InputChunk chunk) {
-    const float scale = round_tokens(chunk.place(launch));
+template <class Steps>
+MOE_EP_DEVICE void round_inputs(const Params& params, const Share& share, int width) {
+  for_each_chunk<Steps>(share, width, [&](InputChunk chunk) {
+    const float scale = round_tokens(chunk.place(params));
     if (chunk.channel % formats::kScaleBlock != 0) return;
     const int block = chunk.channel / formats::kScaleBlock;
-    in_shared<float>(launch.token_scales)[block * kGroupTokens + chunk.token] = scale;
+    in_shared<float>(params.room.token_scales)[block * kGroupTokens + chunk.token] = scale;
   });
 }
 

@@ -9,41 +9,21 @@
 
 namespace moe_ep::kernels::short_call {
 
-inline constexpr int kWarps = 16;
-inline constexpr int kBlockWarps =
-    kWarps + 1;  ///< The last is the scheduler warp, which draws the shares.
-inline constexpr int kBlockThreads = kBlockWarps * kWarpThreads;
+/// The last warp is the scheduler warp, which draws the shares.
+template <class Steps>
+inline constexpr int kBlockWarps = kHasPeers<Steps> ? kThreads / kWarpThreads : 17;
+template <class Steps>
+inline constexpr int kBlockThreads = kBlockWarps<Steps> * kWarpThreads;
 template <class Steps>
 inline constexpr int kTeamWarps = 2 / Steps::kStrips;
 template <class Steps>
-inline constexpr int kTeams = kWarps / kTeamWarps<Steps>;
+inline constexpr int kTeams = (kBlockWarps<Steps> - 1) / kTeamWarps<Steps>;
+/// Those that multiply.
+template <class Steps>
+inline constexpr int kWarps = kTeams<Steps> * kTeamWarps<Steps>;
 inline constexpr int kUnitRows = 2 * kWarpRows;
 inline constexpr int kSlabUnits = kSlabRows / kUnitRows;
 inline constexpr int kGroupTokens = 8;
-
-struct Launch {
-  int shares = 0;      ///< Of each phase.
-  int group_size = 0;  ///< Routes at most.
-  int ring_steps = 0;  ///< For each warp.
-  int row_bytes = 0;   ///< From one token to the next, in shared memory.
-  // Offsets in shared memory.
-  int tokens = 0;
-  int token_scales = 0;  ///< float [steps][kGroupTokens]
-  int partials = 0;      ///< `Partial` [unit + team]
-  Job job;
-};
-
-struct InPlaceLaunch : Launch {
-  StoredWeights weights;
-};
-
-template <class Steps>
-using LaunchOf = std::conditional_t<kInPlace<Steps>, InPlaceLaunch, Launch>;
-
-/// Only in a kernel whose steps are in place.
-MOE_EP_DEVICE const StoredWeights& stored_weights(const Launch& launch) {
-  return static_cast<const InPlaceLaunch&>(launch).weights;  // NOLINT(*-static-cast-downcast)
-}
 
 /// Exact below 2^21, in a fifth of a division's instructions.
 MOE_EP_DEVICE int quotient(int value, int divisor) {
@@ -60,9 +40,11 @@ struct Routing {
   bool is_bad = false;   ///< The id is neither an expert nor -1.
   uint32_t members = 0;  ///< Of its group.
   uint32_t leaders = 0;  ///< The first route of every group.
+  int shares = 0;        ///< Of each phase.
 
-  MOE_EP_DEVICE static Routing read(const Launch& launch) {
-    const Call& call = launch.job.call;
+  /// The rank's own routes.
+  MOE_EP_DEVICE static Routing read(const Params& params) {
+    const Call& call = params.job.call;
     Routing routing;
     if (own_lane() < call.batch.num_tokens * call.geometry.top_k) {
       const int64_t id = call.given_id(own_lane());
@@ -74,12 +56,17 @@ struct Routing {
         routing.is_bad = true;
       }
     }
-    const int turn =
-        quotient(count_below(__match_any_sync(kAllLanes, routing.expert)), launch.group_size);
-    routing.members = __match_any_sync(kAllLanes, routing.expert << 8 | turn);
-    routing.leaders = __ballot_sync(
-        kAllLanes, routing.expert != protocol::kNoSlot && count_below(routing.members) == 0);
     return routing;
+  }
+
+  template <class Steps>
+  MOE_EP_DEVICE void form_groups(const Params& params) {
+    const int turn =
+        quotient(count_below(__match_any_sync(kAllLanes, expert)), params.room.group_size);
+    members = __match_any_sync(kAllLanes, expert << 8 | turn);
+    leaders = __ballot_sync(kAllLanes, expert != protocol::kNoSlot && count_below(members) == 0);
+    shares =
+        kHasPeers<Steps> ? larger(params.job.call.workers, __popc(leaders)) : params.room.shares;
   }
 };
 
@@ -93,16 +80,16 @@ struct Share {
   int expert;
   float factors[2];          ///< The matrix's, by octet. They come once the share is open.
   const std::byte* weights;  ///< The expert's, if packed.
-  int routes[kGroupTokens];  ///< The group's places in `topk_ids`.
+  int routes[kGroupTokens];  ///< The group's lanes in the routing.
 
   /// By the warp that holds the routing.
   template <class Steps>
-  MOE_EP_DEVICE void draw(const Launch& launch, const Routing& routing, int ticket) {
-    const Job& job = launch.job;
+  MOE_EP_DEVICE void draw(const Params& params, const Routing& routing, int ticket) {
+    const Job& job = params.job;
     const int groups = __popc(routing.leaders);
-    const bool fc1 = ticket < launch.shares;
-    const int own_index = fc1 ? ticket : ticket - launch.shares;
-    if (groups == 0 || own_index >= launch.shares) {
+    const bool fc1 = ticket < routing.shares;
+    const int own_index = fc1 ? ticket : ticket - routing.shares;
+    if (groups == 0 || own_index >= routing.shares) {
       if (own_lane() == 0) phase = Phase::kEnd;
       return;
     }
@@ -116,7 +103,7 @@ struct Share {
     phase = fc1 ? Phase::kFc1 : Phase::kFc2;
     const MatrixLayout& matrix = job.weight_layout.of(phase);
     index = own_index;
-    const int parts = quotient(launch.shares - group + groups - 1, groups);
+    const int parts = quotient(routing.shares - group + groups - 1, groups);
     tokens = __popc(members);
     first_unit = quotient(kSlabUnits * matrix.slabs * part, parts);
     units = quotient(kSlabUnits * matrix.slabs * (part + 1), parts) - first_unit;
@@ -133,6 +120,16 @@ struct alignas(kLineBytes) Head {
   uint32_t routed;  ///< Bit k: route k has an expert.
   uint32_t spoilt;  ///< Bit k: its token's output is NaN, as its id is bad or the rank has failed.
   int set;          ///< See hand_over.cuh.
+  // The rest is for ranks with peers, where the routes above are the rank's own.
+  bool is_short;
+  bool sends;  ///< This block holds the first ticket.
+  bool failed;
+  uint8_t owners[kWarpThreads];  ///< The rank that computes each of those.
+  struct Listed {
+    uint16_t expert;
+    uint8_t source;
+    uint8_t position;    ///< In its source's `topk_ids`.
+  } list[kWarpThreads];  ///< The routes that this rank computes.
 };
 
 template <class T = std::byte>

@@ -23,6 +23,15 @@ using namespace fused;
 inline constexpr int kWarpRows = 16;
 inline constexpr int kCopyBytes = kWarpThreads * kChunkBytes;
 
+/// `Any` steps, on a rank that has peers.
+template <class Any>
+struct WithPeers : Any {
+  static constexpr bool kPeers = true;
+};
+
+template <class Steps>
+inline constexpr bool kHasPeers = requires { Steps::kPeers; };
+
 /// Where a warp stands in a matrix.
 struct Position {
   int slab;

@@ -7,7 +7,7 @@ namespace moe_ep::kernels::short_call {
 
 /// Steps that a warp keeps in flight: 64 KB an SM. Its ring has one more.
 template <class Steps>
-inline constexpr int kDepth = 4096 / Steps::kCodeBytes;
+inline constexpr int kDepth = 64 * 1024 / (kWarps<Steps> * Steps::kCodeBytes);
 
 /// For a long share of fc2, where there is room. It keeps HBM busy while fc1's output is awaited.
 /// A short one would be loaded whole before its first product.
@@ -15,18 +15,18 @@ template <class Steps>
 inline constexpr int kFc2Depth = 2 * kDepth<Steps>;
 
 template <class Steps>
-MOE_EP_DEVICE bool goes_deep(const Launch& launch, const Share& share) {
-  return share.phase == Phase::kFc2 && launch.ring_steps > kFc2Depth<Steps> &&
+MOE_EP_DEVICE bool goes_deep(const Params& params, const Share& share) {
+  return share.phase == Phase::kFc2 && params.room.ring_steps > kFc2Depth<Steps> &&
          share.team_steps > 2 * kFc2Depth<Steps>;
 }
 
 template <class Steps>
 class RingPlace {
  public:
-  MOE_EP_DEVICE explicit RingPlace(const Launch& launch)
+  MOE_EP_DEVICE explicit RingPlace(const Params& params)
       : first_(ptx::shared_address(in_shared(sizeof(Head))) +
-               own_thread() / kWarpThreads * launch.ring_steps * Steps::kBytes),
-        last_(first_ + (launch.ring_steps - 1) * Steps::kBytes),
+               own_thread() / kWarpThreads * params.room.ring_steps * Steps::kBytes),
+        last_(first_ + (params.room.ring_steps - 1) * Steps::kBytes),
         place_(first_) {}
 
   MOE_EP_DEVICE uint32_t take() {
@@ -45,10 +45,10 @@ class RingPlace {
 template <class Steps>
 class PackedReader {
  public:
-  MOE_EP_DEVICE explicit PackedReader(const Launch& /*launch*/) {}
+  MOE_EP_DEVICE explicit PackedReader(const Params& /*params*/) {}
 
-  MOE_EP_DEVICE void open(const Launch& launch, const Share& share) {
-    matrix_ = launch.job.weight_layout.of(share.phase);
+  MOE_EP_DEVICE void open(const Params& params, const Share& share) {
+    matrix_ = params.job.weight_layout.of(share.phase);
     expert_ = share.weights;
   }
   MOE_EP_DEVICE void seek(Position position) {
@@ -74,9 +74,9 @@ class PackedReader {
 template <class Steps>
 class StoredReader {
  public:
-  MOE_EP_DEVICE explicit StoredReader(const Launch& launch) : weights_(stored_weights(launch)) {}
+  MOE_EP_DEVICE explicit StoredReader(const Params& params) : weights_(in_place(params).weights) {}
 
-  MOE_EP_DEVICE void open(const Launch& /*launch*/, const Share& share) {
+  MOE_EP_DEVICE void open(const Params& /*params*/, const Share& share) {
     phase_ = share.phase;
     expert_ = share.expert;
   }
@@ -137,11 +137,11 @@ class StoredReader {
 template <class Steps>
 class WeightLoader {
  public:
-  MOE_EP_DEVICE explicit WeightLoader(const Launch& launch) : ring_(launch), reader_(launch) {}
+  MOE_EP_DEVICE explicit WeightLoader(const Params& params) : ring_(params), reader_(params) {}
 
-  MOE_EP_DEVICE void start(const Launch& launch, const Share& share, int depth) {
-    reader_.open(launch, share);
-    steps_ = launch.job.weight_layout.of(share.phase).steps;
+  MOE_EP_DEVICE void start(const Params& params, const Share& share, int depth) {
+    reader_.open(params, share);
+    steps_ = params.job.weight_layout.of(share.phase).steps;
     walk_ = Walk<Steps>::of(share, steps_);
     reader_.seek(walk_.position());
 #pragma unroll 1

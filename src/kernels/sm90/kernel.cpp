@@ -1,7 +1,6 @@
 #include "kernels/sm90/kernel.h"
 
 #include "kernels/encodings/all.h"
-#include "kernels/short/kernel.h"
 #include "kernels/sm90/variant.h"
 
 namespace moe_ep::kernels::sm90 {
@@ -10,8 +9,7 @@ std::unique_ptr<Kernel> make_kernel(const KernelSpec& spec) {
   constexpr int kSharedBytes = 227 * 1024;
   Variant variant{};
   with_encoding(spec.encoding, [&]<class Chosen>(Chosen) { variant = variant_for<Chosen>(spec); });
-  return short_call::put_before(fused::make_kernel(spec, variant, "sm90", kSharedBytes), spec,
-                                kSharedBytes);
+  return fused::make_kernel(spec, variant, "sm90", kSharedBytes);
 }
 
 }  // namespace moe_ep::kernels::sm90

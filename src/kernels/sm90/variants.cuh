@@ -1,10 +1,9 @@
 // Each encoding's kernels. The build instantiates each encoding in a file of its own.
 #pragma once
 
-#include <utility>
-
 #include "kernels/encodings/all.h"
 #include "kernels/fused/emulator.cuh"
+#include "kernels/short/kernels.cuh"
 #include "kernels/sm90/bf16.cuh"
 #include "kernels/sm90/four_bit_bf16.cuh"
 #include "kernels/sm90/four_bit_fp8.cuh"
@@ -31,23 +30,30 @@ auto choose_format() {
 template <class Chosen, Storage kStorage = Storage::kPacked, bool kPaired = false>
 using FormatFor = decltype(choose_format<Chosen, kStorage, kPaired>());
 
-template <class Format>
+template <class Chosen, Storage kStorage>
 Variant tuned(const KernelSpec& spec) {
+  using Format = FormatFor<Chosen, kStorage>;
   if (spec.may_remap()) return variant_of<Format, Engine<Format>, NoEmulator, Reach::kRemaps>();
-  return spec.geometry.world_size > 1
-             ? variant_of<Format, Engine<Format>, NoEmulator, Reach::kPeers>()
-             : variant_of<Format, Engine<Format>, NoEmulator, Reach::kAlone>();
+  if constexpr (kStorage == Storage::kColumns) {
+    // In a short call, a warp's 16 rows of these would be runs of only 32 bytes.
+    return spec.geometry.world_size > 1
+               ? variant_of<Format, Engine<Format>, NoEmulator, Reach::kPeers>()
+               : variant_of<Format, Engine<Format>, NoEmulator, Reach::kAlone>();
+  } else {
+    return short_call::variant_for<short_call::StepsFor<Chosen, kStorage>, Format, Engine<Format>>(
+        spec);
+  }
 }
 
 template <class Chosen, Storage kStorage>
 Variant with_pairs(const KernelSpec& spec) {
-  Variant variant = tuned<FormatFor<Chosen, kStorage>>(spec);
+  Variant variant = tuned<Chosen, kStorage>(spec);
   if constexpr (Chosen::kInfo.runs_in_pairs) {
     // Only large calls run in pairs, so one kernel serves them. Its control block is the larger.
     using InPairs = FormatFor<Chosen, kStorage, true>;
-    const void* lone = variant.entry;
-    variant = variant_of<InPairs, Engine<InPairs>, NoEmulator>();
-    variant.paired_entry = std::exchange(variant.entry, lone);
+    const Variant paired = variant_of<InPairs, Engine<InPairs>, NoEmulator>();
+    variant.paired_entry = paired.entry;
+    variant.control_bytes = paired.control_bytes;
   }
   return variant;
 }

@@ -142,8 +142,7 @@ MOE_EP_DEVICE void return_wide(const Call& call, const Entry& entry, WideFragmen
     uint64_t rows[2];
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      const Route route = entry.routes[entry.route_index(even_token + i)];
-      rows[i] = reinterpret_cast<uint64_t>(protocol::result_of(call, route) + first_channel +
+      rows[i] = reinterpret_cast<uint64_t>(result_row(call, entry, even_token + i) + first_channel +
                                            8 * seat.quad);
     }
 #pragma unroll

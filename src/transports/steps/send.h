@@ -3,7 +3,6 @@
 
 #include "comm/failure.h"
 #include "kernels/lanes.h"
-#include "transports/steps/codes.h"
 #include "transports/steps/route.h"
 
 namespace moe_ep::transports {

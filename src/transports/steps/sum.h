@@ -1,9 +1,10 @@
-// Fetches each token's results and sums them, in top-k order and float32, as the fused kernel does.
+// Fetches each token's results and sums them.
 #pragma once
 
 #include <cstdint>
 
 #include "comm/failure.h"
+#include "kernels/sum.h"
 #include "transports/steps/block.h"
 
 namespace moe_ep::transports {
@@ -72,11 +73,20 @@ struct Sum {
     return reinterpret_cast<uintptr_t>(rows + static_cast<size_t>(row) * results.row_bytes);
   }
 
+  static constexpr int kValues = Word<kDtype>::kValues;
+
+  template <class Chunks>
+  struct Part {
+    Chunks chunks;
+
+    [[nodiscard]] MOE_EP_HD float value(int i) const {
+      return Word<kDtype>::value(chunks.at[i / kValues / 4].words[i / kValues % 4], i % kValues);
+    }
+  };
+
   template <class Lanes>
   MOE_EP_HD void sum_piece(int token, int piece) const {
     using Chunks = Piece<Lanes, kSumBytes>;
-    constexpr int kChoicesAtOnce = 4;
-    constexpr int kValues = Word<kDtype>::kValues;
     constexpr int kWords = Chunks::kChunks * 4;
     const int top_k = round.top_k;
     const auto rows = ByChoice<Lanes, uintptr_t>::of(
@@ -86,30 +96,17 @@ struct Sum {
     });
     float sums[kWords * kValues] = {};
     uint32_t nans = 0;  // All ones are NaN in every float type.
-    MOE_EP_NO_UNROLL
-    for (int first = 0; first < top_k; first += kChoicesAtOnce) {
-      Chunks loaded[kChoicesAtOnce];
-      bool used[kChoicesAtOnce];
-      MOE_EP_UNROLL
-      for (int k = 0; k < kChoicesAtOnce; ++k) {
-        const uintptr_t row = rows[first + k];
-        used[k] = row > kBadRow;
-        if (row == kBadRow) nans = ~0U;
-        loaded[k] = Chunks::load(reinterpret_cast<const std::byte*>(row), piece,
-                                 used[k] ? results.row_bytes : 0);
-      }
-      MOE_EP_UNROLL
-      for (int k = 0; k < kChoicesAtOnce; ++k) {
-        if (!used[k]) continue;
-        const float weight = weights[first + k];
-        MOE_EP_UNROLL
-        for (int i = 0; i < kWords * kValues; ++i) {
-          const int word = i / kValues;
-          sums[i] +=
-              weight * Word<kDtype>::value(loaded[k].at[word / 4].words[word % 4], i % kValues);
-        }
-      }
-    }
+    kernels::sum_routes<Lanes::kCount == 1 ? 1 : 4>(
+        sums, ~0U >> (protocol::kMaxTopK - top_k),
+        [&](int choice, bool /*is_chosen*/) {
+          const uintptr_t row = rows[choice];
+          if (row == kBadRow) nans = ~0U;
+          return Part<Chunks>{Chunks::load(reinterpret_cast<const std::byte*>(row), piece,
+                                           row > kBadRow ? results.row_bytes : 0)};
+        },
+        [&](int choice, bool /*is_chosen*/) {
+          return rows[choice] > kBadRow ? weights[choice] : 0;
+        });
     Chunks output{};
     MOE_EP_UNROLL
     for (int i = 0; i < kWords; ++i) {

@@ -64,7 +64,7 @@ class CacheEntry:
         dtype = getattr(arithmetic, "activations", "none")
         if dtype == "none":
             dtype = f"{facts['weight_format']}+{facts['activation_format']}"
-        combine = getattr(arithmetic, "combine", "none")
+        combine = getattr(arithmetic, "combine", options.combine_dtype)
         sizes = fleet_params.token_hidden_size, options.intermediate_size, fleet_params.num_experts
         hidden, intermediate, num_experts = map(int, sizes)
         self._gpu = gpu

@@ -7,7 +7,7 @@
 
 #include "kernels/fused/lane_values.cuh"
 #include "kernels/fused/trace.cuh"
-#include "protocol/progress.h"
+#include "kernels/returns.h"
 
 namespace moe_ep::kernels::fused {
 
@@ -29,48 +29,71 @@ struct CombinePiece {
 
 inline constexpr int kPieceLoads = protocol::kCombineChannels / kWarpChannels;
 
-/// Adds a piece of each `routed` route's row, in top-k order. Lane k holds route k's row and
-/// weight. `piece` is its place in row 0. Channels past a row's end are read too, for nobody.
+using PieceSums = float[kPieceLoads * kLaneChannels];
+
+/// A lane's part of a piece of a row. Channels past the row's end are read too, for nobody.
+struct Bf16Part {
+  uint4 chunks[kPieceLoads];
+  uint32_t kept;
+
+  /// A route that is not routed reads a single chunk, and counts it as zeros.
+  MOE_EP_DEVICE static Bf16Part load(const Call& call, uint32_t row, int first, bool is_routed) {
+    Bf16Part part{.kept = is_routed ? 1U : 0U};
+    const uint16_t* from = call.returned_row(call.rank, 0) + first +
+                           uint64_t{row} * static_cast<uint32_t>(call.geometry.hidden) +
+                           part.kept * lane_id() * kLaneChannels;
+#pragma unroll
+    for (int i = 0; i < kPieceLoads; ++i) part.chunks[i] = ptx::load_once(from + i * kWarpChannels);
+    return part;
+  }
+  [[nodiscard]] MOE_EP_DEVICE float value(int i) const {
+    return LaneValues::of(chunks[i / kLaneChannels], kept).values[i % kLaneChannels];
+  }
+};
+
+struct Fp8Part {
+  Codes<WarpLanes> runs[kPieceLoads];
+
+  /// A route that is not routed has a weight of 0. Its values are finite where the sum is.
+  MOE_EP_DEVICE static Fp8Part load(const Call& call, uint32_t row, int first, bool /*is_routed*/) {
+    const auto from = ReturnedRow::at(call, CombineRounding::kFp8, call.rank, row);
+    Fp8Part part;
+#pragma unroll
+    for (int i = 0; i < kPieceLoads; ++i) {
+      const int channel = first + i * kWarpChannels + lane_id() * kLaneChannels;
+      part.runs[i] = Codes<WarpLanes>::load(DispatchFormat::kFp8, from.codes, from.scales, channel,
+                                            channel + 1);
+    }
+    return part;
+  }
+  [[nodiscard]] MOE_EP_DEVICE float value(int i) const {
+    return runs[i / kLaneChannels].value(i % kLaneChannels);
+  }
+};
+
+/// Adds a piece of each `routed` route's row, from channel `first` on. Lane k holds route k's row
+/// and weight.
 ///
 /// ptxas waits for conditional loads three rows at a time. So every route is loaded, and one that
-/// is not routed reads a single chunk of one that is, and counts it as zeros.
-MOE_EP_DEVICE void add_rows(LaneValues (&sums)[kPieceLoads], const uint16_t* piece, int hidden,
-                            uint32_t routed, uint32_t own_row, float own_weight) {
-  constexpr int kRoutesAtOnce = 8;
-  const int own_channel = lane_id() * kLaneChannels;
-  const bool is_routed = comm::holds(routed, lane_id());
+/// is not routed reads the row of one that is.
+template <class Part>
+MOE_EP_DEVICE void add_rows(PieceSums& sums, const Call& call, int first, uint32_t routed,
+                            uint32_t own_row, float own_weight) {
+  const bool has_own = comm::holds(routed, lane_id());
   own_row =
-      __shfl_sync(kAllLanes, own_row, is_routed ? lane_id() : __ffs(static_cast<int>(routed)) - 1);
-  if (!is_routed) own_weight = 0;
-#pragma unroll 1
-  for (int base = 0; routed != 0; base += kRoutesAtOnce, routed >>= kRoutesAtOnce) {
-    uint4 chunks[kRoutesAtOnce][kPieceLoads];
-#pragma unroll
-    for (int k = 0; k < kRoutesAtOnce; ++k) {
-      const uint32_t row = __shfl_sync(kAllLanes, own_row, base + k);
-      const uint16_t* from =
-          piece + uint64_t{row} * static_cast<uint32_t>(hidden) + (routed >> k & 1U) * own_channel;
-#pragma unroll
-      for (int i = 0; i < kPieceLoads; ++i) chunks[k][i] = ptx::load_once(from + i * kWarpChannels);
-    }
-#pragma unroll
-    for (int k = 0; k < kRoutesAtOnce; ++k) {
-      const float weight = __shfl_sync(kAllLanes, own_weight, base + k);
-#pragma unroll
-      for (int i = 0; i < kPieceLoads; ++i) {
-        const auto [values] = LaneValues::of(chunks[k][i], routed >> k & 1U);
-#pragma unroll
-        for (int c = 0; c < kLaneChannels; ++c) {
-          sums[i].values[c] = fmaf(weight, values[c], sums[i].values[c]);
-        }
-      }
-    }
-  }
+      __shfl_sync(kAllLanes, own_row, has_own ? lane_id() : __ffs(static_cast<int>(routed)) - 1);
+  if (!has_own) own_weight = 0;
+  sum_routes<8>(
+      sums, routed,
+      [&](int choice, bool is_routed) {
+        return Part::load(call, __shfl_sync(kAllLanes, own_row, choice), first, is_routed);
+      },
+      [&](int choice, bool /*is_routed*/) { return __shfl_sync(kAllLanes, own_weight, choice); });
 }
 
 /// `first` is the piece's first channel. Stores NaN unless the sums are `valid`.
-MOE_EP_DEVICE void store_piece(const Call& call, int row, int first,
-                               const LaneValues (&sums)[kPieceLoads], bool valid) {
+MOE_EP_DEVICE void store_piece(const Call& call, int row, int first, const PieceSums& sums,
+                               bool valid) {
   constexpr uint32_t kNans = 0x7fff7fff;
   const int hidden = call.geometry.hidden;
   uint16_t* output = static_cast<uint16_t*>(call.batch.y) + int64_t{row} * hidden;
@@ -79,7 +102,7 @@ MOE_EP_DEVICE void store_piece(const Call& call, int row, int first,
     const int channel = first + lane_id() * kLaneChannels + i * kWarpChannels;
     if (channel >= hidden) continue;
     *reinterpret_cast<uint4*>(output + channel) =
-        valid ? sums[i].to_bf16() : uint4{kNans, kNans, kNans, kNans};
+        valid ? to_bf16x8(&sums[i * kLaneChannels]) : uint4{kNans, kNans, kNans, kNans};
   }
 }
 
@@ -88,7 +111,6 @@ MOE_EP_DEVICE void store_piece(const Call& call, int row, int first,
 template <Reach kReach, class Wait>
 MOE_EP_DEVICE void combine_pieces(const Job& job, protocol::Range pieces, const Wait& wait) {
   const auto& call = protocol::within<kReach>(job.call);
-  const int hidden = call.geometry.hidden;
   const bool remaps = kReach == Reach::kRemaps && __any_sync(kAllLanes, protocol::has_remaps(call));
   const int end = __shfl_sync(kAllLanes, pieces.end, 0);
   int index = __shfl_sync(kAllLanes, pieces.begin, 0) + warp_id();
@@ -120,9 +142,12 @@ MOE_EP_DEVICE void combine_pieces(const Job& job, protocol::Range pieces, const 
     const uint32_t routed =
         __ballot_sync(kAllLanes, slot != protocol::kNoSlot && !comm::holds(arrived.missing, owner));
     if (routed == 0 && !has_bad_id && call.geometry.rows.are_received) continue;
-    LaneValues sums[kPieceLoads] = {};
-    add_rows(sums, call.returned_row(call.rank, 0) + first_channel, hidden, routed, row,
-             current.weight);
+    PieceSums sums = {};
+    if (call.narrows_returns()) {
+      add_rows<Fp8Part>(sums, call, first_channel, routed, row, current.weight);
+    } else {
+      add_rows<Bf16Part>(sums, call, first_channel, routed, row, current.weight);
+    }
     if (!warming_up)
       store_piece(call, protocol::row_of_token(call, token), first_channel, sums,
                   arrived.valid && !has_bad_id);

@@ -6,11 +6,12 @@
 #pragma once
 
 #include "kernels/fused/columns.cuh"
+#include "kernels/fused/narrow_results.cuh"
 #include "kernels/fused/start.cuh"
 
 namespace moe_ep::kernels::fused {
 
-template <class Format, class Engine, class Emulator>
+template <class Format, class Engine, class Emulator, Reach kReach>
 MOE_EP_DEVICE void multiply(const Params& params, bool warms_up) {
   if constexpr (kInPlace<Format> && Engine::kCopiesInBulk) {
     prefetch_parameters<kComputeWarps>(in_place(params).weights, params.job.call);
@@ -39,6 +40,10 @@ MOE_EP_DEVICE void multiply(const Params& params, bool warms_up) {
       trace_compute<Format>(params, Activity::kMultiply, &entry.tile);
     }
     Engine::template run_tile<Emulator>(params, entry, ring);
+    if (protocol::within<kReach>(params.job.call).narrows_returns() &&
+        __any_sync(kAllLanes, entry.tile.phase == Phase::kFc2)) {
+      narrow_results<Emulator>(params.job.call, entry);
+    }
   }
 }
 

@@ -4,11 +4,17 @@
 #include <cstdint>
 
 #include "kernels/lanes.h"
-#include "transports/round.h"
+#include "moe_ep/fleet.h"
 
-namespace moe_ep::transports {
+namespace moe_ep::kernels {
 
-using kernels::Run;
+/// Channels that share a scale, and the bytes of one.
+MOE_EP_HD int scale_channels(DispatchFormat format) {
+  return format == DispatchFormat::kMxfp8 ? kMxChannels : formats::kScaleBlock;
+}
+MOE_EP_HD int scale_bytes(DispatchFormat format) {
+  return format == DispatchFormat::kMxfp8 ? 1 : 4;
+}
 
 /// The codes and scales of a lane's run of channels.
 template <class Lanes>
@@ -19,27 +25,27 @@ struct Codes {
   };
 
   Eight codes[Lanes::kChannels / 8];
-  float scales[ceil_div(Lanes::kChannels, kernels::kMxChannels)];
+  float scales[ceil_div(Lanes::kChannels, kMxChannels)];
 
   MOE_EP_HD static Codes of(DispatchFormat format, Run<Lanes> run) {
     Codes result{};
     int blocks = 0;
     if (format == DispatchFormat::kMxfp8) {
-      run.template round_blocks<kernels::kMxChannels>([&](float amax) {
-        const uint8_t byte = kernels::mx_scale(false, amax);
+      run.template round_blocks<kMxChannels>([&](float amax) {
+        const uint8_t byte = mx_scale(false, amax);
         result.scales[blocks++] = formats::from_e8m0(byte);
         const float inverse = formats::from_e8m0(static_cast<uint8_t>(254 - byte));
         return [=](float value) { return value * inverse; };
       });
     } else {
       run.template round_blocks<formats::kScaleBlock>([&](float amax) {
-        float scale = amax == 0 ? 1 : kernels::fp8_scale(amax);
+        float scale = amax == 0 ? 1 : fp8_scale(amax);
         if (format == DispatchFormat::kFp8PowerOfTwo) {
           scale = formats::from_e8m0(formats::to_e8m0(scale));
         }
         result.scales[0] = scale;
 #ifdef __CUDA_ARCH__
-        return [divisor = kernels::Divisor::of(scale)](float v) { return divisor.divide(v); };
+        return [divisor = Divisor::of(scale)](float v) { return divisor.divide(v); };
 #else
         return [=](float value) { return value / scale; };
 #endif
@@ -62,38 +68,67 @@ struct Codes {
       if (channel >= width) break;
       *reinterpret_cast<Eight*>(row + channel) = codes[i / 8];
       if ((channel & (block - 1)) != 0) continue;
-      const float scale = scales[i / kernels::kMxChannels];
+      const float scale = scales[i / kMxChannels];
       if (format == DispatchFormat::kMxfp8) {
-        row_scales[channel / kernels::kMxChannels] = std::byte{formats::to_e8m0(scale)};
+        row_scales[channel / kMxChannels] = std::byte{formats::to_e8m0(scale)};
       } else {
         reinterpret_cast<float*>(row_scales)[channel / formats::kScaleBlock] = scale;
       }
     }
   }
 
-  /// The values of the run that `store` wrote, with zeros past the row's end.
-  MOE_EP_HD static Run<Lanes> decode(DispatchFormat format, const std::byte* row,
-                                     const std::byte* row_scales, int first, int width) {
-    Run<Lanes> run{};
+  /// What `store` wrote, with zeros past the row's end.
+  MOE_EP_HD static Codes load(DispatchFormat format, const std::byte* row,
+                              const std::byte* row_scales, int first, int width) {
+    Codes result{};
     MOE_EP_UNROLL
     for (int i = 0; i < Lanes::kChannels; i += 8) {
       const int channel = first + i;
       if (channel >= width) break;
-      const Eight eight = *reinterpret_cast<const Eight*>(row + channel);
+      result.codes[i / 8] = *reinterpret_cast<const Eight*>(row + channel);
       const int block = channel / scale_channels(format);
-      const float scale = format == DispatchFormat::kMxfp8
-                              ? formats::from_e8m0(static_cast<uint8_t>(row_scales[block]))
-                              : reinterpret_cast<const float*>(row_scales)[block];
-      MOE_EP_UNROLL
-      for (int j = 0; j < 8; ++j) {
-        const auto code = static_cast<uint8_t>(eight.words[j / 4] >> (j % 4 * 8));
-        run.at[i + j] = formats::from_e4m3(code) * scale;
-      }
+      result.scales[i / kMxChannels] =
+          format == DispatchFormat::kMxfp8
+              ? formats::from_e8m0(static_cast<uint8_t>(row_scales[block]))
+              : reinterpret_cast<const float*>(row_scales)[block];
     }
+    return result;
+  }
+
+  /// Of codes that were loaded.
+  [[nodiscard]] MOE_EP_HD float value(int i) const {
+    const auto pair = static_cast<uint16_t>(codes[i / 8].words[i / 4 % 2] >> (i / 2 % 2 * 16));
+    return value_in(pair, i % 2) * scales[i / kMxChannels];
+  }
+
+  MOE_EP_HD static Run<Lanes> decode(DispatchFormat format, const std::byte* row,
+                                     const std::byte* row_scales, int first, int width) {
+    const Codes loaded = load(format, row, row_scales, first, width);
+    Run<Lanes> run{};
+    run.map([&](float /*zero*/, int i) { return loaded.value(i); });
     return run;
   }
 
  private:
+  MOE_EP_HD static float value_in(uint16_t pair, int index) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 890
+    float values[2];
+    asm("{\n"
+        ".reg .b32 both;\n"
+        ".reg .b16 low, high;\n"
+        "cvt.rn.f16x2.e4m3x2 both, %2;\n"
+        "mov.b32 {low, high}, both;\n"
+        "cvt.f32.f16 %0, low;\n"
+        "cvt.f32.f16 %1, high;\n"
+        "}"
+        : "=f"(values[0]), "=f"(values[1])
+        : "h"(pair));
+    return values[index];
+#else
+    return formats::from_e4m3(static_cast<uint8_t>(pair >> 8 * index));
+#endif
+  }
+
   MOE_EP_HD static uint32_t two_codes(float low, float high) {
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 890
     uint16_t pair = 0;
@@ -105,4 +140,4 @@ struct Codes {
   }
 };
 
-}  // namespace moe_ep::transports
+}  // namespace moe_ep::kernels
