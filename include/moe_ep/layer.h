@@ -37,6 +37,9 @@ struct LayerInfo {
   size_t workspace_bytes = 0;      ///< Shared with like layers.
   size_t peak_build_bytes = 0;     ///< The most that construction held at once, the source aside.
 
+  int hosts = 1;
+  std::string network;  ///< With several hosts: how rows travel between them, and why.
+
   // How the weights in use differ from those given. An error is the relative L2 change of this
   // rank's worst matrix, and 0 for an exact step.
   double conversion_error = 0;     ///< From converting them to `weight_format`.

@@ -59,6 +59,8 @@ struct Bootstrap {
   Stream stream = nullptr;
   double timeout_s = 300;                  ///< Of each wait on the store.
   std::shared_ptr<ThreadGroup> threads{};  ///< Set by `ThreadGroup::create`.
+  /// Ranks map each other's memory only if this is equal. Empty: MOE_EP_HOST, or else the machine.
+  std::string host{};
 };
 
 /// Returns once every rank has called it. Throws TransportError, naming a rank that did not.

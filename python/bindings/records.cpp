@@ -160,6 +160,8 @@ nb::dict to_facts(const LayerInfo& info) {
   facts["packed_weight_bytes"] = info.packed_weight_bytes;
   facts["workspace_bytes"] = info.workspace_bytes;
   facts["peak_build_bytes"] = info.peak_build_bytes;
+  facts["hosts"] = info.hosts;
+  facts["network"] = info.network;
   facts["conversion_error"] = info.conversion_error;
   facts["packing_error"] = info.packing_error;
   facts["notes"] = info.notes;

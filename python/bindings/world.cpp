@@ -64,6 +64,8 @@ Bootstrap for_rank(const Bootstrap& base, nb::handle config, uintptr_t stream, d
   bootstrap.world_size = read_field<int>(config, "world_size", "the number of ranks");
   bootstrap.rank = read_field<int>(config, "rank", "this rank's number");
   bootstrap.device = read_field<std::optional<int>>(config, "device", "a GPU's index or None");
+  bootstrap.host =
+      read_field<std::optional<std::string>>(config, "host", "a name or None").value_or("");
   bootstrap.stream = to_stream(stream);
   bootstrap.timeout_s = timeout_s;
   return bootstrap;

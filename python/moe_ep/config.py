@@ -65,6 +65,8 @@ class BootstrapConfig:
         process_group: The group whose store the ranks meet through; else torch's default.
         tcp_store: A c10d store to meet through, in place of any group.
         device: The index of this rank's GPU; else the weights' GPU.
+        host: The host that this rank counts as; else MOE_EP_HOST, or else its machine. Ranks of
+            different hosts never map each other's memory.
     """
 
     world_size: int
@@ -75,6 +77,7 @@ class BootstrapConfig:
     process_group: ProcessGroup | None = None
     tcp_store: Store | None = None
     device: int | None = field(default=None, kw_only=True)
+    host: str | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         require_integer("world_size", self.world_size, 1)
@@ -82,6 +85,8 @@ class BootstrapConfig:
         require_integer("stream", self.stream, 0)
         if self.device is not None:
             require_integer("device", self.device, 0)
+        if self.host is not None and not (isinstance(self.host, str) and self.host):
+            raise MoEEpConfigError(f"host is {self.host!r}; pass a name, or None.")
         if self.rank >= self.world_size:
             raise MoEEpConfigError(
                 f"rank is {self.rank}, but world_size is {self.world_size}; "

@@ -15,7 +15,7 @@ from moe_ep.errors import MoEEpConfigError, MoEEpTransportError
 
 Result = TypeVar("Result")
 
-_MAX_RANKS = 64
+_MAX_RANKS = 256
 
 
 def run_ranks(

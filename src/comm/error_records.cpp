@@ -70,7 +70,8 @@ FailureRecord::FailureRecord(Device device, const char* owner)
 void FailureRecord::raise(const char* function) {
   if (!is_recorded()) return;
   was_raised_ = true;
-  throw_if_recorded(get(), function, timeout_s_, owner_);
+  Failure failure = among_all_ranks(get(), mates_);
+  throw_if_recorded(failure, function, timeout_s_, owner_);
 }
 
 void FailureRecord::raise_if_new(const char* function) {

@@ -4,6 +4,8 @@
 #include <atomic>
 #include <cstdint>
 #include <functional>
+#include <utility>
+#include <vector>
 
 #include "comm/report.h"
 #include "world/buffer.h"
@@ -66,6 +68,9 @@ class FailureRecord {
   /// The deadline of the calls, for the message.
   void set_timeout(double timeout_s) { timeout_s_.store(timeout_s, std::memory_order_relaxed); }
 
+  /// For a group that spans hosts: the ranks of this one.
+  void set_mates(std::vector<int> mates) { mates_ = std::move(mates); }
+
   /// Throws TransportError if there is a failure.
   void raise(const char* function);
 
@@ -84,6 +89,7 @@ class FailureRecord {
  private:
   const char* owner_;
   world::Buffer memory_;
+  std::vector<int> mates_;
   std::atomic<double> timeout_s_ = 0;
   std::atomic<bool> was_raised_ = false;
   LastResort last_resort_{[this] { raise_if_new("A call"); }};

@@ -8,7 +8,8 @@
 
 namespace moe_ep::comm {
 
-inline constexpr int kMaxRanks = 64;
+inline constexpr int kMaxRanks = 64;        ///< That map each other, or that a mask covers.
+inline constexpr int kMaxRanksInAll = 256;  ///< Of a mega layer that spans hosts.
 
 /// Bit r stands for rank r.
 using RankSet = uint64_t;

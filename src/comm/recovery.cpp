@@ -39,7 +39,7 @@ void LikeLayers::resynchronize(const Bootstrap& bootstrap, double timeout_s,
                                const std::function<void(world::Rendezvous&)>& restart) const {
   Bootstrap patient = bootstrap;
   patient.timeout_s += timeout_s;
-  world::Rendezvous::run(patient, "resynchronize", [&](world::Rendezvous& rendezvous) {
+  const auto meet = [&](world::Rendezvous& rendezvous) {
     if (bootstrap.rank != rank_ || bootstrap.world_size != world_size_) {
       refuse("resynchronize was given rank ", bootstrap.rank, " of ", bootstrap.world_size,
              ", but this is rank ", rank_, " of ", world_size_, ". Pass the group's bootstrap.");
@@ -52,7 +52,15 @@ void LikeLayers::resynchronize(const Bootstrap& bootstrap, double timeout_s,
              "on the same ones, in the same order, on every rank.");
     }
     restart(rendezvous);
-  });
+  };
+  // A peer that has made another collective call gets an error from that, and then comes here.
+  for (;;) {
+    try {
+      return world::Rendezvous::run(patient, "resynchronize", meet);
+    } catch (const TransportError& error) {
+      if (error.function() != "resynchronize" || error.code_name() != kMismatch) throw;
+    }
+  }
 }
 
 void History::store(Device device, uint32_t* word, Stream stream) const {

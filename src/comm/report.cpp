@@ -65,6 +65,20 @@ bool is_recorded(Failure& failure) {
   return std::atomic_ref(failure.recorded).load(std::memory_order_acquire) != 0;
 }
 
+Failure among_all_ranks(const Failure& failure, std::span<const int> mates) {
+  const auto awaited = static_cast<uint32_t>(failure.awaited);
+  const auto numbered = [&](int rank) {
+    return (awaited & kAmongAllRanks) != 0 || mates.empty() ? rank : mates[rank];
+  };
+  return {.recorded = 1,
+          .awaited = static_cast<Awaited>(awaited & ~kAmongAllRanks),
+          .peer = numbered(failure.peer),
+          .reporter = numbered(failure.reporter),
+          .expected_epoch = failure.expected_epoch,
+          .observed_epoch = failure.observed_epoch,
+          .masked = 0};
+}
+
 void throw_if_recorded(Failure& failure, const char* function, double timeout_s,
                        const char* owner) {
   if (!is_recorded(failure)) return;
@@ -73,6 +87,20 @@ void throw_if_recorded(Failure& failure, const char* function, double timeout_s,
     throw TransportError(function, EINTR,
                          concat("rank ", failure.peer, " was interrupted in a call", remedy),
                          kInterrupted);
+  }
+  if (failure.awaited == Awaited::kNetwork) {
+    throw TransportError(
+        function, ECONNRESET,
+        concat("rank ", failure.peer, " cannot be reached from rank ", failure.reporter,
+               ". Make sure that it is alive and still holds its ", owner, ". NIXL logs the cause",
+               remedy),
+        kPeerFailed);
+  }
+  if (failure.awaited == Awaited::kProxy) {
+    throw TransportError(function, EIO,
+                         concat("the proxy thread of rank ", failure.peer, " has stopped, so that ",
+                                "rank cannot reach other hosts. See its log", remedy),
+                         kPeerFailed);
   }
   if (is_mismatch(failure.awaited)) {
     throw TransportError(function, EPROTO, describe_mismatch(failure) + remedy, kMismatch);

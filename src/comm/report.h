@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
 
 namespace moe_ep::comm {
 
@@ -13,6 +14,8 @@ enum class Awaited : uint32_t {
   kLocalWork,  ///< Another worker of this rank.
   kReading,    ///< On the split path: `peer` did not finish reading this rank's results.
   kNothing,    ///< `peer` was interrupted.
+  kNetwork,    ///< A transfer to `peer` failed.
+  kProxy,      ///< The thread that carries `peer`'s transfers has stopped.
   // In the rest `peer` came, but with the wrong call. See stamp.h.
   kSameCall,   ///< On the split path: with another step, top-k, row width or dtype.
   kSameLayer,  ///< With another layer's.
@@ -21,6 +24,10 @@ enum class Awaited : uint32_t {
   kOwnTurn,    ///< With a replay of a graph, while another call was using the workspace.
   kNoRestart,  ///< With none: it waits for the ranks to resynchronise.
 };
+
+/// Where a group spans hosts, kernels number the ranks of their own host. With this bit in its
+/// `Awaited`, a failure or a notice numbers all ranks instead.
+inline constexpr uint32_t kAmongAllRanks = 0x80;
 
 /// The first failed wait of a workspace. No call succeeds until the ranks have resynchronised.
 struct Failure {
@@ -41,6 +48,9 @@ struct BadId {
 
 [[nodiscard]] bool is_recorded(Failure& failure);
 [[nodiscard]] bool is_recorded(BadId& bad_id);
+
+/// A recorded failure, with all ranks numbered. `mates` are those of this rank's host.
+[[nodiscard]] Failure among_all_ranks(const Failure& failure, std::span<const int> mates);
 
 /// Throws the failure as a TransportError. `owner` is what has failed: "layer".
 void throw_if_recorded(Failure& failure, const char* function, double timeout_s, const char* owner);

@@ -25,7 +25,11 @@ static_assert(int64_t{protocol::kMaxRanks} * protocol::kMaxTokensPerRank * proto
 }  // namespace
 
 void validate_config(const FleetParams& fleet, const MegaConfig& config, int world_size) {
-  check_range("world_size", world_size, protocol::kMaxRanks);
+  check_range("world_size", world_size, comm::kMaxRanksInAll);
+  if (config.masks_ranks && world_size > protocol::kMaxRanks) {
+    refuse("world_size is ", world_size, ", but a fault mask covers at most ", protocol::kMaxRanks,
+           " ranks. Use fewer, or build the layer without fault tolerance.");
+  }
   check_range("num_experts", fleet.num_experts, protocol::kMaxExperts);
   check_range("max_tokens_per_rank", fleet.max_tokens_per_rank, protocol::kMaxTokensPerRank);
   check_range("top_k", config.top_k, protocol::kMaxTopK);

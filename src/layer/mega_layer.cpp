@@ -72,7 +72,7 @@ std::vector<int> MegaLayer::update_topology(const Bootstrap& bootstrap,
 }
 
 void MegaLayer::abandon(const Bootstrap& bootstrap, std::string_view reason) noexcept {
-  world::abandon(bootstrap, kConstruction, reason);
+  world::abandon(bootstrap, reason);
 }
 
 MegaLayer::MegaLayer(std::unique_ptr<State> state)
@@ -343,6 +343,11 @@ LayerInfo MegaLayer::describe() const {
   LayerInfo info = layer::describe(self.recipe, *self.kernel, self.experts);
   info.knobs = self.knobs;
   info.peak_build_bytes = self.peak_bytes;
+  if (self.across) {
+    info.workspace_bytes = self.across->bytes();
+    info.hosts = self.across->relay().hosts().count();
+    info.network = self.across->relay().proxy().network().description;
+  }
   return info;
 }
 

@@ -9,6 +9,7 @@
 #include "core/cuda_device.h"
 #include "core/inputs.h"
 #include "core/text.h"
+#include "layer/across_hosts.h"
 #include "layer/config.h"
 #include "layer/emulation.h"
 #include "layer/fit.h"
@@ -67,7 +68,7 @@ struct MegaLayer::State {
 
   void load_kernel(int worker_share) {
     spec.workers = layer::choose_workers(spec.device, config.max_sms, worker_share);
-    kernel = kernels::make_kernel(spec);
+    kernel = across ? across->relay().make_kernel(spec) : kernels::make_kernel(spec);
     default_tiling = kernel->tiling();
     turn(knobs);
   }
@@ -108,7 +109,12 @@ struct MegaLayer::State {
     gpu::refuse_capture("Connecting a layer", spec.device, rendezvous.bootstrap().stream);
     layer::require_agreement(rendezvous, recipe);
     if (recipe.may_expand) follow_expanded_rank(rendezvous, weights);
-    layer::Workspace::Acquired acquired = layer::Workspace::acquire(rendezvous, spec);
+    const world::Hosts hosts = world::Hosts::gather(rendezvous);
+    layer::require_supported_on(hosts, spec);
+    layer::Workspace::Acquired acquired =
+        hosts.count() == 1 ? layer::Workspace::acquire(rendezvous, spec)
+                           : layer::AcrossHosts::acquire(rendezvous, spec, hosts);
+    across = std::dynamic_pointer_cast<layer::AcrossHosts>(acquired.item);
     id = acquired.item->enrol(rendezvous);
     name = rendezvous.all_gather(world::random_token(), "a name for its layer").front();
     load_kernel(acquired.item->worker_share());
@@ -131,14 +137,14 @@ struct MegaLayer::State {
 
   /// Throws ConfigError if a graph holds a kernel that would not follow a placement.
   void require_movable(const char* function) const {
-    if (!was_captured || spec.may_remap()) return;
+    if (!was_captured || spec.may_remap() || across) return;
     refuse(function, " was called on a layer that a graph has captured with fixed experts. ",
            "Build it with spare_slots, or call ", function, " once before the capture.");
   }
 
   /// Makes later calls follow the slots' placement.
   void follow_placement(Stream stream) {
-    const bool has_kernel = spec.may_remap();
+    const bool has_kernel = spec.may_remap() || across;
     spec.has_placement = true;
     if (!has_kernel) load_kernel(spec.workers);
     if (workspace) workspace->expect_placements(stream);
@@ -150,6 +156,7 @@ struct MegaLayer::State {
   layer::Recipe recipe;
   kernels::KernelSpec& spec = recipe.spec;
   InputLimits limits;
+  std::shared_ptr<layer::AcrossHosts> across;  ///< The workspace, if the group spans hosts.
   std::unique_ptr<kernels::Kernel> kernel;
   protocol::Tiling default_tiling;
   Knobs knobs;

@@ -18,7 +18,7 @@
 
 namespace moe_ep::layer {
 
-/// The spec's device must be current in every call.
+/// The spec's device must be current in every call. See across_hosts.h for groups that span hosts.
 class Workspace {
  public:
   using Pool = world::Pool<std::pair<Device, protocol::Geometry>, Workspace>;
@@ -32,6 +32,9 @@ class Workspace {
 
   /// Collective.
   Workspace(world::Rendezvous& rendezvous, const kernels::KernelSpec& spec);
+  Workspace(const Workspace&) = delete;
+  Workspace& operator=(const Workspace&) = delete;
+  virtual ~Workspace() = default;
 
   /// Runs or queues one call, after the last eager one. Order in a graph is up to its owner.
   /// Returns whether the call was captured.
@@ -47,32 +50,32 @@ class Workspace {
   [[nodiscard]] comm::FailureRecord& failure() { return failure_; }
 
   /// Collective. An id for one more layer.
-  [[nodiscard]] comm::LayerId enrol(world::Rendezvous& rendezvous) {
+  [[nodiscard]] virtual comm::LayerId enrol(world::Rendezvous& rendezvous) {
     return layers_.enrol(rendezvous);
   }
 
   /// Adds one to a count of the rank's history, after the eager calls. With peers, it waits for
   /// `stream`, unless that is being captured.
-  void count(uint64_t comm::History::* events, Stream stream);
+  virtual void count(uint64_t comm::History::* events, Stream stream);
 
   /// For ranks that have just met in a collective with their calls ended, and so are in step.
   void forget_history(Stream stream);
 
   /// Collective. See `MegaLayer::resynchronize`.
-  void resynchronize(const Bootstrap& bootstrap, double timeout_s);
+  virtual void resynchronize(const Bootstrap& bootstrap, double timeout_s);
 
-  [[nodiscard]] bool is_reusable() const;
+  [[nodiscard]] virtual bool is_reusable() const;
 
   /// Makes every later call look at its layer's placement table. Waits for the eager calls.
-  void expect_placements(Stream stream);
+  virtual void expect_placements(Stream stream);
 
   /// Only if the geometry masks ranks.
   [[nodiscard]] FaultMask& faults() { return masks_.value(); }
 
-  [[nodiscard]] size_t bytes() const { return size_.shared + size_.local; }
-  [[nodiscard]] int worker_share() const { return shared_.workers(); }
+  [[nodiscard]] virtual size_t bytes() const { return size_.shared + size_.local; }
+  [[nodiscard]] virtual int worker_share() const { return shared_.workers(); }
 
- private:
+ protected:
   [[nodiscard]] world::MaskBook::Access mask_access();
   [[nodiscard]] protocol::Counters* counters() const {
     return reinterpret_cast<protocol::Counters*>(local_.get());

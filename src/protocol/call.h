@@ -78,7 +78,13 @@ struct Batch {
       nullptr;        ///< `Received::counts`. With sorted rows, `num_tokens` is 0.
   int first_row = 0;  ///< See layer/row_map.h.
   /// With mapped rows: how many of `num_tokens` are in use, and then each one's row in `x` and `y`.
+  /// With peers, that row must be the token's own number.
   const int32_t* row_map = nullptr;
+  int likely_tokens = -1;  ///< With mapped rows, for the host's guesses. -1: `num_tokens`.
+
+  [[nodiscard]] int guessed_tokens() const {
+    return likely_tokens < 0 ? num_tokens : likely_tokens;
+  }
 
   // Only an emulation reads these.
   int64_t x_scale_bytes = 0;

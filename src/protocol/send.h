@@ -62,7 +62,11 @@ MOE_EP_HD IdGroup read_own_ids(const Call& call, bool remaps, int group) {
 template <class Team>
 MOE_EP_HD void send_routing(const AnyCall auto& call, uint32_t epoch, bool remaps, const Team& team,
                             int ticket) {
-  const Range groups = call.routing_sends.range(ticket);
+  Range groups = call.routing_sends.range(ticket);
+  if (call.row_map() != nullptr) {
+    groups.end =
+        smaller(groups.end, ceil_div(tokens_in_use(call) * call.geometry.top_k, kGroupRoutes));
+  }
   const int end = smaller(tokens_in_use(call) * call.geometry.top_k, groups.end * kGroupRoutes);
   MOE_EP_NO_UNROLL
   for (int position = groups.begin * kGroupRoutes + team.index(); position < end;
@@ -94,8 +98,15 @@ MOE_EP_HD void send_routing(const AnyCall auto& call, uint32_t epoch, bool remap
   if (team.index() == 0 &&
       (tickets == 1 || arrive_for_peers(call, call.counters().routing_sent, 1, tickets))) {
     raise_flags(call, epoch, Awaited::kRouting,
-                call.batch.num_tokens | (call.stages_rows ? kStaged : 0), masked);
+                tokens_in_use(call) | (call.stages_rows ? kStaged : 0), masked);
   }
+}
+
+/// The host has counted the tickets for all rows. Those in use are dealt among them.
+MOE_EP_HD Split row_sends_in_use(const AnyCall auto& call) {
+  if (call.row_map() == nullptr) return call.row_sends;
+  return Split::of(tokens_in_use(call) * ceil_div(call.geometry.hidden, kSendChannels),
+                   kPiecesPerTicket, call.row_sends.tickets);
 }
 
 /// Works through the sending tickets, from `ticket` on; `send_rows(Range)` copies pieces of tokens.
@@ -114,7 +125,7 @@ MOE_EP_HD void send_inputs(const AnyCall auto& call, uint32_t epoch, bool remaps
       send_routing(call, epoch, remaps, team, ticket);
       continue;
     }
-    send_rows(call.row_sends.range(ticket - first_row_ticket));
+    send_rows(row_sends_in_use(call).range(ticket - first_row_ticket));
     const RankSet masked = remaps ? call.masked() : 0;
     team.sync();
     if (team.index() == 0 &&

@@ -99,7 +99,7 @@ Fleet::Fleet(const Bootstrap& bootstrap, const FleetParams& params, Device devic
 }
 
 void Fleet::abandon(const Bootstrap& bootstrap, std::string_view reason) noexcept {
-  world::abandon(bootstrap, transports::kConstruction, reason);
+  world::abandon(bootstrap, reason);
 }
 
 Handle Fleet::create_handle(const TensorView& topk_ids, const HandleOptions& options) {

@@ -1,5 +1,5 @@
 target_sources(moe_ep_core PRIVATE
-  agreement.cpp buffer.cpp file_exchange.cpp gate.cpp gpu_sharing.cpp host_provider.cpp
+  agreement.cpp buffer.cpp file_exchange.cpp gate.cpp gpu_sharing.cpp host_provider.cpp hosts.cpp
   libraries.cpp mask_book.cpp nvshmem_heap.cpp posix.cpp rendezvous.cpp roster.cpp stores.cpp
   symmetric_memory.cpp thread_group.cpp waiting.cpp ../core/cuda_device.cpp)
 if(MOE_EP_WITH_CUDA)

@@ -47,9 +47,9 @@ void require_same(Rendezvous& rendezvous, const Fields& fields) {
   }
 }
 
-void abandon(const Bootstrap& bootstrap, const char* operation, std::string_view reason) noexcept {
+void abandon(const Bootstrap& bootstrap, std::string_view reason) noexcept {
   try {
-    Rendezvous::run(bootstrap, operation,
+    Rendezvous::run(bootstrap, kAnyOperation,
                     [&](Rendezvous&) { throw ConfigError(std::string(reason)); });
   } catch (...) {  // NOLINT(bugprone-empty-catch): the caller already holds the error that matters.
   }

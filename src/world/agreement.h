@@ -16,7 +16,7 @@ using Fields = std::vector<std::pair<const char*, std::string>>;
 /// Collective. Throws ConfigError on every rank, naming the fields whose values differ.
 void require_same(Rendezvous& rendezvous, const Fields& fields);
 
-/// Takes this rank's place in `operation`, so that the others throw with `reason`.
-void abandon(const Bootstrap& bootstrap, const char* operation, std::string_view reason) noexcept;
+/// Takes this rank's place in the group's next operation, so that the others throw with `reason`.
+void abandon(const Bootstrap& bootstrap, std::string_view reason) noexcept;
 
 }  // namespace moe_ep::world

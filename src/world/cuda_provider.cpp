@@ -114,7 +114,7 @@ class CudaProvider final : public Provider {
       // A GPU hidden from this process could not be checked beforehand.
       throw TransportError(error.function(), error.code(),
                            concat(error.detail(), ". ", device_, " cannot map the memory of ",
-                                  peer_id, ". ", kPeerRemedy, " ", kSplitPathRemedy),
+                                  peer_id, ". ", kPeerRemedy, " ", kNetworkRemedy),
                            error.code_name());
     }
   }
@@ -137,7 +137,7 @@ class CudaProvider final : public Provider {
       MOE_EP_CUDA(cudaDeviceCanAccessPeer, &reachable, device_.index, peer);
       if (reachable == 0) {
         refuse("device is ", device_, ", which has no peer access to another rank's cuda:", peer,
-               " (", peer_id, "). ", kPeerRemedy, " ", kSplitPathRemedy);
+               " (", peer_id, "). ", kPeerRemedy, " ", kNetworkRemedy);
       }
       return peer;
     }

@@ -68,11 +68,11 @@ File connect_to(int peer, const std::string& token) {
         "connect", error,
         concat("Either rank ", peer, " has stopped, or it is in another network ",
                "namespace. Run the ranks in one container, or on the host's network. ",
-               kSplitPathRemedy));
+               kNetworkRemedy));
   }
   if (const uid_t user = user_behind(connection); user != geteuid()) {
     refuse("rank ", peer, " runs as user ", user, ", and this rank as user ", geteuid(),
-           ". Ranks share memory, so start all of them as one user. ", kSplitPathRemedy);
+           ". Ranks share memory, so start all of them as one user. ", kNetworkRemedy);
   }
   return connection;
 }

@@ -58,7 +58,7 @@ class Heap {
       void* address = call<void*, const void*>("nvshmem_ptr", ours.get(), pes[rank]);
       if (address == nullptr) {
         refuse("NVSHMEM cannot map the memory of rank ", rank, " into rank ", rendezvous.rank(),
-               ". Use GPUs joined by NVLink. ", kSplitPathRemedy);
+               ". Use GPUs joined by NVLink. ", kNetworkRemedy);
       }
       blocks.emplace_back(ours, static_cast<std::byte*>(address));
     }

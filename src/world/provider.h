@@ -10,10 +10,10 @@
 namespace moe_ep::world {
 
 /// Ends the error of ranks that cannot map each other's memory.
-inline constexpr const char* kSplitPathRemedy =
-    "Or use the split path over a network library: SplitConfig(comm=NcclEpConfig(), "
-    "kernel=AutoExpertsConfig(intermediate_size)), or with comm=NvepConfig(), which also runs on "
-    "the CPU.";
+inline constexpr const char* kNetworkRemedy =
+    "Or let them meet over the network: give them different hosts, by BootstrapConfig(host=...) or "
+    "MOE_EP_HOST, and use the mega path, or the split path with comm=NvepConfig() or "
+    "comm=NcclEpConfig().";
 
 struct SharedBlock {
   Buffer memory;

@@ -27,6 +27,7 @@ constexpr std::string_view kUnproven = " Before this rank came, or in an earlier
 struct Failure {
   int rank = -1;
   std::string nonce;
+  std::string operation;
   std::string message;
 };
 
@@ -35,7 +36,7 @@ std::optional<Failure> read_failure(const Bootstrap& bootstrap, const Roster& ro
   if (!text) return std::nullopt;
   Failure failure;
   std::istringstream words(*text);
-  words >> failure.rank >> failure.nonce >> std::ws;
+  words >> failure.rank >> failure.nonce >> std::quoted(failure.operation) >> std::ws;
   if (!words || failure.rank < 0 || failure.rank >= bootstrap.world_size) return std::nullopt;
   std::getline(words, failure.message, '\0');
   return failure;
@@ -93,7 +94,33 @@ Rendezvous::Rendezvous(Bootstrap bootstrap, std::string operation)
     member_id_ = concat("alone/", bootstrap_.group);
     return;
   }
-  member_id_ = roster_.emplace(bootstrap_).own_nonce();
+  roster_ = std::make_shared<Roster>(bootstrap_);
+  member_id_ = roster_->own_nonce();
+  prefix_ = roster_->prefix();
+}
+
+Rendezvous::Rendezvous(Rendezvous& whole, std::vector<int> members)
+    : bootstrap_(whole.bootstrap_),
+      operation_(whole.operation_),
+      member_id_(concat(whole.member_id_, "/", join(members, ","))),
+      roster_(whole.roster_),
+      prefix_(concat(whole.prefix_, whole.step_++, "/")),
+      whole_(&whole),
+      members_(std::move(members)) {
+  bootstrap_.rank = static_cast<int>(std::ranges::find(members_, whole.rank()) - members_.begin());
+  bootstrap_.world_size = static_cast<int>(members_.size());
+  bootstrap_.threads = nullptr;  // Their launch gate is the whole group's.
+}
+
+Rendezvous Rendezvous::among(std::vector<int> members) { return {*this, std::move(members)}; }
+
+void Rendezvous::require_operation(int peer, const std::string& operation) const {
+  if (operation == operation_ || operation == kAnyOperation) return;
+  throw TransportError(
+      operation_, EPROTO,
+      concat("rank ", peer, " called ", operation, " where rank ", rank(), " called ", operation_,
+             ". Make the same collective calls, in the same order, on every rank."),
+      kMismatch);
 }
 
 void Rendezvous::run(const Bootstrap& bootstrap, const std::string& operation,
@@ -114,18 +141,22 @@ std::vector<std::string> Rendezvous::all_gather(const std::string& bytes,
   values[rank()] = bytes;
   if (world_size() == 1) return values;
 
-  const std::string step_key = concat(roster_->prefix(), step_++, "/");
-  bootstrap_.store->set(step_key + roster_->own_nonce(), bytes);
+  const std::string step_key = concat(prefix_, step_++, "/");
+  bootstrap_.store->set(step_key + roster_->own_nonce(), concat(operation_, "\n", bytes));
   std::vector<int> missing;
   for (int peer = 0; peer < world_size(); ++peer) {
     if (peer != rank()) missing.push_back(peer);
   }
   wait_for(awaited, [&] {
     std::erase_if(missing, [&](int peer) {
-      const auto nonce = roster_->nonce_of(peer);
+      const auto nonce = roster_->nonce_of(in_whole(peer));
       const auto value = nonce ? bootstrap_.store->get(step_key + *nonce) : std::nullopt;
-      if (value) values[peer] = *value;
-      return value.has_value();
+      if (!value) return false;
+      const size_t end = value->find('\n');
+      if (value->compare(0, end, operation_) != 0) roster_->publish();
+      require_operation(peer, value->substr(0, end));
+      values[peer] = value->substr(end + 1);
+      return true;
     });
     roster_->publish();
     return missing;
@@ -137,6 +168,13 @@ void Rendezvous::barrier(const std::string& awaited) { std::ignore = all_gather(
 
 void Rendezvous::wait_for(const std::string& awaited,
                           const std::function<std::vector<int>()>& missing) {
+  if (whole_ != nullptr) {
+    return whole_->wait_for(awaited, [&] {
+      std::vector<int> ranks = missing();
+      for (int& rank : ranks) rank = in_whole(rank);
+      return ranks;
+    });
+  }
   const auto deadline = deadline_after(bootstrap_.timeout_s);
   std::optional<std::string> failure;
   for (Pauses pauses;;) {
@@ -174,11 +212,12 @@ void Rendezvous::wait_for(const std::string& awaited, const DetachedCall& collec
 void Rendezvous::announce_failure(const std::string& message) noexcept {
   if (world_size() == 1) return;
   try {
-    if (!peer_failure()) {  // Keep the cause, not our echo of it.
+    if (!peer_failure(/*of_any_operation=*/true)) {  // Keep the cause, not our echo of it.
       // Without any quotation, which would otherwise grow with every failed start.
-      bootstrap_.store->set(roster_->prefix() + "failed",
-                            concat(rank(), " ", roster_->own_nonce(), " rank ", rank(),
-                                   " raised: ", message.substr(0, message.find(kUnproven))));
+      bootstrap_.store->set(
+          roster_->prefix() + "failed",
+          concat(rank(), " ", roster_->own_nonce(), " ", std::quoted(operation_), " rank ", rank(),
+                 " raised: ", message.substr(0, message.find(kUnproven))));
     }
     if (step_ > 0 || bootstrap_.threads) return;
     const auto deadline = deadline_after(std::min(kFarewellS, bootstrap_.timeout_s));
@@ -192,11 +231,12 @@ void Rendezvous::announce_failure(const std::string& message) noexcept {
   }
 }
 
-std::optional<std::string> Rendezvous::peer_failure() {
+std::optional<std::string> Rendezvous::peer_failure(bool of_any_operation) {
   const auto thrower = bootstrap_.threads ? bootstrap_.threads->failed_rank() : std::nullopt;
   if (const auto failure = read_failure(bootstrap_, *roster_)) {
     const bool is_of_this_start = roster_->nonce_of(failure->rank) == failure->nonce;
     roster_->publish();
+    if (is_of_this_start && !of_any_operation) require_operation(failure->rank, failure->operation);
     if (is_of_this_start) return failure->message;
   }
   if (thrower) return concat("rank ", *thrower, " ended with an error.");

@@ -3,6 +3,7 @@
 
 #include <chrono>
 #include <functional>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
@@ -17,16 +18,24 @@ class DetachedCall;
 /// Throws ConfigError for a bad rank, size, device or timeout, or for several ranks and no store.
 void validate(const Bootstrap& bootstrap);
 
+/// For a rank that only throws, in place of whichever operation its peers make.
+inline constexpr const char* kAnyOperation = "";
+
 /// One collective operation of a group, such as building a layer. Every rank must run the same
 /// operations in the same order, and within one, the same collectives. What an earlier start of the
 /// ranks left in the store is ignored.
 class Rendezvous {
  public:
-  /// Calls `body`, then waits for all ranks. If `body` throws on any rank, the others throw
+  /// Calls `body`, then waits for all ranks. Ranks in different operations throw TransportError
+  /// (kMismatch). If `body` throws on any rank, the others throw
   /// TransportError (kPeerFailed) with its message, and the group stays usable. So put validation
   /// inside `body`. `operation` is the `function()` of the errors.
   static void run(const Bootstrap& bootstrap, const std::string& operation,
                   const std::function<void(Rendezvous&)>& body);
+
+  /// For collectives among `members` alone, this rank included, which it numbers from 0. Every rank
+  /// calls it at the same point, each for its own part of the group. It must not outlive this.
+  [[nodiscard]] Rendezvous among(std::vector<int> members);
 
   /// Every rank's `bytes`, in rank order. Past the deadline, throws TransportError (kTimeout) that
   /// names the silent ranks and `awaited`, a noun such as "its layer geometry".
@@ -54,15 +63,21 @@ class Rendezvous {
 
  private:
   Rendezvous(Bootstrap bootstrap, std::string operation);
+  Rendezvous(Rendezvous& whole, std::vector<int> members);
+  [[nodiscard]] int in_whole(int rank) const { return whole_ == nullptr ? rank : members_[rank]; }
+  void require_operation(int peer, const std::string& operation) const;
   void announce_failure(const std::string& message) noexcept;
-  [[nodiscard]] std::optional<std::string> peer_failure();
+  [[nodiscard]] std::optional<std::string> peer_failure(bool of_any_operation = false);
   [[noreturn]] void throw_timeout(const std::vector<int>& silent, const std::string& awaited) const;
 
   Bootstrap bootstrap_;
   std::string operation_;
   std::string member_id_;
-  std::optional<Roster> roster_;  ///< Set if there is a store.
+  std::shared_ptr<Roster> roster_;  ///< Set if there is a store.
+  std::string prefix_;
   int step_ = 0;
+  Rendezvous* whole_ = nullptr;  ///< See `among`.
+  std::vector<int> members_;
 };
 
 /// 128 random bits, in hexadecimal.

@@ -4,7 +4,7 @@
 #include <array>
 #include <climits>
 #include <cstdlib>
-#include <fstream>
+#include <iomanip>
 #include <map>
 #include <mutex>
 #include <set>
@@ -13,6 +13,7 @@
 #include "core/text.h"
 #include "world/file_exchange.h"
 #include "world/gpu_sharing.h"
+#include "world/hosts.h"
 #include "world/nvshmem_heap.h"
 #include "world/provider.h"
 
@@ -25,8 +26,9 @@ struct Member {
   std::string memory;
   std::string device_id;
   std::string process_id;
-  std::string boot_id;
+  std::string machine_id;
   std::string host_name;
+  std::string chosen_host;
 };
 
 /// "nvshmem", "host" or "default".
@@ -41,18 +43,19 @@ std::string wanted_memory() {
 }
 
 std::vector<Member> gather_members(Rendezvous& rendezvous, const Provider& provider, size_t bytes) {
-  std::string boot_id = "unknown";
-  std::ifstream("/proc/sys/kernel/random/boot_id") >> boot_id;
   std::array<char, HOST_NAME_MAX + 1> host_name{};
   gethostname(host_name.data(), HOST_NAME_MAX);
 
-  const std::string ours = concat(bytes, " ", wanted_memory(), " ", provider.device_id(), " ",
-                                  process_token(), " ", boot_id, " ", host_name.data());
+  const std::string ours =
+      concat(bytes, " ", wanted_memory(), " ", provider.device_id(), " ", process_token(), " ",
+             machine_id(), " ", std::quoted(host_name.data()), " ",
+             std::quoted(chosen_host(rendezvous.bootstrap())));
   std::vector<Member> members;
   for (const std::string& text : rendezvous.all_gather(ours, "where it runs")) {
     Member& member = members.emplace_back();
     std::istringstream(text) >> member.bytes >> member.memory >> member.device_id >>
-        member.process_id >> member.boot_id >> member.host_name;
+        member.process_id >> member.machine_id >> std::quoted(member.host_name) >>
+        std::quoted(member.chosen_host);
   }
   return members;
 }
@@ -62,11 +65,14 @@ void require_agreement(const std::vector<Member>& members) {
   const Member& first = members.front();
   for (size_t rank = 1; rank < members.size(); ++rank) {
     const Member& other = members[rank];
-    // Containers of one host have names of their own, but share the boot id.
-    if (other.host_name != first.host_name && other.boot_id != first.boot_id) {
-      refuse("rank 0 runs on host ", first.host_name, " and rank ", rank, " on host ",
-             other.host_name, ", so they cannot map each other's memory. Form the group from the ",
-             "ranks of one host. ", kSplitPathRemedy);
+    const bool by_choice = other.chosen_host != first.chosen_host;
+    if (by_choice || other.machine_id != first.machine_id) {
+      const auto name_of = [&](const Member& member) {
+        return by_choice && !member.chosen_host.empty() ? member.chosen_host : member.host_name;
+      };
+      refuse("rank 0 runs on host ", name_of(first), " and rank ", rank, " on host ",
+             name_of(other), ", so they cannot map each other's memory. Form the group from the ",
+             "ranks of one host. ", kNetworkRemedy);
     }
     if ((other.device_id == "cpu") != (first.device_id == "cpu")) {
       refuse("device is ", first.device_id, " on rank 0, but ", other.device_id, " on rank ", rank,
@@ -95,7 +101,8 @@ void require_gpu_processes(Device device, const std::vector<Member>& members) {
 int worker_share(Device device, const std::vector<Member>& members, const Member& self) {
   const int processors = gpu::processor_count(device);
   if (device.type == DeviceType::kCpu) {
-    return std::max(1, processors / static_cast<int>(members.size()));
+    const auto sharers = std::ranges::count(members, self.machine_id, &Member::machine_id);
+    return std::max(1, processors / static_cast<int>(sharers));
   }
   // Kernels of different processes take turns on a GPU. Those of one process must all fit at once.
   const auto sharers = static_cast<int>(std::ranges::count_if(members, [&](const Member& other) {
@@ -178,6 +185,11 @@ std::vector<Buffer> join_processes(Rendezvous& rendezvous, const Provider& provi
 }
 
 }  // namespace
+
+int share_of_device(Rendezvous& rendezvous, Device device) {
+  const std::vector<Member> members = gather_members(rendezvous, *make_provider(device), 0);
+  return worker_share(device, members, members[rendezvous.rank()]);
+}
 
 // Each rank zeroes its block before it hands it out, so whoever holds a block holds a zeroed one.
 SymmetricMemory::SymmetricMemory(Rendezvous& rendezvous, const Allocation& request) {

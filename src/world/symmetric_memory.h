@@ -11,6 +11,9 @@
 
 namespace moe_ep::world {
 
+/// Collective, for ranks of any hosts. As `SymmetricMemory::workers`.
+[[nodiscard]] int share_of_device(Rendezvous& rendezvous, Device device);
+
 /// A block stays valid while any rank holds its SymmetricMemory, even if its owner has died.
 /// Destruction is not collective; on a GPU it waits for the whole GPU.
 class SymmetricMemory {

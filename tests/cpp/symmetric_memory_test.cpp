@@ -287,7 +287,7 @@ TEST(HostMemory, RanksOnTwoHostsAreRefused) {
         const auto make = [&] { make_memory(self, {}); };
         // Rank 1 does not read its own entry back, so it hears of the refusal from rank 0.
         const std::vector<std::string> parts{"rank 1 on host node7", "one host",
-                                             "SplitConfig(comm=NcclEpConfig()"};
+                                             "comm=NcclEpConfig()"};
         EXPECT_TRUE(self.rank == 0 ? raises<ConfigError>(make, parts)
                                    : raises<TransportError>(make, parts));
       },

@@ -65,7 +65,7 @@ TEST(Config, AcceptsEachLimitAndRefusesOneMore) {
                           const std::string& field, const std::string& remedy) {
     EXPECT_TRUE(refuses([&] { validate_config(fleet, config, ranks); }, {field, remedy}));
   };
-  refused({65, 16, 64}, kConfig, 65, "world_size is 65", "64");
+  refused({257, 16, 64}, kConfig, 257, "world_size is 257", "256");
   refused({4097, 16, 64}, kConfig, 1, "num_experts is 4097", "4096");
   refused({0, 16, 64}, kConfig, 1, "num_experts is 0", "between 1 and");
   refused({8, 131073, 64}, kConfig, 1, "max_tokens_per_rank is 131073", "131072");

@@ -143,7 +143,7 @@ def test_bad_kernel_config(options, message):
     ("world_size", "fleet", "message"),
     [
         (3, (8, 16, 256), "num_experts is 8.*world_size 3"),
-        (65, (65, 16, 256), "world_size is 65.*64"),
+        (257, (257, 16, 256), "world_size is 257.*256"),
         (1, (4097, 16, 256), "num_experts is 4097.*4096"),
         (1, (8, 131073, 256), "max_tokens_per_rank is 131073.*131072"),
         (1, (8, 16, 250), "token_hidden_size is 250.*32"),

@@ -67,7 +67,7 @@ def test_expert_sizes(path, field, first_past):
 @each_path
 def test_ranks(path):
     problem = PathProblem("cpu", path=path)
-    for value in (65, *HUGE):
+    for value in (257, *HUGE):
         with refused_cheaply(f"world_size is {value}"):
             problem.layer(BootstrapConfig(value, 0, auto_bootstrap=False), problem.pack)
         with refused_cheaply(f"(?i)capacity.* {value}"):

@@ -27,7 +27,7 @@ from moe_ep.core.launcher import Launcher, detect_launcher
 
 SIGNATURES = {
     "BootstrapConfig": "world_size, rank, stream=0, auto_bootstrap=True, nccl_comm=None, "
-    "process_group=None, tcp_store=None, *, device=None",
+    "process_group=None, tcp_store=None, *, device=None, host=None",
     "FleetParams": "num_experts, max_tokens_per_rank, token_hidden_size, dtype_bytes=2, "
     "algorithm=<EpAlgorithm.LOW_LATENCY: 0>, layout=<EpLayout.EXPERT_MAJOR: 1>",
     "MoEEpTensors": "hidden_states, topk_ids, topk_weights, scales=None, fc1_alpha=None, "

@@ -57,7 +57,7 @@ bool gains_by_pairs(const Job& job) {
   constexpr int kLeastLoad = 192;  // Routes an expert. Below that, its blocks wait for HBM anyway.
   const Call& call = job.call;
   const protocol::Tiling& tiling = job.tiling;
-  const int routes = call.batch.num_tokens * call.geometry.top_k;
+  const int routes = call.batch.guessed_tokens() * call.geometry.top_k;
   return !call.geometry.rows.are_received && call.workers >= kLeastWorkers &&
          call.workers % 2 == 0 && tiling.fc1_slabs % 4 == 0 && tiling.fc2_slabs % 4 == 0 &&
          tiling.patch_blocks >= 2 && routes >= kLeastLoad * call.local_experts;
@@ -84,7 +84,7 @@ void make_tensor_maps(InPlaceParams& params, Storage storage) {
   constexpr int kHeavyLoad = 64;  // Routes an expert.
   const Call& call = params.job.call;
   const bool is_light =
-      call.batch.num_tokens * call.geometry.top_k < kHeavyLoad * call.local_experts;
+      call.batch.guessed_tokens() * call.geometry.top_k < kHeavyLoad * call.local_experts;
   const bool is_bf16 = call.geometry.activation_format == ActivationFormat::kBf16;
   const bool by_rows = storage == Storage::kRows;
   for (int phase = 0; phase < 2; ++phase) {

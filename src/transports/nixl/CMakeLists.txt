@@ -1,1 +1,1 @@
-target_sources(moe_ep_core PRIVATE agent.cpp wire.cpp)
+target_sources(moe_ep_core PRIVATE agent.cpp network.cpp proxy.cpp wire.cpp)

@@ -2,6 +2,7 @@
 
 #include <dlfcn.h>
 
+#include <algorithm>
 #include <array>
 #include <cstdlib>
 
@@ -20,21 +21,30 @@ constexpr int kWrite = 1;
 constexpr void* kNoOptions = nullptr;
 
 struct AgentConfig {
-  bool progress_thread = true;
+  bool progress_thread = false;
   bool listener_thread = false;  // Metadata travels through the store.
   int listener_port = 0;
   int locking = 0;  // None.
   unsigned workers = 1;
-  uint64_t progress_idle_us = 100'000;  // Traffic wakes the thread. With 0, it would spin.
+  uint64_t progress_idle_us = 100'000;
   uint64_t listener_idle_us = 100'000;
   bool telemetry = false;
 };
 
-/// Calls nixl_capi_`name`. The arguments must have exactly the types of its parameters.
-template <class... Arguments>
-int try_call(const char* name, Arguments... arguments) {
-  const std::string symbol = std::string("nixl_capi_") + name;
-  return world::function<int(Arguments...)>(Library::kNixl, symbol.c_str())(arguments...);
+/// What follows nixl_capi_ in a function's name.
+struct Name {
+  char text[32] = {};
+
+  // NOLINTNEXTLINE(google-explicit-constructor): a template argument is written as a literal.
+  constexpr Name(const char* literal) { std::ranges::copy(std::string_view(literal), text); }
+};
+
+/// The arguments must have exactly the types of the function's parameters.
+template <Name kName, class... Arguments>
+int try_call(Arguments... arguments) {
+  static auto* const kFunction =
+      world::function<int(Arguments...)>(Library::kNixl, concat("nixl_capi_", kName.text).c_str());
+  return kFunction(arguments...);
 }
 
 [[noreturn]] void fail(const char* name, int status, const std::string& detail,
@@ -49,18 +59,18 @@ int try_call(const char* name, Arguments... arguments) {
           : concat("NIXL_CAPI_ERROR_", index < kNames.size() ? kNames.at(index) : "?"));
 }
 
-template <class... Arguments>
-void call(const char* name, Arguments... arguments) {
-  const int status = try_call(name, arguments...);
-  if (status < 0) fail(name, status, "NIXL refused the call.");
+template <Name kName, class... Arguments>
+void call(Arguments... arguments) {
+  const int status = try_call<kName>(arguments...);
+  if (status < 0) fail(kName.text, status, "NIXL refused the call.");
 }
 
 /// For a call that involves `peer`. Returns whether its work has ended.
-template <class... Arguments>
-bool call_on(const std::string& peer, const char* name, Arguments... arguments) {
-  const int status = try_call(name, arguments...);
+template <Name kName, class... Arguments>
+bool call_on(const std::string& peer, Arguments... arguments) {
+  const int status = try_call<kName>(arguments...);
   if (status < 0) {
-    fail(name, status,
+    fail(kName.text, status,
          concat("UCX cannot reach ", peer, ". Check that it is alive, and that UCX_NET_DEVICES ",
                 "and UCX_TLS, if they are set, leave a path to it."),
          kPeerFailed);
@@ -68,16 +78,17 @@ bool call_on(const std::string& peer, const char* name, Arguments... arguments) 
   return status != kInProgress;
 }
 
-Object owned(void* object, const char* destroy) {
-  return {object, [destroy](void* dropped) { try_call(destroy, dropped); }};
+template <Name kDestroy>
+Object owned(void* object) {
+  return {object, [](void* dropped) { try_call<kDestroy>(dropped); }};
 }
 
 /// Calls a function whose last parameter receives a new object.
-template <class... Arguments>
-Object make(const char* create, const char* destroy, Arguments... arguments) {
+template <Name kCreate, Name kDestroy, class... Arguments>
+Object make(Arguments... arguments) {
   void* object = nullptr;
-  call(create, arguments..., &object);
-  return owned(object, destroy);
+  call<kCreate>(arguments..., &object);
+  return owned<kDestroy>(object);
 }
 
 int memory_type(const Block& block) {
@@ -87,108 +98,108 @@ int memory_type(const Block& block) {
 uint64_t device_id(const Block& block) { return static_cast<uint64_t>(block.device.index); }
 
 Object transfer_list(const Block& block) {
-  Object list = make("create_xfer_dlist", "destroy_xfer_dlist", memory_type(block));
-  call("xfer_dlist_add_desc", list.get(), block.address, block.bytes, device_id(block));
+  Object list = make<"create_xfer_dlist", "destroy_xfer_dlist">(memory_type(block));
+  call<"xfer_dlist_add_desc">(list.get(), block.address, block.bytes, device_id(block));
   return list;
 }
 
 }  // namespace
 
-Agent::Agent(const std::string& name, bool local, bool resilient) {
+Agent::Agent(const std::string& name, const std::string& ucx_setting, bool has_thread) {
   // The wheel of NIXL 1.5.2 has its own libnl, yet its UCX also loads the system's through libefa,
   // where that exists. Loaded second, the system's binds to the wheel's and crashes at exit.
   [[maybe_unused]] static const void* const kLoadedFirst = dlopen("libefa.so.1", RTLD_NOW);
-  const AgentConfig config;
-  agent_ = make("create_configured_agent", "destroy_agent", name.c_str(), &config);
-  const Object settings = make("create_params", "destroy_params");
-  // UCX_NET_DEVICES overrides this.
-  if (local) call("params_add", settings.get(), "engine_config", "NET_DEVICES=lo");
-  // Shared memory cannot report a dead peer, so UCX takes it only if none is to be reported.
-  call("params_add", settings.get(), "ucx_error_handling_mode",
-       local && !resilient ? "none" : "peer");
+  const AgentConfig config{.progress_thread = has_thread};
+  agent_ = make<"create_configured_agent", "destroy_agent">(name.c_str(), &config);
+  const Object settings = make<"create_params", "destroy_params">();
+  call<"params_add">(settings.get(), "engine_config", ucx_setting.c_str());
+  // Shared memory cannot report a dead peer, so this also keeps UCX from taking it.
+  call<"params_add">(settings.get(), "ucx_error_handling_mode", "peer");
   void* backend = nullptr;
-  const int status = try_call("create_backend", agent_.get(), "UCX", settings.get(), &backend);
+  const int status = try_call<"create_backend">(agent_.get(), "UCX", settings.get(), &backend);
   if (status < 0) {
     fail("create_backend", status,
          "NIXL cannot start UCX. Check UCX_NET_DEVICES, UCX_TLS and NIXL_PLUGIN_DIR, if set.");
   }
-  backend_ = owned(backend, "destroy_backend");
+  backend_ = owned<"destroy_backend">(backend);
+  arrived_ = make<"create_notif_map", "destroy_notif_map">();
 }
 
 void Agent::expose(const Block& block) {
-  const Object list = make("create_reg_dlist", "destroy_reg_dlist", memory_type(block));
+  const Object list = make<"create_reg_dlist", "destroy_reg_dlist">(memory_type(block));
   const void* no_label = nullptr;
-  call("reg_dlist_add_desc", list.get(), block.address, block.bytes, device_id(block), no_label,
-       size_t{0});
-  const int status = try_call("register_mem", agent_.get(), list.get(), kNoOptions);
+  call<"reg_dlist_add_desc">(list.get(), block.address, block.bytes, device_id(block), no_label,
+                             size_t{0});
+  const int status = try_call<"register_mem">(agent_.get(), list.get(), kNoOptions);
   if (status < 0) {
     fail("register_mem", status,
          concat("UCX cannot register ", block.bytes, " bytes on ", block.device,
                 ". RDMA needs `ulimit -l unlimited`, and a GPU needs cuda in UCX_TLS, if set."));
   }
   registrations_.emplace_back(list.get(), [agent = agent_, list](void* registered) {
-    try_call("deregister_mem", agent.get(), registered, kNoOptions);
+    try_call<"deregister_mem">(agent.get(), registered, kNoOptions);
   });
 }
 
 std::string Agent::metadata() const {
   void* data = nullptr;
   size_t bytes = 0;
-  call("get_local_md", agent_.get(), &data, &bytes);
+  call<"get_local_md">(agent_.get(), &data, &bytes);
   const Object owner(data, std::free);
   return {static_cast<const char*>(data), bytes};
 }
 
 std::string Agent::add_peer(const std::string& metadata) {
   char* name = nullptr;
-  call_on("a peer", "load_remote_md", agent_.get(), metadata.data(), metadata.size(), &name);
+  call_on<"load_remote_md">("a peer", agent_.get(), metadata.data(), metadata.size(), &name);
   const Object owner(name, std::free);
   return name;
 }
 
 void Agent::notify(const std::string& peer, const std::string& text) {
-  call_on(peer, "gen_notif", agent_.get(), peer.c_str(), text.data(), text.size(), kNoOptions);
+  call_on<"gen_notif">(peer, agent_.get(), peer.c_str(), text.data(), text.size(), kNoOptions);
 }
 
 std::vector<Notification> Agent::notifications() {
-  const Object map = make("create_notif_map", "destroy_notif_map");
-  call("get_notifs", agent_.get(), map.get(), kNoOptions);
+  const Object& map = arrived_;
+  call<"get_notifs">(agent_.get(), map.get(), kNoOptions);
   size_t senders = 0;
-  call("notif_map_size", map.get(), &senders);
+  call<"notif_map_size">(map.get(), &senders);
   std::vector<Notification> arrived;
   for (size_t index = 0; index < senders; ++index) {
     const char* sender = nullptr;
     size_t count = 0;
-    call("notif_map_get_agent_at", map.get(), index, &sender);
-    call("notif_map_get_notifs_size", map.get(), sender, &count);
+    call<"notif_map_get_agent_at">(map.get(), index, &sender);
+    call<"notif_map_get_notifs_size">(map.get(), sender, &count);
     for (size_t position = 0; position < count; ++position) {
       const void* text = nullptr;
       size_t bytes = 0;
-      call("notif_map_get_notif", map.get(), sender, position, &text, &bytes);
+      call<"notif_map_get_notif">(map.get(), sender, position, &text, &bytes);
       arrived.push_back({sender, {static_cast<const char*>(text), bytes}});
     }
   }
+  if (senders > 0) call<"notif_map_clear">(map.get());
   return arrived;
 }
 
 Object Agent::write(const Block& from, const std::string& peer, const Block& to,
                     const std::string& text) {
-  const Object options = make("create_opt_args", "destroy_opt_args");
-  call("opt_args_set_has_notif", options.get(), true);
-  call("opt_args_set_notif_msg", options.get(), text.data(), text.size());
+  const Object options = make<"create_opt_args", "destroy_opt_args">();
+  call<"opt_args_set_has_notif">(options.get(), true);
+  call<"opt_args_set_notif_msg">(options.get(), text.data(), text.size());
   void* request = nullptr;
-  call_on(peer, "create_xfer_req", agent_.get(), kWrite, transfer_list(from).get(),
-          transfer_list(to).get(), peer.c_str(), &request, options.get());
+  call_on<"create_xfer_req">(peer, agent_.get(), kWrite, transfer_list(from).get(),
+                             transfer_list(to).get(), peer.c_str(), &request, options.get());
   Object transfer(request, [agent = agent_](void* dropped) {
-    try_call("release_xfer_req", agent.get(), dropped);
-    try_call("destroy_xfer_req", dropped);
+    try_call<"release_xfer_req">(agent.get(), dropped);
+    try_call<"destroy_xfer_req">(dropped);
   });
-  call_on(peer, "post_xfer_req", agent_.get(), request, options.get());
+  call_on<"post_xfer_req">(peer, agent_.get(), request, options.get());
   return transfer;
 }
 
 bool Agent::is_done(const Object& transfer, const std::string& peer) {
-  return call_on(peer, "get_xfer_status", agent_.get(), transfer.get());
+  return call_on<"get_xfer_status">(peer, agent_.get(), transfer.get());
 }
 
 }  // namespace moe_ep::transports::nixl

@@ -26,13 +26,13 @@ struct Notification {
   std::string text;
 };
 
-/// Used by one thread at a time. A thread of NIXL's serves the peers meanwhile. Failures are
+/// Used by one thread at a time. Transfers advance, in both directions, only within its calls.
+/// Failures are
 /// TransportErrors that bear the name of NIXL's function.
 class Agent {
  public:
-  /// `local`: every peer shares this process's loopback device. `resilient`: one peer's death must
-  /// leave the others reachable. Throws NotBuiltError without NIXL.
-  Agent(const std::string& name, bool local, bool resilient);
+  /// See `Network`. Throws NotBuiltError without NIXL.
+  Agent(const std::string& name, const std::string& ucx_setting, bool has_thread = false);
 
   /// Makes `block` usable in transfers, for as long as the agent lives.
   void expose(const Block& block);
@@ -58,6 +58,7 @@ class Agent {
  private:
   Object agent_;
   Object backend_;
+  Object arrived_;
   std::vector<Object> registrations_;
 };
 

@@ -87,7 +87,8 @@ class NixlWire final : public Wire {
     abandoned_ = false;
     peers_ = std::vector<Peer>(rendezvous.world_size());
     exchanges_ = 0;
-    agent_.emplace(concat("rank ", rank_), share_loopback(rendezvous), spec_.options.masks_ranks);
+    agent_.emplace(concat("rank ", rank_), share_loopback(rendezvous) ? "NET_DEVICES=lo" : "",
+                   true);
     agent_->expose(block(spec_.outbox, spec_.bytes));
     const nixl::Block inbox = block(spec_.inbox, spec_.bytes);
     agent_->expose(inbox);

@@ -1,0 +1,260 @@
+// The steps of a call across hosts that signal and wait. Each is one block, so ranks that share a
+// GPU cannot keep each other from running.
+//
+// A source signals each of its rounds to all its relays, and each relay answers. The source reuses
+// a box only after that answer, and the relay only after the next signal for it.
+#pragma once
+
+#include <cstdint>
+
+#include "protocol/signals.h"
+#include "relay/tables.h"
+#include "transports/steps/sum.h"
+
+namespace moe_ep::relay {
+
+using comm::Awaited;
+using comm::RankSet;
+
+/// The rank's end of its host's channel and of the proxy's. It fails together with the fused
+/// kernel.
+struct Link {
+  const protocol::Call& host;
+  int rank;
+  comm::Failure* failure;
+  comm::ProxiedChannel channel;
+
+  MOE_EP_HD static Link of(const protocol::Call& host, comm::ProxiedChannel channel) {
+    channel.mates = &host.channel;
+    return {host, host.rank, host.failure, channel};
+  }
+  [[nodiscard]] MOE_EP_HD int world_size() const { return host.world_size(); }
+  [[nodiscard]] MOE_EP_HD uint32_t& failed() const { return host.failed(); }
+  [[nodiscard]] MOE_EP_HD RankSet masked() const { return host.masked(); }
+};
+
+/// Does up to four things, for the rounds that are named, in this order.
+struct Exchange {
+  static constexpr int kThreads = comm::kMaxRanksInAll;
+  static constexpr int kNone = -1;
+
+  Tables tables;
+  protocol::Call host;  ///< The fused kernel's.
+  const protocol::PlacementTable* placement;
+  int world_size;
+  int own_rounds;
+  uint64_t timeout_ns;
+
+  int answers = kNone;   ///< Signals the results to the sources.
+  int sends = kNone;     ///< Signals the records to the relays.
+  int receives = kNone;  ///< Waits for the sources' records, and lays out the kernel's batch.
+  int collects = kNone;  ///< Waits for the relays' results.
+
+  [[nodiscard]] bool is_empty() const {
+    return answers == kNone && sends == kNone && receives == kNone && collects == kNone;
+  }
+
+  template <class Block>
+  MOE_EP_HD void operator()(const Block& block) const {
+    const Link link = Link::of(host, tables.channel);
+    const auto for_each = [&](int count, auto body) {
+      for (int index = block.index(); index < count; index += block.size()) body(index);
+    };
+    if (sends == 0 && block.index() == 0) begin(link);
+    if (answers == 0) for_each(tables.sources, [&](int source) { check_stamp(link, source); });
+    block.sync();
+    if (answers != kNone) for_each(tables.sources, [&](int source) { answer(link, source); });
+    if (sends != kNone) for_each(tables.relays, [&](int relay) { send(link, relay); });
+    block.sync();  // No signal may be held up behind a wait.
+    if (receives != kNone) for_each(tables.sources, [&](int source) { receive(link, source); });
+    if (collects != kNone) for_each(tables.relays, [&](int relay) { collect(link, relay); });
+    block.sync();
+    if (block.index() != 0) return;
+    if (receives != kNone) lay_out_batch(link);
+    if (host.masks_ranks()) settle_masks();
+  }
+
+ private:
+  enum class Kind : uint8_t { kRecords, kResults };
+
+  [[nodiscard]] MOE_EP_HD int rank() const { return tables.mates[host.rank]; }
+
+  [[nodiscard]] MOE_EP_HD uint32_t epoch_of(int round, Kind kind) const {
+    const uint32_t rounds_before = tables.counters->finished_epoch * tables.plan.rounds + round;
+    return 2 * (rounds_before + 1) + static_cast<uint32_t>(kind);
+  }
+
+  [[nodiscard]] MOE_EP_HD bool is_masked(int other) const {
+    return host.masks_ranks() && comm::holds(comm::load_relaxed(tables.counters->masked), other);
+  }
+
+  MOE_EP_HD void begin(const Link& link) const {
+    comm::store_after_fence(tables.channel.state->timeout_ns, timeout_ns);
+    const bool overlaps = comm::fetch_add_relaxed(tables.counters->running, 1) != 0;
+    if (!overlaps && placement->stale_slot == 0) return;
+    comm::give_up(link, {overlaps ? Awaited::kOwnTurn : Awaited::kFullSlots, host.rank, host.rank},
+                  0, 0);
+  }
+
+  /// Against every rank of this host, since two stamps that agree with a third may yet conflict.
+  MOE_EP_HD void check_stamp(const Link& link, int source) const {
+    const Arrival arrival = tables.arrivals[source];
+    if (arrival.results < 0 || comm::has_failed(link)) return;
+    MOE_EP_NO_UNROLL
+    for (int mate = 0; mate < host.world_size(); ++mate) {
+      if (comm::holds(host.masked(), mate)) continue;
+      uint64_t& flag =
+          protocol::flag_from(host, mate, Awaited::kResults, host.counters().finished_epoch);
+      const auto stamp =
+          mate == host.rank ? host.stamp() : static_cast<uint32_t>(comm::load_acquire(flag));
+      if (comm::stamps_agree(stamp, arrival.stamp)) continue;
+      comm::give_up(link,
+                    {comm::among_all(comm::mismatch_of(stamp, arrival.stamp)),
+                     tables.partners[tables.relays + source].rank, tables.mates[mate]},
+                    0, 0);
+    }
+  }
+
+  /// The mates that the fused kernel has left out, numbered among all ranks.
+  [[nodiscard]] MOE_EP_HD RankSet masked_mates() const {
+    RankSet masked = 0;
+    MOE_EP_NO_UNROLL
+    for (int mate = 0; host.masked() != 0 && mate < host.world_size(); ++mate) {
+      if (comm::holds(host.masked(), mate)) masked |= RankSet{1} << tables.mates[mate];
+    }
+    return masked;
+  }
+
+  MOE_EP_HD void answer(const Link& link, int source) const {
+    const int results = tables.arrivals[source].results;
+    if (results < 0 || comm::has_failed(link)) return;
+    const Partner partner = tables.partners[tables.relays + source];
+    const size_t offset = tables.plan.results_offset;
+    comm::put_and_signal(link, partner.port,
+                         {tables.box_offset(tables.relays + source, answers) + offset,
+                          tables.box_offset(partner.boxes_there, answers) + offset,
+                          uint64_t{2} * results * host.geometry.hidden, masked_mates()},
+                         answers % kDepth, epoch_of(answers, Kind::kResults), 0);
+  }
+
+  /// Reads a count of `Pack`, and clears it for the next round in its place.
+  [[nodiscard]] MOE_EP_HD Counts take_counts(int relay, int round) const {
+    const Counts counts = tables.counts_of(relay, round);
+    tables.counts_of(relay, round) = {};
+    return {smaller<uint32_t>(counts.records, tables.plan.most_tokens), counts.results};
+  }
+
+  MOE_EP_HD void send(const Link& link, int relay) const {
+    const Counts counts = take_counts(relay, sends);
+    const Partner partner = tables.partners[relay];
+    if (is_masked(partner.rank) || comm::has_failed(link)) return;
+    comm::put_and_signal(
+        link, partner.port,
+        {tables.box_offset(relay, sends), tables.box_offset(partner.boxes_there, sends),
+         uint64_t{counts.records} * tables.plan.record.bytes,
+         uint64_t{counts.results} << 32 | host.stamp()},
+        sends % kDepth, epoch_of(sends, Kind::kRecords), own_rounds << 16 | counts.records);
+  }
+
+  /// Returns whether the flag came. If not, the rank has failed, or the partner is masked.
+  MOE_EP_HD bool hear(const Link& link, Partner partner, int round, Kind kind,
+                      comm::Heard& heard) const {
+    if (is_masked(partner.rank) || comm::has_failed(link)) return false;
+    const uint32_t epoch = epoch_of(round, kind);
+    heard = comm::await_port(link, partner.port, round % kDepth, epoch, timeout_ns);
+    if (comm::has_reached(heard.flag, epoch)) return true;
+    if (comm::has_failed(link)) return false;
+    Awaited what = round == 0 ? Awaited::kRouting : Awaited::kRows;
+    if (kind == Kind::kResults) what = Awaited::kResults;
+    comm::FailureNotice notice{comm::among_all(what), partner.rank, rank()};
+    if (heard.notice != 0) notice = comm::FailureNotice::decode(heard.notice);
+    if (heard.notice == 0 && heard.by_proxy) {
+      notice = {Awaited::kProxy, host.rank, host.rank};
+    } else if (host.masks_ranks() && !comm::is_mismatch(comm::cause_in(heard.notice))) {
+      comm::mask(tables.counters->masked, partner.rank);
+      return false;
+    }
+    comm::give_up(link, notice, tables.counters->finished_epoch + 1,
+                  ceil_div<uint32_t>(comm::progress_of(heard.flag) / 2, tables.plan.rounds));
+    return false;
+  }
+
+  MOE_EP_HD void receive(const Link& link, int source) const {
+    Arrival& arrival = tables.arrivals[source];
+    if (receives == 0) arrival.rounds = 1;
+    arrival.results = -1;
+    tables.segments[source].rows = 0;
+    comm::Heard heard;
+    if (receives >= arrival.rounds ||
+        !hear(link, tables.partners[tables.relays + source], receives, Kind::kRecords, heard)) {
+      return;
+    }
+    const auto payload = static_cast<uint32_t>(heard.flag);
+    arrival = {static_cast<int>(payload >> 16),
+               static_cast<int>(smaller<uint64_t>(heard.word >> 32, tables.plan.most_results)),
+               static_cast<uint32_t>(heard.word)};
+    tables.segments[source].rows = smaller<int>(payload & 0xffffU, tables.plan.most_tokens);
+  }
+
+  MOE_EP_HD void collect(const Link& link, int relay) const {
+    comm::Heard heard;
+    if (hear(link, tables.partners[relay], collects, Kind::kResults, heard) && heard.word != 0) {
+      comm::or_relaxed(tables.counters->masked, heard.word);
+    }
+  }
+
+  MOE_EP_HD void lay_out_batch(const Link& link) const {
+    const bool failed = comm::has_failed(link);
+    tables.segments[tables.sources].rows =
+        receives < own_rounds ? static_cast<int>(take_counts(tables.own(), receives).records) : 0;
+    const int rows = transports::scan(
+        tables.sources + 1, [&](int source) { return failed ? 0 : tables.segments[source].rows; },
+        [&](int source, int earlier, int own) { tables.segments[source] = {earlier, own}; });
+    tables.row_map[0] = rows;
+    for (int end = rows * host.geometry.top_k; end % protocol::kGroupRoutes != 0; ++end) {
+      tables.ids[end] = -1;
+    }
+  }
+
+  /// Makes one mask of the fused kernel's and the group's. A host whose relays are all masked
+  /// cannot be reached, so its other ranks are masked too.
+  MOE_EP_HD void settle_masks() const {
+    RankSet masked = comm::load_relaxed(tables.counters->masked) | masked_mates();
+    RankSet relays = 0;
+    RankSet mates = 0;
+    MOE_EP_NO_UNROLL
+    for (int relay = 0; masked != 0 && relay < tables.relays; ++relay) {
+      if (comm::holds(masked, tables.partners[relay].rank)) relays |= RankSet{1} << relay;
+    }
+    MOE_EP_NO_UNROLL
+    for (int other = 0; masked != 0 && other < world_size; ++other) {
+      const Address address = tables.addresses[other];
+      const RankSet ways = ((RankSet{1} << address.relays) - 1) << address.first_relay;
+      if (ways != 0 && (ways & ~relays) == 0) masked |= RankSet{1} << other;
+      if (ways == 0 && comm::holds(masked, other)) mates |= RankSet{1} << address.local_rank;
+    }
+    tables.counters->masked = masked;
+    *tables.masked_relays = relays;
+    host.counters().masked = host.counters().silent = mates;
+    comm::store_after_fence(*tables.reported_mask, masked);
+  }
+};
+
+/// Ends a call. Its output is NaN if the rank has failed.
+struct Finish {
+  static constexpr int kThreads = transports::kWideThreads;
+  Tables tables;
+  transports::Round round;
+  transports::Results results;
+
+  template <class Block>
+  MOE_EP_HD void operator()(const Block& block) const {
+    transports::spoil_if_failed(round, results, block);
+    if (block.index() != 0) return;
+    ++tables.counters->finished_epoch;
+    comm::fetch_add_relaxed(tables.counters->running, ~0U);
+    comm::store_after_fence(tables.channel.state->timeout_ns, uint64_t{0});
+  }
+};
+
+}  // namespace moe_ep::relay

@@ -1,0 +1,183 @@
+#include "transports/nixl/network.h"
+
+#include <arpa/inet.h>
+#include <ifaddrs.h>
+#include <net/if.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <filesystem>
+#include <fstream>
+#include <tuple>
+
+#include "core/text.h"
+#include "world/agreement.h"
+#include "world/hosts.h"
+
+#ifdef MOE_EP_WITH_CUDA
+#include "core/cuda_driver.h"
+#endif
+
+namespace moe_ep::transports::nixl {
+namespace {
+
+namespace fs = std::filesystem;
+
+std::string variable(const char* name) {
+  const char* value = std::getenv(name);  // NOLINT(concurrency-mt-unsafe)
+  return value == nullptr ? "" : value;
+}
+
+struct Interface {
+  std::string name;
+  uint32_t address;
+  uint32_t mask;
+};
+
+/// Those that are up and have an IPv4 address, but for loopback.
+std::vector<Interface> list_interfaces() {
+  std::vector<Interface> found;
+  ifaddrs* first = nullptr;
+  if (getifaddrs(&first) != 0) return found;
+  const auto number = [](const sockaddr* address) {
+    return ntohl(reinterpret_cast<const sockaddr_in*>(address)->sin_addr.s_addr);
+  };
+  for (const ifaddrs* each = first; each != nullptr; each = each->ifa_next) {
+    if (each->ifa_addr == nullptr || each->ifa_addr->sa_family != AF_INET ||
+        (each->ifa_flags & (IFF_RUNNING | IFF_LOOPBACK)) != IFF_RUNNING) {
+      continue;
+    }
+    found.push_back({each->ifa_name, number(each->ifa_addr), number(each->ifa_netmask)});
+  }
+  freeifaddrs(first);
+  return found;
+}
+
+std::string default_interface() {
+  std::ifstream routes("/proc/thread-self/net/route");
+  for (std::string name, destination, rest;
+       routes >> name >> destination && std::getline(routes, rest);) {
+    if (destination == "00000000") return name;
+  }
+  return "";
+}
+
+/// Collective. One whose subnet holds another rank, or else that of the default route.
+std::string choose_interface(world::Rendezvous& rendezvous) {
+  const std::vector<Interface> own = list_interfaces();
+  std::string text;
+  for (const Interface& each : own) text += concat(each.address, " ");
+  std::istringstream words(join(rendezvous.all_gather(text, "its addresses"), " "));
+  std::vector<uint32_t> others;
+  for (uint32_t address = 0; words >> address;) {
+    if (std::ranges::count(own, address, &Interface::address) == 0) others.push_back(address);
+  }
+  const std::string usual = default_interface();
+  const auto best = std::ranges::max_element(own, {}, [&](const Interface& each) {
+    const auto is_near = [&](uint32_t other) { return ((other ^ each.address) & each.mask) == 0; };
+    return std::tuple(std::ranges::any_of(others, is_near), each.name == usual, ~each.address);
+  });
+  return best == own.end() ? "" : best->name;
+}
+
+/// A container may see the machine's adapters without having been given their device files.
+bool has_rdma() {
+  std::error_code missing;
+  if (!fs::exists("/dev/infiniband", missing)) return false;
+  for (const auto& adapter : fs::directory_iterator("/sys/class/infiniband", missing)) {
+    for (const auto& port : fs::directory_iterator(adapter.path() / "ports", missing)) {
+      constexpr int kActive = 4;
+      if (int state = 0; std::ifstream(port.path() / "state") >> state && state == kActive) {
+        return true;
+      }
+    }
+  }
+  return false;
+}
+
+/// Why an RDMA adapter cannot use this GPU's memory, or nothing.
+std::string gpudirect_obstacle([[maybe_unused]] Device device) {
+#ifdef MOE_EP_WITH_CUDA
+  CUdevice gpu = 0;
+  MOE_EP_DRIVER(cuDeviceGet, &gpu, device.index);
+  const auto attribute = [&](CUdevice_attribute which) {
+    int value = 0;
+    MOE_EP_DRIVER(cuDeviceGetAttribute, &value, which, gpu);
+    return value;
+  };
+  if (attribute(CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED) == 0 &&
+      !fs::exists("/sys/module/nvidia_peermem")) {
+    return "has neither dma-buf nor the module nvidia_peermem";
+  }
+  // Otherwise the proxy would have to flush them, which is a CUDA call.
+  if (attribute(CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING) <
+      CU_GPU_DIRECT_RDMA_WRITES_ORDERING_OWNER) {
+    return "has a GPU that does not order an adapter's writes before its own reads";
+  }
+#endif
+  return "";
+}
+
+/// Collective. The first rank's obstacle, or nothing.
+std::string first_obstacle(world::Rendezvous& rendezvous, const std::string& own) {
+  const std::vector<std::string> all = rendezvous.all_gather(own, "its network adapters");
+  const auto found = std::ranges::find_if_not(all, &std::string::empty);
+  return found == all.end() ? "" : concat("rank ", found - all.begin(), " ", *found);
+}
+
+/// Collective. Whether all ranks share a kernel and a network namespace.
+bool share_loopback(world::Rendezvous& rendezvous) {
+  const std::string own = world::machine_id() + fs::read_symlink("/proc/self/ns/net").string();
+  return std::ranges::count(rendezvous.all_gather(own, "its network"), own) ==
+         rendezvous.world_size();
+}
+
+}  // namespace
+
+Network choose_network(world::Rendezvous& rendezvous, Device device) {
+  const std::string memory = variable("MOE_EP_PROXY_MEMORY");
+  if (!memory.empty() && memory != "host" && memory != "device") {
+    refuse("MOE_EP_PROXY_MEMORY is \"", memory, "\". Set it to host or device, or unset it.");
+  }
+  world::require_same(rendezvous, {{"MOE_EP_PROXY_MEMORY", memory.empty() ? "unset" : memory}});
+  const std::string devices = variable("UCX_NET_DEVICES");
+  const std::string transports = variable("UCX_TLS");
+  const bool asks_for_tcp = transports.starts_with("tcp") ||
+                            (!devices.empty() && devices != "all" && !devices.ends_with(":1") &&
+                             if_nametoindex(devices.c_str()) != 0);
+
+  Network network;
+  std::string obstacle;
+  std::string path = "RDMA";
+  if (share_loopback(rendezvous)) {
+    obstacle = "all ranks are on one machine";
+    network.ucx_setting = "NET_DEVICES=lo";
+    path = "TCP on lo";
+  } else {
+    const char* own = asks_for_tcp ? "has been told by UCX's variables to use TCP" : "";
+    obstacle = first_obstacle(rendezvous, has_rdma() ? own : "has no active RDMA adapter");
+    const std::string interface = choose_interface(rendezvous);
+    if (obstacle.empty()) {
+      if (devices.empty()) network.ucx_setting = "TLS=^tcp";
+    } else {
+      if (!interface.empty()) network.ucx_setting = "NET_DEVICES=" + interface;
+      path = interface.empty() ? "TCP" : "TCP on " + interface;
+    }
+  }
+  network.description =
+      !devices.empty() ? concat("NIXL over UCX_NET_DEVICES=", devices, ".")
+                       : concat("NIXL over ", path, ", as ",
+                                obstacle.empty() ? "every rank has an adapter" : obstacle, ".");
+  if (device.type == DeviceType::kCpu) return network;
+
+  if (obstacle.empty()) obstacle = first_obstacle(rendezvous, gpudirect_obstacle(device));
+  network.uses_device_memory = memory.empty() ? obstacle.empty() : memory == "device";
+  network.description += concat(
+      " Rows pass through ", network.uses_device_memory ? "GPU memory" : "pinned host memory",
+      !memory.empty()    ? ", as MOE_EP_PROXY_MEMORY says."
+      : obstacle.empty() ? ", by GPUDirect RDMA."
+                         : concat(", without GPUDirect RDMA, as ", obstacle, "."));
+  return network;
+}
+
+}  // namespace moe_ep::transports::nixl

@@ -1,0 +1,19 @@
+// Chooses the network that a group's proxies use, and the memory that they send from.
+#pragma once
+
+#include <string>
+
+#include "world/rendezvous.h"
+
+namespace moe_ep::transports::nixl {
+
+struct Network {
+  std::string ucx_setting;  ///< One NAME=VALUE, or empty. UCX's own variables override it.
+  bool uses_device_memory = false;
+  std::string description;  ///< Sentences that say both, and why.
+};
+
+/// Collective. All ranks choose the same kind of network and of memory.
+[[nodiscard]] Network choose_network(world::Rendezvous& rendezvous, Device device);
+
+}  // namespace moe_ep::transports::nixl

@@ -1,0 +1,55 @@
+"""The mega path on ranks of several hosts. On a GPU, `run_calls` replays a graph."""
+
+import pytest
+import torch
+
+from layer_problem import Problem, same_bits
+from several_hosts import flat, needs_nixl, run_calls
+
+pytestmark = needs_nixl
+
+
+@pytest.mark.parametrize("mode_name", ["bf16", "fp8_block", "mxfp4"])
+@pytest.mark.parametrize("hosts", ["aabb", "abcd", "aaba"])
+def test_hosts_match_the_reference(device, hosts, mode_name):
+    problem = Problem(device, mode_name, ranks=4, top_k=3, capacity=40)
+    calls = [problem.batches([40, 0, 7, 1]) for _ in range(4)]
+    calls[1][0].topk_ids[:] = 5  # One host gets every route, and the others none.
+    calls[2][0].topk_ids[::2, 1:] = -1
+    calls[2][2].topk_ids[:] = -1
+    problem.assert_accurate(flat(calls), flat(run_calls(problem, hosts, calls)))
+
+
+@pytest.mark.parametrize(
+    ("hosts", "mode_name", "invariant"),
+    [("aabb", "fp8_block", True), ("abaa", "bf16", False), ("abcd", "bf16", True)],
+)
+def test_large_calls_go_in_rounds(device, hosts, mode_name, invariant):
+    """Four rounds, so that boxes are reused, on ranks that need different numbers of them."""
+    problem = Problem(device, mode_name, 4, 4, top_k=2, hidden=128, capacity=2100)
+    calls = [problem.batches([2100, 3, 1100, 0]) for _ in range(2)]
+    outputs = flat(run_calls(problem, hosts, calls, batch_invariant=invariant))
+    problem.assert_accurate(flat(calls), outputs)
+    if invariant:
+        alone = flat(run_calls(problem, "aaaa", calls, batch_invariant=True))
+        assert same_bits(torch.cat(outputs), torch.cat(alone))
+
+
+@pytest.mark.parametrize(
+    ("hosts", "mode_name", "options"),
+    [
+        ("aabb", "bf16", {}),
+        ("abcd", "fp8_block", {}),
+        ("aaab", "mxfp4+fp8", {}),
+        ("abab", "fp8_block", {"apply_weight_on_input": True}),
+    ],
+)
+def test_batch_invariant_bits_equal_those_of_one_host(device, hosts, mode_name, options):
+    options = options | {"batch_invariant": True}
+    problem = Problem(device, mode_name, ranks=4, top_k=4, hidden=1152, options=options)
+    calls = [problem.batches([16, 0, 9, 1]) for _ in range(2)]
+    x = calls[0][0].hidden_states
+    x[0, :128], x[1], x[2] = 0, x[1] * 1e-20, x[2] * 1e4
+    calls[1][0].topk_ids[::2, 1] = -1
+    expected = flat(run_calls(problem, "aaaa", calls))
+    assert same_bits(torch.cat(flat(run_calls(problem, hosts, calls))), torch.cat(expected))
