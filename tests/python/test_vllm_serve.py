@@ -153,8 +153,8 @@ def test_data_parallel_ranks_balance_sleep_and_die(trial):
 @pytest.mark.parametrize("name", MODELS)
 def test_one_gpu(trial, name):
     model = trial(name, "cuda")
-    model.yardstick(None)
     with model.serve(f"{UNCOMPILED} {SLEEPS}") as server:
+        model.yardstick(None)  # While ours starts.
         model.check_start(server)
         model.check_reload(server)
         model.check_sleep(server, "retrained")

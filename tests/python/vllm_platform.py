@@ -30,6 +30,10 @@ class Host(Platform):
         return "vllm.v1.attention.backends.cpu_attn.CPUAttentionBackend"
 
     @classmethod
+    def get_device_name(cls, device_id=0):
+        return "cpu"
+
+    @classmethod
     def check_if_supports_dtype(cls, dtype):
         pass
 
