@@ -41,7 +41,15 @@ struct Sizes {
 
 constexpr auto kSizes =
     std::to_array<Sizes>({{7168, 2048, 16, 8}, {4096, 2048, 16, 6}, {2048, 768, 32, 8}});
-constexpr std::array kFormats{WeightFormat::kFp8Block, WeightFormat::kBf16, WeightFormat::kMxfp4};
+struct Formats {
+  WeightFormat weights;
+  CombineRounding returns = CombineRounding::kNone;
+};
+
+constexpr auto kFormats = std::to_array<Formats>({{WeightFormat::kFp8Block},
+                                                  {WeightFormat::kFp8Block, CombineRounding::kFp8},
+                                                  {WeightFormat::kBf16},
+                                                  {WeightFormat::kMxfp4}});
 constexpr std::array kTokens{16, 128, 512};
 
 /// Repeats `pattern`, since zeros would draw less power.
@@ -91,9 +99,13 @@ class Random {
 
 /// All but a rank's shared memory.
 struct Rank {
-  Rank(int rank, const Sizes& sizes, WeightFormat format, const WeightPack& weights, Random& random)
+  Rank(int rank, const Sizes& sizes, Formats formats, const WeightPack& weights, Random& random)
       : recipe(layer::resolve({kRanks, rank}, {sizes.experts, kTokens.back(), sizes.hidden},
-                              weights, {sizes.intermediate, sizes.top_k, format})),
+                              weights,
+                              {.intermediate_size = sizes.intermediate,
+                               .top_k = sizes.top_k,
+                               .weight_format = formats.weights,
+                               .emulation = {.combine = formats.returns}})),
         experts(layer::pack_experts(recipe, weights, nullptr)),
         ids(random.routing(sizes, kTokens.back())),
         x(random.gaussian({kTokens.back(), sizes.hidden})),
@@ -124,7 +136,7 @@ struct Rank {
       }
       pushes += static_cast<int64_t>(reached.count());
     }
-    return routes * 2 * geometry.hidden +
+    return routes * layout.return_bytes +
            (pulls ? routes : pushes) * (layout.row_bytes + (scaled ? 4 * layout.row_lines : 0));
   }
 
@@ -198,25 +210,25 @@ class Group {
   world::Buffer records_ = world::allocate_mapped_host(kGpu, sizeof(Records));
 };
 
-void measure(const Sizes& sizes, WeightFormat format, Random& random,
-             std::vector<std::string>& cells) {
+void measure(const Sizes& sizes, Formats formats, Random& random, std::vector<std::string>& cells) {
   const int share = sizes.experts / kRanks;
   const Tensor w13 = random.gaussian({share, int64_t{2} * sizes.intermediate, sizes.hidden});
   const Tensor w2 = random.gaussian({share, sizes.hidden, sizes.intermediate});
   std::deque<Rank> ranks;
   for (int rank = 0; rank < kRanks; ++rank) {
-    ranks.emplace_back(rank, sizes, format, WeightPack{w13.view(), w2.view()}, random);
+    ranks.emplace_back(rank, sizes, formats, WeightPack{w13.view(), w2.view()}, random);
   }
   Group control(ranks, false, random);
   Group link(ranks, true, random);
   for (const int tokens : kTokens) {
     int64_t bytes = 0;
     for (const Rank& rank : ranks) bytes += rank.bytes_on_link(tokens);
-    cells.push_back(concat(R"(  {"shape": ")", sizes.hidden, "x", sizes.intermediate, "x",
-                           sizes.experts, "x", sizes.top_k, R"(", "format": ")", format,
-                           R"(", "tokens": )", tokens, R"(, "bytes": )", bytes,
-                           R"(, "control_us": )", control.microseconds(tokens), R"(, "link_us": )",
-                           link.microseconds(tokens), "}"));
+    cells.push_back(
+        concat(R"(  {"shape": ")", sizes.hidden, "x", sizes.intermediate, "x", sizes.experts, "x",
+               sizes.top_k, R"(", "format": ")", formats.weights, R"(", "returns": ")",
+               formats.returns == CombineRounding::kNone ? "bf16" : "fp8", R"(", "tokens": )",
+               tokens, R"(, "bytes": )", bytes, R"(, "control_us": )", control.microseconds(tokens),
+               R"(, "link_us": )", link.microseconds(tokens), "}"));
   }
 }
 
@@ -227,8 +239,8 @@ void run(std::string_view commit) {
   gpu::set_device(kGpu);
   Random random;
   std::vector<std::string> cells;
-  for (const WeightFormat format : kFormats) {
-    for (const Sizes& sizes : kSizes) measure(sizes, format, random, cells);
+  for (const Formats formats : kFormats) {
+    for (const Sizes& sizes : kSizes) measure(sizes, formats, random, cells);
   }
   std::cout << R"({"version": 1, "card": ")" << gpu::card_name(kGpu) << R"(", "commit": )"
             << std::quoted(commit) << R"(, "ranks": )" << kRanks << R"(, "sms": )" << kSms

@@ -16,7 +16,7 @@ This is a stand-in for NVLink, which has not been measured. In `link_bench`, eig
 share one GPU, and their rows and results cross PCIe. Products and link then stand in about the
 ratio of an H100 to NVLink. But flags pay no link, and pulls and results use opposite directions.
 
-A figure is the time with the link over that with the same bytes in the GPU's memory. A shape is
+A figure is the time with the link over that with bf16 returns in the GPU's memory. A shape is
 hidden x intermediate x experts x top-k, and tokens are each rank's.
 """
 
@@ -27,9 +27,13 @@ def _table(path: Path) -> str:
         if (version := record["version"]) != _VERSION:
             raise ValueError(f"its version is {version}, and this release reads {_VERSION}")
         rows: dict[tuple[str, str], list[str]] = {}
+        controls: dict[tuple[str, str, int], float] = {}
         for cell in record["cells"]:
-            ratio = cell["link_us"] / cell["control_us"]
-            rows.setdefault((cell["format"], cell["shape"]), []).append(f"{ratio:.2f}")
+            label, shape = cell["format"], cell["shape"]
+            control = controls.setdefault((label, shape, cell["tokens"]), cell["control_us"])
+            if cell.get("returns") == "fp8":
+                label += ", FP8 returns"
+            rows.setdefault((label, shape), []).append(f"{cell['link_us'] / control:.2f}")
         counts = dict.fromkeys(f"{cell['tokens']} tokens" for cell in record["cells"])
         title = f"{record['card']} at {record['commit']}"
     except (ValueError, KeyError, TypeError) as error:

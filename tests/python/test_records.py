@@ -40,7 +40,7 @@ SIGNATURES = {
     "AutoMegaMoeConfig": "intermediate_size, top_k, kernel_name='auto', weight_format=None, "
     "activation_format='auto', activation=None, clamp=None, apply_weight_on_input=None, "
     "batch_invariant=False, max_sms=None, timeout_s=60.0, spare_slots=0, *, w13_order=None, "
-    "knobs=None",
+    "knobs=None, combine_dtype='bf16'",
     "MoEEpLayer": "bootstrap, fleet_params, weights, fleet_knobs=(), backend='nccl_ep'",
     "MoEEpMegaLayer": "bootstrap, fleet_params, weights, backend, *, fleet_knobs=()",
     "MoEEpTransportError": "fn, code, detail='', code_name=None",
