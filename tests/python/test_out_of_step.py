@@ -351,3 +351,21 @@ def test_one_layer_for_many_weights_in_place_fails_after_a_one_sided_refusal(dev
         return [layer(t, weights=pack) for pack in packs], layer
 
     assert_all_compute([first, second], batches, run_ranks(work, 2, device))
+
+
+def test_a_collective_call_that_one_rank_made_alone_is_named_and_recovered_from():
+    problem = PathProblem("cpu", hidden=128, intermediate=64)
+    batches = problem.batches()
+
+    def work(bootstrap):
+        layer = problem.layer(bootstrap)
+        with pytest.raises(MoEEpTransportError, match="MISMATCH") as raised:
+            layer.set_placement(layer.placement) if bootstrap.rank else layer.rebalance()
+        assert all(f"called {name}" in str(raised.value) for name in ("rebalance", "set_placement"))
+        if bootstrap.rank == 0:
+            with pytest.raises(MoEEpTransportError, match="rank 1 called resynchronize where"):
+                layer.rebalance()
+        layer.resynchronize()
+        return layer(batches[bootstrap.rank])
+
+    problem.assert_accurate(batches, run_ranks(work, 2))
