@@ -22,7 +22,7 @@ void require_supported_on(const world::Hosts& hosts, const kernels::KernelSpec& 
   if (spec.emulation.prequantized) {
     refuse("quantize_input is False", cause, "Pass tokens in bf16, with quantize_input=True.");
   }
-  if (spec.emulation.rounds_returns() && spec.batch_invariant) {
+  if (spec.emulation.combine != CombineRounding::kNone && spec.batch_invariant) {
     refuse("batch_invariant is set together with a combine in ", spec.emulation.combine, cause,
            "Drop one of the two.");
   }

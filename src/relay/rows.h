@@ -5,10 +5,10 @@
 
 #include <cstdint>
 
+#include "kernels/codes.h"
 #include "protocol/slots.h"
 #include "relay/tables.h"
 #include "transports/steps/block.h"
-#include "transports/steps/codes.h"
 
 namespace moe_ep::relay {
 
@@ -172,7 +172,7 @@ struct Pack {
       for_each_run<Lanes>(
           piece, [&](int i, int first) { runs[i] = kernels::load_run<Lanes>(row, first, hidden); });
       for_each_run<Lanes>(piece, [&](int i, int first) {
-        const auto codes = transports::Codes<Lanes>::of(DispatchFormat::kFp8, runs[i]);
+        const auto codes = kernels::Codes<Lanes>::of(DispatchFormat::kFp8, runs[i]);
         for_each_record([&](std::byte* record) {
           codes.store(DispatchFormat::kFp8, record, record + tables.plan.record.scales, first,
                       hidden);
@@ -229,8 +229,8 @@ struct Gather : OverRows {
           } else if (is_fp8) {
             Runs<Lanes> runs;
             for_each_run<Lanes>(piece, [&](int i, int first) {
-              runs[i] = transports::Codes<Lanes>::decode(DispatchFormat::kFp8, record,
-                                                         record + fields.scales, first, hidden);
+              runs[i] = kernels::Codes<Lanes>::decode(DispatchFormat::kFp8, record,
+                                                      record + fields.scales, first, hidden);
             });
             for_each_run<Lanes>(
                 piece, [&](int i, int first) { kernels::store_run(runs[i], to, first, hidden); });
