@@ -10,7 +10,17 @@
 namespace moe_ep {
 
 /// How a checkpoint stores weights. weights.h gives each one's tensors.
-enum class WeightFormat : uint8_t { kBf16, kFp8Block, kFp8Tensor, kMxfp8, kMxfp4, kNvfp4, kInt4 };
+enum class WeightFormat : uint8_t {
+  kBf16,
+  kFp8Block,
+  kFp8Tensor,
+  kMxfp8,
+  kMxfp4,
+  kNvfp4,
+  kInt4,
+  kFp8Channel,
+  kInt8
+};
 
 enum class ActivationFormat : uint8_t { kBf16, kFp8 };
 

@@ -24,13 +24,16 @@ struct Formula {
 ///     bf16        bf16 or fp32 [L, N, K]
 ///     fp8_block   e4m3 or e5m2 [L, N, K]      fp32 [L, N/128, K/128]
 ///     fp8_tensor  e4m3 or e5m2 [L, N, K]      fp32 [L], or [L, 2] for the halves of w13
+///     fp8_channel e4m3 or e5m2 [L, N, K]      fp32 [L, N, 1]
 ///     mxfp8       e4m3 or e5m2 [L, N, K]      e8m0 or uint8 [L, N, K/32]
 ///     mxfp4       uint8, int8 or e2m1x2 [L, N, K/2]
 ///                                             e8m0, uint8 or fp32 (2^n or 0) [L, N, K/32]
 ///     nvfp4       uint8 or e2m1x2 [L, N, K/2] e4m3 [L, N, K/16]
-///     int4        int32 [L, N, K/8]           bf16, fp16 or fp32 [L, N, K/32] or [L, N, K/128]
+///     int4        int32 [L, N, K/8]           bf16, fp16 or fp32 [L, N, K/G]
+///     int8        int8 [L, N, K]              likewise
 ///
-/// Earlier columns take lower bits. An INT4 code is its value plus 8.
+/// G is 64, 128 or K, and in INT4 also 32. Earlier columns take lower bits. An INT4 code is its
+/// value plus its group's zero point.
 struct WeightPack {
   TensorView w13;  ///< 2I rows, or I without a gate, and H columns.
   TensorView w2;   ///< H rows and I columns.
@@ -41,6 +44,8 @@ struct WeightPack {
   std::optional<TensorView> w2_bias;   ///< bf16 or fp32 [L, H]. Either bias may come alone.
   std::optional<TensorView> w13_global_scale;  ///< NVFP4: fp32 [L], or [L, 2] in w13's order.
   std::optional<TensorView> w2_global_scale;   ///< NVFP4: fp32 [L]. An absent one is 1.
+  std::optional<TensorView> w13_zero_point;    ///< INT4: uint8 from 0 to 15, one for each scale.
+  std::optional<TensorView> w2_zero_point;     ///< Likewise. Absent ones are 8.
 
   // What the pack holds, where that is known. Conversions keep it. A layer refuses a pack that
   // contradicts its config or its placement, but `update_weights` takes any order of rows.
@@ -63,7 +68,7 @@ struct Quantization {
 
   WeightFormat format;
   std::optional<DType> dtype;     ///< Of the codes. FP8 formats: e4m3 (the default) or e5m2.
-  std::optional<int> group_size;  ///< INT4: 32 (the default) or 128.
+  std::optional<int> group_size;  ///< 32 (INT4's default), 64 or 128 (INT8's).
 
   /// NVFP4. By default each matrix gets a power of two that keeps its e4m3 scales in range.
   std::optional<bool> global_scale;

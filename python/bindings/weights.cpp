@@ -68,7 +68,7 @@ Quantization to_quantization(const nb::dict& choices) {
   Quantization target(to_weight_format(choices["format"], "format"));
   target.dtype = to_code_dtype(choices["dtype"]);
   target.group_size =
-      convert<std::optional<int>>(choices["group_size"], "group_size", "32, 128 or None");
+      convert<std::optional<int>>(choices["group_size"], "group_size", "32, 64, 128 or None");
   target.global_scale =
       convert<std::optional<bool>>(choices["global_scale"], "global_scale", "True, False or None");
   return target;

@@ -47,10 +47,11 @@ def quantize(
 
     Args:
         pack: Its `w13` has 2I rows, or I without a gate.
-        format: "bf16", "fp8_block", "fp8_tensor", "mxfp8", "mxfp4", "nvfp4" or "int4".
+        format: "bf16", "fp8_block", "fp8_tensor", "fp8_channel", "mxfp8", "mxfp4", "nvfp4", "int4"
+            or "int8".
         w13_order: The order of `w13`'s rows, if the pack does not name it and it is not "gate_up".
         dtype: For FP8 formats, `torch.float8_e4m3fn` (the default) or `torch.float8_e5m2`.
-        group_size: For INT4, 32 (the default) or 128.
+        group_size: For INT4, 32 (the default), 64 or 128. For INT8, 128 (the default) or 64.
         global_scale: For NVFP4, False leaves out the global scales, which keep the e4m3 scales of
             small weights from underflowing.
     """

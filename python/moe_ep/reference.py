@@ -21,7 +21,7 @@ ERROR_BOUNDS = {"bf16": 1e-2, "fp8": 7e-2}
 E2M1_VALUES = (0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6)
 
 _BLOCK = 128
-_GROUPS = (16, 32, 128)
+_GROUPS = (16, 32, 64, 128)
 
 # Of gate and up. Where there is no gate, both are the up values.
 ACTIVATIONS: dict[str, Callable[[torch.Tensor, torch.Tensor], torch.Tensor]] = {
@@ -33,9 +33,9 @@ ACTIVATIONS: dict[str, Callable[[torch.Tensor, torch.Tensor], torch.Tensor]] = {
 }
 
 
-def _decode(codes: torch.Tensor) -> torch.Tensor:
-    """A new float64 matrix. int32 holds eight INT4 codes, and any other integer two of E2M1."""
-    if codes.is_floating_point() and codes.dtype != torch.float4_e2m1fn_x2:
+def _decode(codes: torch.Tensor, columns: int) -> torch.Tensor:
+    """A new float64 matrix. Where codes share an element, int32 holds INT4 and any other E2M1."""
+    if codes.shape[1] == columns:
         return codes.to(torch.float64, copy=True)
     if codes.dtype == torch.int32:
         shifts = torch.arange(0, 32, 4, dtype=torch.int32, device=codes.device)
@@ -43,6 +43,10 @@ def _decode(codes: torch.Tensor) -> torch.Tensor:
     pairs = codes.view(torch.uint8)
     nibbles = torch.stack((pairs & 15, pairs >> 4), dim=-1).flatten(1)
     return torch.tensor(E2M1_VALUES, dtype=torch.float64).to(codes.device).take(nibbles.long())
+
+
+def _group_of(columns: int, groups: int) -> int:
+    return next(size for size in (*_GROUPS, columns) if math.ceil(columns / size) == groups)
 
 
 def _apply_scale(values: torch.Tensor, scale: torch.Tensor, parts: int, interleaved: bool) -> None:
@@ -58,7 +62,7 @@ def _apply_scale(values: torch.Tensor, scale: torch.Tensor, parts: int, interlea
         values.unflatten(0, (scale.numel(), -1)).mul_(scale.reshape(-1, 1, 1))
         return
     if len(scale) == rows:
-        group = next(size for size in _GROUPS if math.ceil(columns / size) == scale.shape[1])
+        group = _group_of(columns, scale.shape[1])
     else:
         # Where both ways of blocking give as many rows of scales, a pack's parts are blocked apart.
         if interleaved or len(scale) != parts * math.ceil(rows / parts / _BLOCK):
@@ -74,7 +78,11 @@ def _apply_scale(values: torch.Tensor, scale: torch.Tensor, parts: int, interlea
 def _project(
     x: torch.Tensor, weights: MoEWeightPack, name: str, expert: int, parts: int
 ) -> torch.Tensor:
-    matrix = _decode(getattr(weights, name)[expert])
+    columns = x.shape[1]
+    matrix = _decode(getattr(weights, name)[expert], columns)
+    if (zeros := getattr(weights, name + "_zero_point")) is not None:
+        spread = zeros[expert].repeat_interleave(_group_of(columns, zeros.shape[2]), dim=1)
+        matrix.add_(8).sub_(spread[:, :columns])
     for suffix in ("_scale", "_global_scale"):
         if (scale := getattr(weights, name + suffix)) is not None:
             _apply_scale(

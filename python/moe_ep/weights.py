@@ -37,14 +37,16 @@ class MoEWeightPack:
         w13: [L, 2I, H], the gate and up projections; [L, I, H] for an activation without a gate.
             4-bit codes are packed along the last axis, earlier columns in lower bits.
         w2: [L, H, I], the down projection.
-        w13_scale: The scales of `w13`'s blocks or groups, or of whole matrices.
+        w13_scale: The scales of `w13`'s blocks, groups or rows, or of whole matrices.
         w2_scale: Likewise for `w2`.
-        format: "bf16", "fp8_block", "fp8_tensor", "mxfp8", "mxfp4", "nvfp4" or "int4"; without it,
-            dtypes and scale shapes decide.
+        format: "bf16", "fp8_block", "fp8_tensor", "fp8_channel", "mxfp8", "mxfp4", "nvfp4", "int4"
+            or "int8"; without it, dtypes and scale shapes decide.
         w13_bias: bf16 or float32, one for each row of `w13`, added before the clamp.
         w2_bias: bf16 or float32 [L, H], added before the routing weight multiplies.
         w13_global_scale: NVFP4's second factor: float32 [L], or [L, 2] for the halves of `w13`.
         w2_global_scale: Likewise, float32 [L].
+        w13_zero_point: What INT4 subtracts from its codes, 8 by default: uint8, one for each scale.
+        w2_zero_point: Likewise.
         expert_ids: The id of each expert, or -1 for an empty slot. A layer refuses to run one in
             another's place.
         w13_order: "gate_up", "up_gate" or "interleaved": how the rows of `w13` lie.
@@ -63,6 +65,8 @@ class MoEWeightPack:
     w2_bias: Tensor | None = None
     w13_global_scale: Tensor | None = None
     w2_global_scale: Tensor | None = None
+    w13_zero_point: Tensor | None = None
+    w2_zero_point: Tensor | None = None
     expert_ids: tuple[int, ...] | None = None
     w13_order: str | None = None
     formula: Formula | None = None

@@ -13,7 +13,7 @@ void require_valid(const char* name, const std::optional<TensorView>& scale, Sca
                    Stream stream) {
   if (!scale) return;
   constexpr std::array kAllowed{"finite", "finite powers of two, from 2^-127 to 2^127, or 0",
-                                "finite and not negative"};
+                                "finite and not negative", "from 0 to 15"};
   const Lines scales = lines_of(scale);
   const auto found =
       collect(scale->device, scale->shape[0] * scales.rows, FindBadScale{scales, rule}, stream);
@@ -21,7 +21,8 @@ void require_valid(const char* name, const std::optional<TensorView>& scale, Sca
     if (found[row].column == scales.columns) continue;
     Shape index{row / scales.rows, row % scales.rows, found[row].column};
     index.resize(scale->ndim);
-    refuse(name, index, " is ", found[row].value, ", but these scales must be ",
+    refuse(name, index, " is ", found[row].value, ", but these ",
+           rule == ScaleRule::kZeroPoint ? "zero points" : "scales", " must be ",
            kAllowed.at(static_cast<size_t>(rule)),
            ". Check the checkpoint, or quantise the weights again.");
   }
@@ -106,6 +107,8 @@ void require_valid_scales(const WeightPack& pack, WeightFormat format, Stream st
   require_valid("w2_scale", pack.w2_scale, format_info(format).rule, stream);
   require_valid("w13_global_scale", pack.w13_global_scale, ScaleRule::kAnyFloat, stream);
   require_valid("w2_global_scale", pack.w2_global_scale, ScaleRule::kAnyFloat, stream);
+  require_valid("w13_zero_point", pack.w13_zero_point, ScaleRule::kZeroPoint, stream);
+  require_valid("w2_zero_point", pack.w2_zero_point, ScaleRule::kZeroPoint, stream);
 }
 
 double convert(const WeightPack& from, const WeightPack& to, W13Order order, int64_t first_expert,

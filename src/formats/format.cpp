@@ -39,7 +39,17 @@ std::vector<Format> make_table() {
        .data_dtypes = {kInt32},
        .scale_dtypes = {kBFloat16, kFloat16, kFloat32},
        .nibbles = Number::kInt4,
-       .group_sizes = {32, 128}},
+       .group_sizes = {32, 64, 128},
+       .has_row_scales = true},
+      {.id = WeightFormat::kFp8Channel,
+       .data_dtypes = fp8,
+       .scale_dtypes = {kFloat32},
+       .has_row_scales = true},
+      {.id = WeightFormat::kInt8,
+       .data_dtypes = {kInt8},
+       .scale_dtypes = {kBFloat16, kFloat16, kFloat32},
+       .group_sizes = {128, 64},
+       .has_row_scales = true},
   };
 }
 
@@ -53,6 +63,8 @@ Number number_of(DType dtype) {
       return Number::kE4m3;
     case DType::kFloat8E5M2:
       return Number::kE5m2;
+    case DType::kInt8:
+      return Number::kInt8;
     case DType::kFloat8E8M0:
     case DType::kUInt8:
       return Number::kE8m0;
@@ -82,12 +94,13 @@ Matrix make_matrix(const Format& format, const MatrixSize& size, W13Order order,
   const bool apart = has_halves(size, order) && matrix.scales.rows == blocks_apart(format, size);
   matrix.section_rows = apart ? matrix.rows() / 2 : matrix.rows();
 
-  // Two group sizes fit only a row that is a single group. The wider suits more kernels.
   for (const int group_size : format.group_sizes) {
     if (matrix.scales.columns == ceil_div(matrix.columns(), group_size)) {
       matrix.group_shift = std::countr_zero(static_cast<unsigned>(group_size));
     }
   }
+  // Several group sizes fit only a row that is a single group. The widest suits most kernels.
+  if (format.has_row_scales && matrix.scales.columns == 1) matrix.group_shift = kWholeRowShift;
   return matrix;
 }
 
@@ -125,6 +138,10 @@ std::vector<Shape> scale_shapes(const Format& format, const MatrixSize& size, W1
     if (has_halves(size, order)) add(blocks_apart(format, size));
     add(ceil_div<int64_t>(size.rows, format.block_rows));
   }
+  const Shape by_row{size.experts, size.rows, 1};
+  if (format.has_row_scales && std::ranges::find(shapes, by_row) == shapes.end()) {
+    shapes.push_back(by_row);
+  }
   return shapes;
 }
 
@@ -150,11 +167,13 @@ std::array<Matrix, 2> matrices_of(const WeightPack& pack, WeightFormat format, W
   return {make_matrix(info, w13, order,
                       {.codes = lines_of(pack.w13),
                        .scales = lines_of(pack.w13_scale),
+                       .zero_points = lines_of(pack.w13_zero_point),
                        .factors = lines_of(pack.w13_global_scale),
                        .biases = lines_of(pack.w13_bias)}),
           make_matrix(info, w2, order,
                       {.codes = lines_of(pack.w2),
                        .scales = lines_of(pack.w2_scale),
+                       .zero_points = lines_of(pack.w2_zero_point),
                        .factors = lines_of(pack.w2_global_scale),
                        .biases = lines_of(pack.w2_bias)})};
 }

@@ -15,6 +15,7 @@ enum class ScaleRule : uint8_t {
   kAnyFloat,    ///< Rounded to nearest; 1 in place of 0.
   kPowerOfTwo,  ///< Rounded up, within e8m0's range. A given float32 scale may also be 0.
   kUnsigned,    ///< Rounded to nearest. A scale of 0 has codes of 0.
+  kZeroPoint,   ///< For those, which are checked as scales are.
 };
 
 struct Format {
@@ -23,13 +24,16 @@ struct Format {
   std::vector<DType> scale_dtypes;  ///< Likewise. Empty: the format has no scales.
   std::optional<Number> nibbles;    ///< What the codes are, if several share an element.
 
-  /// The columns that may share a scale, in rising order. Empty: a scale is for a whole matrix.
+  /// The columns that may share a scale. `quantize` takes the first by default.
   std::vector<int> group_sizes;
+  bool has_row_scales = false;  ///< A whole row may share one too.
   int block_rows = 1;
   ScaleRule rule = ScaleRule::kAnyFloat;
   bool has_global_scales = false;
 
-  [[nodiscard]] bool is_per_tensor() const { return !scale_dtypes.empty() && group_sizes.empty(); }
+  [[nodiscard]] bool is_per_tensor() const {
+    return !scale_dtypes.empty() && group_sizes.empty() && !has_row_scales;
+  }
 
   [[nodiscard]] int codes_per_element() const {
     return nibbles ? 2 * static_cast<int>(element_bytes(data_dtypes.front())) : 1;

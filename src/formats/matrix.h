@@ -12,7 +12,23 @@
 namespace moe_ep::formats {
 
 /// What the bits of a code, a scale or a bias mean.
-enum class Number : uint8_t { kFloat32, kFloat16, kBFloat16, kE4m3, kE5m2, kE8m0, kE2m1, kInt4 };
+enum class Number : uint8_t {
+  kFloat32,
+  kFloat16,
+  kBFloat16,
+  kE4m3,
+  kE5m2,
+  kE8m0,
+  kE2m1,
+  kInt4,
+  kInt8
+};
+
+/// The zero point of INT4 codes that name none.
+inline constexpr uint32_t kUsualZeroPoint = 8;
+
+/// As a `group_shift`: more columns than any matrix has.
+inline constexpr int kWholeRowShift = 28;
 
 MOE_EP_HD constexpr int bits_of(Number number) {
   if (number == Number::kFloat32) return 32;
@@ -37,7 +53,9 @@ MOE_EP_HD float decode(Number number, uint32_t code) {
     case Number::kE2m1:
       return from_e2m1(static_cast<uint8_t>(code));
     case Number::kInt4:
-      return static_cast<float>(code) - 8;
+      return static_cast<float>(code) - kUsualZeroPoint;
+    case Number::kInt8:
+      return static_cast<int8_t>(code);
   }
   return bits_float(code);
 }
@@ -84,10 +102,11 @@ struct Lines {
 struct Row {
   Line codes;
   Line scales;
+  Line zero_points;
   int group_shift = 0;  ///< 2^group_shift columns share a scale.
   float factor = 1;     ///< NVFP4's global scale, or per-tensor FP8's only one.
 
-  /// The stored bits. An INT4 code is its value plus 8.
+  /// The stored bits. An INT4 code is its value plus its zero point.
   [[nodiscard]] MOE_EP_HD uint32_t code(int column) const { return codes.code(column); }
 
   /// Without `factor`; 1 in bf16 and per-tensor FP8. Always finite. In MX formats it is a power of
@@ -96,8 +115,18 @@ struct Row {
     return scales.value_or(column >> group_shift, 1);
   }
 
+  /// Of INT4.
+  [[nodiscard]] MOE_EP_HD uint32_t zero_point(int column) const {
+    return zero_points.data == nullptr ? kUsualZeroPoint : zero_points.code(column >> group_shift);
+  }
+
+  [[nodiscard]] MOE_EP_HD float unscaled(int column) const {
+    if (zero_points.data == nullptr) return codes.value(column);
+    return static_cast<float>(code(column)) - static_cast<float>(zero_point(column));
+  }
+
   [[nodiscard]] MOE_EP_HD float value(int column) const {
-    return codes.value(column) * scale(column) * factor;
+    return unscaled(column) * scale(column) * factor;
   }
 };
 
@@ -106,6 +135,7 @@ struct Matrix {
   int experts = 0;
   Lines codes;
   Lines scales;
+  Lines zero_points;
   Lines factors;  ///< 1 row, or 2 for gate and up.
   Lines biases;
   int group_shift = 0;
@@ -137,8 +167,8 @@ struct Matrix {
   }
 
   [[nodiscard]] MOE_EP_HD Row row(int expert, int row) const {
-    return {codes.line(expert, row), scales.line(expert, scale_row(row)), group_shift,
-            factor(expert, row)};
+    return {codes.line(expert, row), scales.line(expert, scale_row(row)),
+            zero_points.line(expert, row), group_shift, factor(expert, row)};
   }
 };
 

@@ -25,6 +25,8 @@ MOE_EP_HD uint32_t encode(Number number, float value) {
       return to_e2m1(value);
     case Number::kInt4:
       return static_cast<uint32_t>(smaller(larger(rintf(value), -8.0F), 7.0F) + 8);
+    case Number::kInt8:
+      return static_cast<uint8_t>(static_cast<int>(smaller(larger(rintf(value), -128.0F), 127.0F)));
     default:
       return float_bits(value);
   }
@@ -33,6 +35,7 @@ MOE_EP_HD uint32_t encode(Number number, float value) {
 /// What a scale maps its largest magnitude to. INT4's is half of the span from -8 to 7.
 MOE_EP_HD float range_of(Number number) {
   if (number == Number::kInt4) return 7.5F;
+  if (number == Number::kInt8) return 127;
   if (number == Number::kE2m1) return kE2m1Max;
   return number == Number::kE5m2 ? kE5m2Max : kE4m3Max;
 }
@@ -72,6 +75,7 @@ struct FindBadScale {
   ScaleRule rule;
 
   [[nodiscard]] MOE_EP_HD bool allows(float scale) const {
+    if (rule == ScaleRule::kZeroPoint) return scale <= 15;
     if ((float_bits(scale) & 0x7fffffffU) >= 0x7f800000U) return false;
     if (rule == ScaleRule::kPowerOfTwo) return scale == 0 || from_e8m0(to_e8m0(scale)) == scale;
     return rule == ScaleRule::kAnyFloat || scale >= 0;
@@ -80,13 +84,16 @@ struct FindBadScale {
   MOE_EP_HD Result operator()(int64_t item, Team team) const {
     const Line line =
         scales.line(static_cast<int>(item / scales.rows), static_cast<int>(item % scales.rows));
+    const auto value = [&](int column) {
+      return rule == ScaleRule::kZeroPoint ? static_cast<float>(line.code(column))
+                                           : line.value(column);
+    };
     uint32_t from_end = 0;
     for (int column = team.lane; column < scales.columns; column += team.size) {
-      if (!allows(line.value(column)))
-        from_end = larger<uint32_t>(from_end, scales.columns - column);
+      if (!allows(value(column))) from_end = larger<uint32_t>(from_end, scales.columns - column);
     }
     const int column = scales.columns - static_cast<int>(Team::max(from_end));
-    return {column, column < scales.columns ? line.value(column) : 0};
+    return {column, column < scales.columns ? value(column) : 0};
   }
 };
 

@@ -19,11 +19,14 @@ struct Tensors {
   std::optional<TensorView> scale;
   std::optional<TensorView> bias;
   std::optional<TensorView> global_scale;
+  std::optional<TensorView> zero_point;
 };
 
 std::array<Tensors, 2> tensors_of(const WeightPack& pack) {
-  return {Tensors{"w13", pack.w13, pack.w13_scale, pack.w13_bias, pack.w13_global_scale},
-          Tensors{"w2", pack.w2, pack.w2_scale, pack.w2_bias, pack.w2_global_scale}};
+  return {Tensors{"w13", pack.w13, pack.w13_scale, pack.w13_bias, pack.w13_global_scale,
+                  pack.w13_zero_point},
+          Tensors{"w2", pack.w2, pack.w2_scale, pack.w2_bias, pack.w2_global_scale,
+                  pack.w2_zero_point}};
 }
 
 template <class T>
@@ -48,16 +51,21 @@ std::string describe_dtypes(const Format& format) {
                 format.scale_dtypes.empty() ? "no" : join(format.scale_dtypes, " or "), " scales");
 }
 
-// Formats with the same dtypes differ in whether a scale is for a whole matrix.
-const Format& choose_by_scales(const std::vector<WeightFormat>& fitting, const Shape& w13_scale,
-                               const Shape& w2_scale) {
-  for (const WeightFormat id : fitting) {
-    const bool whole = format_info(id).is_per_tensor();
-    if ((w13_scale.size() < 3) == whole && (w2_scale.size() < 3) == whole) return format_info(id);
+// Formats with the same dtypes differ in their shapes.
+const Format& choose_by_shapes(const std::vector<WeightFormat>& fitting, const WeightPack& pack,
+                               const Shape& w13_scale, const Shape& w2_scale) {
+  const int64_t hidden = pack.w2.shape[1];
+  if (pack.w13.dtype == DType::kInt8) {
+    return format_info(pack.w13.shape[2] == hidden ? WeightFormat::kInt8 : WeightFormat::kMxfp4);
+  }
+  if (w13_scale.size() < 3 && w2_scale.size() < 3) return format_info(WeightFormat::kFp8Tensor);
+  if (w13_scale.size() >= 3 && w2_scale.size() >= 3) {
+    const bool by_row = w2_scale[1] == hidden && w2_scale[2] == 1 && w13_scale[2] == 1;
+    return format_info(by_row ? WeightFormat::kFp8Channel : WeightFormat::kFp8Block);
   }
   refuse("w13_scale has shape ", w13_scale, " and w2_scale ", w2_scale,
          ", so the format is ambiguous: it could be ", join(fitting, " or "),
-         ". Pass block scales of three dimensions for both, or [L] for both.");
+         ". Pass scales of three dimensions for both, or [L] for both.");
 }
 
 const Format& infer_format(const WeightPack& pack) {
@@ -76,7 +84,7 @@ const Format& infer_format(const WeightPack& pack) {
   }
   if (fitting.size() == 1) return format_info(fitting.front());
   if (fitting.size() > 1 && w13.scale && w2.scale) {
-    return choose_by_scales(fitting, shape_of(*w13.scale), shape_of(*w2.scale));
+    return choose_by_shapes(fitting, pack, shape_of(*w13.scale), shape_of(*w2.scale));
   }
   refuse(
       describe_dtypes(w13), ", and ", describe_dtypes(w2), ". That does not identify ",
@@ -128,6 +136,13 @@ void check_matrix(const Format& format, const Tensors& matrix, const MatrixSize&
              ", and only nvfp4 has global scales. Leave it out.");
     }
     check("_global_scale", *matrix.global_scale, {DType::kFloat32}, factor_shapes(size));
+  }
+  if (matrix.zero_point) {
+    if (format.id != WeightFormat::kInt4 || !matrix.scale) {
+      refuse(matrix.name, "_zero_point is given, but the weights are ", format.id,
+             ", and only int4 has zero points. Leave it out.");
+    }
+    check("_zero_point", *matrix.zero_point, {DType::kUInt8}, {shape_of(*matrix.scale)});
   }
 }
 

@@ -24,6 +24,8 @@ inline constexpr std::array kOptionalFields{
     OptionalField{"w2_bias", &WeightPack::w2_bias},
     OptionalField{"w13_global_scale", &WeightPack::w13_global_scale},
     OptionalField{"w2_global_scale", &WeightPack::w2_global_scale},
+    OptionalField{"w13_zero_point", &WeightPack::w13_zero_point},
+    OptionalField{"w2_zero_point", &WeightPack::w2_zero_point},
 };
 
 /// Those that the pack has, in the order of its fields.

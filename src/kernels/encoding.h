@@ -34,11 +34,14 @@ struct EncodingInfo {
   const char* name;
   ActivationFormat activations;
 
-  FormatSet formats;           ///< Those that it holds,
-  std::optional<DType> codes;  ///< if their codes are of this type,
-  int least_group = 0;         ///< and at least this many columns share a scale.
-  FormatSet rounded;           ///< Those whose values it may change.
-  FormatSet factored;          ///< Those whose sums are multiplied by a factor of their matrix.
+  FormatSet formats;             ///< Those that it holds,
+  std::optional<DType> codes;    ///< if any FP8 codes are of this type,
+  int least_group = 0;           ///< and at least this many columns share a scale.
+  bool has_zero_points = false;  ///< Whether it holds codes that come with those.
+  FormatSet rounded;             ///< Those whose values it may change.
+  FormatSet factored;            ///< Those whose sums are multiplied by a factor of their matrix.
+  FormatSet row_factored;        ///< Likewise, of their row: its largest scale, times `row_gain`.
+  float row_gain = 1;
 
   int step_bytes;              ///< Of one slab.
   bool is_expanded = false;    ///< In registers: see four_bit.h. Otherwise wgmma reads it as it is.

@@ -1,4 +1,4 @@
-// How 4-bit weights are stored, and how they expand into a thread's wgmma operand.
+// How 4-bit and 8-bit weights are stored, and how they expand into a thread's wgmma operand.
 //
 // The GPU runs an encoding's `expand` in its main loop; the CPU reads weights through it too.
 //
@@ -66,13 +66,35 @@ MOE_EP_HD uint32_t mask_or(uint32_t value, uint32_t mask, uint32_t extra) {
 #endif
 }
 
-#ifdef __CUDA_ARCH__
-/// On pairs of bf16, for which sm_80 has no other arithmetic. It keeps subnormals.
+/// On pairs of bf16, for which sm_80 has no other arithmetic. It keeps subnormals. On the host, the
+/// results must be exact in fp32.
 MOE_EP_HD uint32_t multiply_add(uint32_t pair, uint32_t factors, uint32_t addends) {
+#ifdef __CUDA_ARCH__
   asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(pair) : "r"(factors), "r"(addends));
   return pair;
-}
+#else
+  const auto one = [&](int shift) -> uint32_t {
+    // In double, where no operand is subnormal, and so slow.
+    const auto of = [&](uint32_t both) { return double{formats::from_bf16(both >> shift)}; };
+    return formats::to_bf16(static_cast<float>(of(pair) * of(factors) + of(addends)));
+  };
+  return one(0) | one(16) << 16;
 #endif
+}
+
+/// Value `which` of a pair of bf16, twice. On Hopper this folds into the arithmetic that takes it.
+MOE_EP_HD uint32_t both(uint32_t pair, int which) {
+#ifdef __CUDA_ARCH__
+  if (which == 0) {
+    asm("{.reg .b16 s, t; mov.b32 {s, t}, %0; mov.b32 %0, {s, s};}" : "+r"(pair));
+  } else {
+    asm("{.reg .b16 s, t; mov.b32 {t, s}, %0; mov.b32 %0, {s, s};}" : "+r"(pair));
+  }
+  return pair;
+#else
+  return (pair >> (16 * which) & 0xffffU) * 0x10001U;
+#endif
+}
 
 /// Both bf16 values of `pair`, times value `which` of `scales`.
 MOE_EP_HD uint32_t scale_pair(uint32_t pair, uint32_t scales, int which) {
@@ -118,9 +140,45 @@ MOE_EP_HD uint32_t less_136(uint32_t pair) {
 template <int kScaleWords>
 struct Bf16Step {
   using Scales = Words<kScaleWords>;
+  using Codes = Words<kStepDepths>;  ///< A thread's of one half.
 
-  Words<kStepDepths> codes[2][kSlabThreads];  ///< [half][thread]
-  Scales scales[kSlabThreads / 4];            ///< [thread / 4]
+  Codes codes[2][kSlabThreads];     ///< [half][thread]
+  Scales scales[kSlabThreads / 4];  ///< [thread / 4]
+
+  [[nodiscard]] MOE_EP_HD Codes load(int half, int thread) const { return codes[half][thread]; }
+  MOE_EP_HD void store(int half, int thread, const Codes& own) { codes[half][thread] = own; }
+
+  /// The word that holds register `index` of a product.
+  MOE_EP_HD static uint32_t& word_of(Codes& own, int depth, int /*index*/) { return own.at[depth]; }
+};
+
+/// Likewise with 8-bit codes, of which a product has two words. They lie in runs of two products.
+struct ByteStep {
+  using Scales = Words<2>;
+  struct Codes {
+    Words<2> at[kStepDepths];
+
+    MOE_EP_HD static Codes of(Words<4> low, Words<4> high) {
+      return {{{{low.at[0], low.at[1]}},
+               {{low.at[2], low.at[3]}},
+               {{high.at[0], high.at[1]}},
+               {{high.at[2], high.at[3]}}}};
+    }
+  };
+
+  Words<4> codes[2][2][kSlabThreads];  ///< [half][run][thread]
+  Scales scales[kSlabThreads / 4];
+
+  [[nodiscard]] MOE_EP_HD Codes load(int half, int thread) const {
+    return Codes::of(codes[half][0][thread], codes[half][1][thread]);
+  }
+  MOE_EP_HD void store(int half, int thread, const Codes& own) {
+    for (int i = 0; i < 2 * kStepDepths; ++i)
+      codes[half][i / 4][thread].at[i % 4] = own.at[i / 2].at[i % 2];
+  }
+  MOE_EP_HD static uint32_t& word_of(Codes& own, int depth, int index) {
+    return own.at[depth].at[index / 2];
+  }
 };
 
 /// Moves e2m1's sign and magnitude to bits 15 and 8..6, which as bf16 is the value times 2^-126.

@@ -38,6 +38,16 @@ struct StoredScale {
   int64_t stride;
 };
 
+/// A scale that changes nothing, where kernels can load it as they do any other.
+MOE_EP_HD StoredScale unit_scale() {
+#ifdef __CUDA_ARCH__
+  static __device__ float one = 1;
+#else
+  static const float one = 1;
+#endif
+  return {reinterpret_cast<const std::byte*>(&one), 0};
+}
+
 /// w13 or w2. Its rows are output channels, however it lies in memory.
 struct StoredMatrix {
   formats::Matrix source;
@@ -87,6 +97,7 @@ struct StoredMatrix {
   /// The scale of FP8 rows with this SlabRow::scale_index. Padding borrows the first row's.
   [[nodiscard]] MOE_EP_HD StoredScale scale(int expert, int slab, int index) const {
     const SlabRow place{.octet = index % 2, .quad = index / 2 * 2};
+    if (source.group_shift == formats::kWholeRowShift) return unit_scale();
     if (source.scales.rows == 0) return {source.factors.line(expert, place.octet).data, 0};
     const int row = is_padding(slab, place) ? 0 : stored_row(slab, place);
     // Matrix::scale_row, without its divisions.
@@ -95,6 +106,13 @@ struct StoredMatrix {
     const formats::Line scales = source.scales.line(
         expert, static_cast<int>(static_cast<uint32_t>(row + apart) / formats::kScaleBlock));
     return {scales.data, scales.stride};
+  }
+
+  /// If each row has one scale. Padding borrows the first row's.
+  [[nodiscard]] MOE_EP_HD const float* row_factor(int expert, int slab, int row) const {
+    const SlabRow place = SlabRow::of(row);
+    const int stored = is_padding(slab, place) ? 0 : stored_row(slab, place);
+    return &source.scales.line(expert, stored).element<float>(0);
   }
 
   [[nodiscard]] MOE_EP_HD bool has_biases() const { return source.biases.rows != 0; }

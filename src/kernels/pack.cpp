@@ -38,7 +38,8 @@ PackJob make_pack_job(const KernelSpec& spec, const WeightPack& source, Phase ph
           .phase = phase,
           .activation_format = spec.geometry.activation_format,
           .order = spec.w13_order,
-          .has_gate = phase == Phase::kFc1 && spec.activation != ActivationKind::kRelu2};
+          .has_gate = phase == Phase::kFc1 && spec.activation != ActivationKind::kRelu2,
+          .row_gain = info_of(spec.encoding).row_gain};
 }
 
 /// Room for a pass's results on the device.
@@ -72,9 +73,10 @@ std::vector<Changes> measure_matrix(PackJob job, Device device, Stream stream) {
   job.changes = changes.data();
   std::vector<Changes> by_expert(experts);
   if (job.layout.has_factors) {
-    // That is MXFP4 to bf16, which holds every scale as it is while the factor is 1.
     run(PackPass::kFindFactors, job, device, stream);
-    if (std::ranges::max(factors.fetch(stream)) == 1) return by_expert;
+    // MXFP4's scales are held as they are while the factor is 1.
+    const bool mxfp4 = job.source.number() == formats::Number::kE2m1;
+    if (mxfp4 && std::ranges::max(factors.fetch(stream)) == 1) return by_expert;
   }
   run(PackPass::kMeasureSlabs, job, device, stream);
   const std::vector<Changes> by_slab = changes.fetch(stream);

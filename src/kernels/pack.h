@@ -39,6 +39,7 @@ struct PackJob {
   ActivationFormat activation_format = ActivationFormat::kBf16;
   W13Order order = W13Order::kGateUp;
   bool has_gate = false;  ///< Never in fc2.
+  float row_gain = 1;
 
   float* factors = nullptr;  ///< The first expert's pair, if the layout has factors.
   size_t factor_stride = 0;  ///< To the next expert's, in floats.
@@ -66,9 +67,12 @@ struct PackJob {
                                          int channels) const {
     const int stored = source_row(slab, row);
     if (stored < 0) return {};
-    return {source.row(expert, stored), first, smaller(channels, source.columns() - first),
-            layout.has_factors ? factors[expert * factor_stride + SlabRow::of(row).octet] : 1,
-            source.columns()};
+    SourceRow result{
+        source.row(expert, stored), first, smaller(channels, source.columns() - first),
+        layout.has_factors ? factors[expert * factor_stride + SlabRow::of(row).octet] : 1,
+        source.columns()};
+    if (layout.has_row_factors) result.factor = result.largest_scale() * row_gain;
+    return result;
   }
 };
 
@@ -98,7 +102,8 @@ struct FindFactors {
       float rescale = 1;
       if constexpr (Rescales<Codec>) {
         for (int row = thread; row < job.source.rows(); row += kSlabThreads) {
-          const SourceRow whole{job.source.row(expert, row), 0, job.source.columns()};
+          const SourceRow whole{job.source.row(expert, row), 0, job.source.columns(), 1,
+                                job.source.columns()};
           rescale = larger(rescale, Codec::rescale(whole));
         }
       }
@@ -135,8 +140,13 @@ struct PackSteps {
     const int expert = item / matrix.steps / matrix.slabs;
     std::byte* packed = job.packed + expert * job.layout.expert_bytes;
     team.each([&](int row) {
-      read_row<Codec>(job.part(expert, slab, row, step * Codec::kChannels, Codec::kChannels),
-                      shared.rows[row]);
+      const SourceRow source =
+          job.part(expert, slab, row, step * Codec::kChannels, Codec::kChannels);
+      read_row<Codec>(source, shared.rows[row]);
+      if (step == 0 && job.layout.has_row_factors) {
+        reinterpret_cast<float*>(packed + matrix.row_factors)[slab * kSlabRows + row] =
+            source.factor;
+      }
       if (step == 0 && job.layout.has_biases) {
         const int stored = job.source_row(slab, row);
         reinterpret_cast<float*>(packed + matrix.biases)[slab * kSlabRows + row] =
@@ -198,7 +208,7 @@ struct MeasureSlabs {
       const double given = double{unscaled} * source.scale(channel) * source.row.factor;
       const double held = double{value} * Codec::row_scale(step, row) * source.factor;
       found.squared_norm += given * given;
-      if (held == given) return;
+      if (held == given || std::isnan(held)) return;  // A NaN may take its group along.
       found.squared_error += (held - given) * (held - given);
       found.first_changed = smaller(found.first_changed, job.source_row(slab, row));
     });

@@ -71,21 +71,26 @@ inline constexpr int kScalesPerStep = 4;
 /// Of weights that wgmma reads as they are.
 inline constexpr int kOperandStepBytes = kSlabRows * kLineBytes;
 
-/// Offsets within an expert. A row's result is its sum times its factor, plus its bias.
+/// Offsets within an expert. A row's result is its sum times its factors, plus its bias.
 struct MatrixLayout {
   int slabs = 0;
   int steps = 0;
   int step_bytes = 0;
-  size_t codes = 0;    ///< [slabs][steps][step_bytes]
-  size_t scales = 0;   ///< float [steps][slabs][kScalesPerStep], for FP8 blocks.
-  size_t factors = 0;  ///< float [2], by octet, if `has_factors`.
-  size_t biases = 0;   ///< float [slabs][kSlabRows], if `has_biases`.
+  size_t codes = 0;        ///< [slabs][steps][step_bytes]
+  size_t scales = 0;       ///< float [steps][slabs][kScalesPerStep], for FP8 blocks.
+  size_t factors = 0;      ///< float [2], by octet, if `has_factors`.
+  size_t biases = 0;       ///< float [slabs][kSlabRows], if `has_biases`.
+  size_t row_factors = 0;  ///< Likewise, if `has_row_factors`.
 
   [[nodiscard]] MOE_EP_HD size_t codes_at(int slab, int step) const {
     return codes + static_cast<size_t>(slab * steps + step) * step_bytes;
   }
   [[nodiscard]] MOE_EP_HD size_t scales_at(int slab, int step) const {
     return scales + static_cast<size_t>(step * slabs + slab) * kScalesPerStep * sizeof(float);
+  }
+  [[nodiscard]] MOE_EP_HD const float* row_factor(const std::byte* expert, int slab,
+                                                  int row) const {
+    return reinterpret_cast<const float*>(expert + row_factors) + (slab * kSlabRows + row);
   }
 };
 
@@ -95,6 +100,7 @@ struct WeightLayout {
   Encoding encoding = Encoding::kBf16;
   bool has_factors = false;
   bool has_biases = false;
+  bool has_row_factors = false;  ///< In place, they are the weights' scales.
 
   [[nodiscard]] MOE_EP_HD const MatrixLayout& of(Phase phase) const {
     return matrices[static_cast<int>(phase)];
@@ -116,15 +122,18 @@ inline WeightLayout make_weight_layout(const KernelSpec& spec) {
                    {ceil_div(hidden, kSlabRows), ceil_div(intermediate, step_channels)}},
       .encoding = spec.encoding,
       .has_factors = info.factored.has(spec.weight_format),
-      .has_biases = spec.has_biases && spec.storage == Storage::kPacked};
+      .has_biases = spec.has_biases && spec.storage == Storage::kPacked,
+      .has_row_factors = info.row_factored.has(spec.weight_format)};
   for (MatrixLayout& matrix : layout.matrices) {
     matrix.step_bytes = info.step_bytes;
     matrix.codes = layout.expert_bytes;
     matrix.scales = matrix.codes_at(matrix.slabs, 0);
     matrix.factors = matrix.scales_at(0, has_scales ? matrix.steps : 0);
     matrix.biases = matrix.factors + (layout.has_factors ? 2 * sizeof(float) : 0);
-    const size_t bias_bytes = sizeof(float) * kSlabRows * (layout.has_biases ? matrix.slabs : 0);
-    layout.expert_bytes = round_up<size_t>(matrix.biases + bias_bytes, 256);
+    const size_t row_floats = sizeof(float) * kSlabRows * matrix.slabs;
+    matrix.row_factors = matrix.biases + (layout.has_biases ? row_floats : 0);
+    layout.expert_bytes =
+        round_up<size_t>(matrix.row_factors + (layout.has_row_factors ? row_floats : 0), 256);
   }
   return layout;
 }

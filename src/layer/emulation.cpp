@@ -105,8 +105,8 @@ void require_emulable(const kernels::KernelSpec& spec) {
   const kernels::EncodingInfo& info = info_of(spec.encoding);
   if (!info.has_emulation || (info.activations == ActivationFormat::kFp8 && !blocks)) {
     refuse("These ", spec.weight_format, " weights run as ", spec.encoding,
-           ", which has no emulation. Use e4m3 fp8_block weights, or bf16 activations with any "
-           "format but int4.");
+           ", which has no emulation. Use e4m3 fp8_block weights, or bf16 activations with "
+           "bf16, fp8_tensor, mxfp8, mxfp4 or nvfp4.");
   }
   if (rules.prequantized && !rules.rounds_activations() && !blocks) {
     refuse("quantize_input is false, but this layer's tokens are bf16. Set it to true.");

@@ -30,10 +30,15 @@ void require_whole(const Recipe& recipe, const WeightPack& weights, WeightFormat
   for (size_t i = 0; i < recipe.given.size(); ++i) {
     const auto [name, view] = formats::kOptionalFields.at(i);
     const bool is_bias = view == &WeightPack::w13_bias || view == &WeightPack::w2_bias;
+    const bool is_zero_point =
+        view == &WeightPack::w13_zero_point || view == &WeightPack::w2_zero_point;
     if (!recipe.given.at(i) || weights.*view || (!is_bias && format != recipe.source_format))
       continue;
     refuse(name, " is missing, but the layer was built with one. Pass it, or ",
-           is_bias ? "zeros" : "ones", " if these weights have none.");
+           is_bias         ? "zeros"
+           : is_zero_point ? "eights"
+                           : "ones",
+           " if these weights have none.");
   }
 }
 

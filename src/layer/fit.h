@@ -11,8 +11,8 @@ namespace moe_ep::layer {
 /// Throws ConfigError if the pack names another formula than the layer's.
 void require_formula(const kernels::KernelSpec& spec, const WeightPack& weights);
 
-/// Throws ConfigError if a later pack, in `format`, lacks a bias or a global scale that the first
-/// had.
+/// Throws ConfigError if a later pack, in `format`, lacks a bias, a global scale or zero points
+/// that the first had.
 void require_whole(const Recipe& recipe, const WeightPack& weights, WeightFormat format);
 
 /// For a pack that fills the first slots as it is: also if it names another order of rows, or other

@@ -17,9 +17,9 @@ constexpr const char* kOwnACopy =
 
 void require_readable(const WeightPack& weights, WeightFormat format) {
   if (format != WeightFormat::kBf16 && format != WeightFormat::kFp8Block &&
-      format != WeightFormat::kFp8Tensor) {
+      format != WeightFormat::kFp8Tensor && format != WeightFormat::kFp8Channel) {
     refuse("weights_in_place is set, but the weights are ", format,
-           ", and only bf16, fp8_block and fp8_tensor are read in place. ", kOwnACopy);
+           ", and only bf16, fp8_block, fp8_tensor and fp8_channel are read in place. ", kOwnACopy);
   }
   const DType wanted = format == WeightFormat::kBf16 ? DType::kBFloat16 : DType::kFloat8E4M3;
   for (const auto& [name, dtype] :
@@ -48,7 +48,8 @@ void keep_in_place(Recipe& recipe, const WeightPack& weights) {
   if (spec.emulation.any()) {
     refuse("weights_in_place is set, but the kernel emulates another's rounding. ", kOwnACopy);
   }
-  if (spec.weight_format != WeightFormat::kBf16 && spec.encoding == kernels::Encoding::kBf16) {
+  if (spec.weight_format != WeightFormat::kBf16 &&
+      spec.geometry.activation_format == ActivationFormat::kBf16) {
     refuse("weights_in_place is set, but activation_format is bf16 and the weights are ",
            spec.weight_format, ". ", kOwnACopy);
   }

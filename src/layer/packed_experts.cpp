@@ -19,6 +19,17 @@ namespace {
 // MXFP8 is folded only while that moves every matrix by less than this.
 constexpr double kMaxFoldError = 1e-4;
 
+// Two roundings to bf16 move a value by less than this.
+constexpr double kMaxRoundingError = 1e-2;
+
+// Whether each code times its scale is rounded to bf16.
+bool rounds_products(const kernels::KernelSpec& spec) {
+  constexpr kernels::FormatSet kRounded{WeightFormat::kInt4, WeightFormat::kInt8,
+                                        WeightFormat::kFp8Block};
+  return kRounded.has(spec.weight_format) &&
+         spec.geometry.activation_format == ActivationFormat::kBf16;
+}
+
 std::string figure(double error) { return concat(std::setprecision(2), error); }
 
 // The experts on the layer's device and in its format. Those that must be copied from another GPU,
@@ -82,7 +93,8 @@ struct Objection {
 
 std::optional<Objection> object_to(const kernels::KernelSpec& spec,
                                    const kernels::EncodingError& error, int64_t first) {
-  if (!error.first_changed || spec.weight_format == WeightFormat::kInt4) return std::nullopt;
+  if (!error.first_changed) return std::nullopt;
+  if (rounds_products(spec) && error.relative < kMaxRoundingError) return std::nullopt;
   const bool mxfp8 = spec.weight_format == WeightFormat::kMxfp8;
   if (mxfp8 && error.relative < kMaxFoldError) return std::nullopt;
   const auto& row = *error.first_changed;
@@ -180,13 +192,7 @@ Recipe replacement_recipe(const Recipe& recipe, MegaConfig config, const WeightP
   }
   config.weight_format = spec.weight_format;
   config.activation_format = spec.geometry.activation_format;
-  const Recipe replacement = make_recipe(spec, source, given, config);
-  if (replacement.spec.encoding != spec.encoding) {
-    refuse("The weights would be held as ", replacement.spec.encoding, ", but the layer's are ",
-           spec.encoding,
-           ". Quantise them with the code type and groups of those it was built with.");
-  }
-  return replacement;
+  return make_recipe(spec, source, given, config, /*is_update=*/true);
 }
 
 }  // namespace
@@ -264,8 +270,8 @@ LayerInfo describe(const Recipe& recipe, const kernels::Kernel& kernel,
   if (recipe.conversion) {
     note(concat(recipe.source_format, " weights are converted to ", format), info.conversion_error);
   }
-  if (format == WeightFormat::kInt4 && bf16) {
-    note("int4 values times their scales are rounded to bf16", info.packing_error);
+  if (rounds_products(recipe.spec)) {
+    note(concat(format, " values times their scales are rounded to bf16"), info.packing_error);
   } else if (format == WeightFormat::kMxfp8 && !bf16) {
     note("mxfp8 scales are folded into block scales", info.packing_error);
   } else if (format != WeightFormat::kBf16 && recipe.spec.encoding == kernels::Encoding::kBf16) {

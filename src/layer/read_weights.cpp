@@ -29,6 +29,7 @@ void expand_matrix(const kernels::PackJob& job, const std::byte* expert, float* 
       rows[row] = job.source_row(slab, row);
       const int octet = kernels::SlabRow::of(row).octet;
       factors[row] = job.layout.has_factors ? float_at(expert + matrix.factors, octet) : 1;
+      if (job.layout.has_row_factors) factors[row] = *matrix.row_factor(expert, slab, row);
       if (biases == nullptr || rows[row] < 0) continue;
       biases[rows[row]] = float_at(expert + matrix.biases, slab * kernels::kSlabRows + row);
     }

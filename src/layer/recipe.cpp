@@ -22,29 +22,50 @@ bool runs_with(WeightFormat weights, ActivationFormat activations) {
 
 ActivationFormat usual_activations(WeightFormat weights) {
   constexpr kernels::FormatSet kFp8{WeightFormat::kFp8Block, WeightFormat::kFp8Tensor,
-                                    WeightFormat::kMxfp8};
+                                    WeightFormat::kFp8Channel, WeightFormat::kMxfp8};
   return kFp8.has(weights) ? ActivationFormat::kFp8 : ActivationFormat::kBf16;
+}
+
+/// Why an encoding for the spec's formats cannot hold these weights. Empty if it can.
+std::string obstacle_to(const kernels::EncodingInfo& info, const kernels::KernelSpec& spec,
+                        const WeightPack& layout) {
+  const auto [w13, w2] = formats::matrices_of(layout, spec.weight_format, spec.w13_order);
+  const int group = std::min(w13.group_columns(), w2.group_columns());
+  const DType codes = layout.w13.dtype;
+  if (codes != DType::kInt8 && info.codes.value_or(codes) != codes) {
+    return concat("w13 is ", codes, ", and ", spec.weight_format, " weights need ",
+                  info.codes.value_or(codes), " for that");
+  }
+  if ((layout.w13_zero_point || layout.w2_zero_point) && !info.has_zero_points) {
+    return concat(layout.w13_zero_point ? "w13" : "w2", "_zero_point is given, and ",
+                  spec.weight_format, " weights must be symmetric for that");
+  }
+  if (group >= info.least_group) return {};
+  return concat(w13.group_columns() == group ? "w13_scale" : "w2_scale", " has groups of ", group,
+                ", and ", spec.weight_format, " weights need groups of ", info.least_group,
+                " for that");
 }
 
 /// The first that holds the weights, whose format runs with the spec's activations.
 Encoding choose_encoding(const kernels::KernelSpec& spec, const WeightPack& layout) {
   const ActivationFormat activations = spec.geometry.activation_format;
-  const auto [w13, w2] = formats::matrices_of(layout, spec.weight_format, spec.w13_order);
-  const int group = std::min(w13.group_columns(), w2.group_columns());
-  int least_group = 0;
+  std::string obstacle;
   for (uint8_t place = 0; const kernels::EncodingInfo& info : kernels::all_encodings()) {
     const Encoding encoding{place++};
-    if (!info.formats.has(spec.weight_format) || info.activations != activations ||
-        info.codes.value_or(layout.w13.dtype) != layout.w13.dtype) {
-      continue;
-    }
-    least_group = info.least_group;
-    if (group >= least_group) return encoding;
+    if (!info.formats.has(spec.weight_format) || info.activations != activations) continue;
+    obstacle = obstacle_to(info, spec, layout);
+    if (obstacle.empty()) return encoding;
   }
-  refuse("activation_format is ", activations, ", but ",
-         w13.group_columns() == group ? "w13_scale" : "w2_scale", " has groups of ", group,
-         ", and ", spec.weight_format, " weights need groups of ", least_group,
-         " for that. Set activation_format=\"", usual_activations(spec.weight_format), "\".");
+  refuse("activation_format is ", activations, ", but ", obstacle, ". Set activation_format=\"",
+         usual_activations(spec.weight_format), "\".");
+}
+
+/// The first encoding for these formats need not be the one that a layer has.
+Encoding keep_encoding(const kernels::KernelSpec& spec, const WeightPack& layout) {
+  if (obstacle_to(info_of(spec.encoding), spec, layout).empty()) return spec.encoding;
+  refuse("The weights would be held as ", choose_encoding(spec, layout), ", but the layer's are ",
+         spec.encoding,
+         ". Quantise them with the code type and groups of those it was built with.");
 }
 
 }  // namespace
@@ -63,7 +84,7 @@ ActivationFormat activations_for(WeightFormat weights, const MegaConfig& config)
 }
 
 Recipe make_recipe(const kernels::KernelSpec& spec, const WeightPack& weights,
-                   WeightFormat source_format, const MegaConfig& config) {
+                   WeightFormat source_format, const MegaConfig& config, bool is_update) {
   const WeightFormat format = config.weight_format.value_or(source_format);
   const ActivationFormat activations = activations_for(format, config);
   Recipe recipe{.spec = spec,
@@ -78,6 +99,11 @@ Recipe make_recipe(const kernels::KernelSpec& spec, const WeightPack& weights,
     if (format == WeightFormat::kInt4 && activations == ActivationFormat::kFp8) {
       target.group_size = kWideGroup;
     }
+    if (is_update) {
+      const kernels::EncodingInfo& held = info_of(spec.encoding);
+      if (format == WeightFormat::kInt4) target.group_size = held.least_group;
+      if (held.codes && format != WeightFormat::kInt8) target.dtype = held.codes;
+    }
     // The kernels that are emulated hold weights as they hold activations.
     if (format == WeightFormat::kNvfp4 && spec.emulation.is_nvfp4()) target.global_scale = false;
     if ((format == WeightFormat::kMxfp8 || format == WeightFormat::kFp8Tensor) &&
@@ -88,7 +114,7 @@ Recipe make_recipe(const kernels::KernelSpec& spec, const WeightPack& weights,
   }
   recipe.spec.weight_format = format;
   recipe.spec.geometry.activation_format = activations;
-  recipe.spec.encoding = choose_encoding(recipe.spec, layout);
+  recipe.spec.encoding = (is_update ? keep_encoding : choose_encoding)(recipe.spec, layout);
   recipe.spec.geometry.rewrites_rows = spec.emulation.rounds_activations();
   if (spec.emulation.combine != CombineRounding::kFp8Grouped) {
     recipe.spec.geometry.return_format = spec.emulation.combine;

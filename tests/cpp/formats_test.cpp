@@ -192,7 +192,7 @@ TEST(Packs, AreRefusedForScalesAndBiasesThatDoNotFit) {
   refused(nvfp4, &WeightPack::w2_scale, view(kFloat8E4M3, {2, 288, 5}),
           {"w2_scale has shape [2, 288, 5]", "nvfp4", "[2, 288, 10]"});
   refused(grouped_pack(kInt32, 8, kFloat16, 32), &WeightPack::w13_scale,
-          view(kFloat16, {2, 320, 5}), {"w13_scale", "[2, 320, 9] or [2, 320, 3]"});
+          view(kFloat16, {2, 320, 4}), {"w13_scale", "[2, 320, 9] or [2, 320, 5] or [2, 320, 3]"});
   refused(nvfp4, &WeightPack::w2_global_scale, view(kFloat32, {2, 2}),
           {"w2_global_scale has shape [2, 2]", "need [2]."});
   refused(grouped_pack(kUInt8, 2, kFloat8E4M3, 16, 160), &WeightPack::w13_global_scale,
@@ -213,7 +213,7 @@ TEST(Packs, AreNotQuantisedWithChoicesThatTheFormatLacks) {
     EXPECT_TRUE(refuses([&] { return quantized_layout(odd, target); }, parts));
   };
   refused(WeightFormat::kInt4, {"w2 has 12 columns", "by 8"});
-  refused(choose(WeightFormat::kInt4, {}, 64), {"group_size is 64", "32 or 128"});
+  refused(choose(WeightFormat::kInt4, {}, 16), {"group_size is 16", "32 or 64 or 128"});
   refused(choose(WeightFormat::kNvfp4, DType::kFloat8E5M2), {"dtype is float8_e5m2", "nvfp4"});
   refused(choose(WeightFormat::kMxfp4, {}, {}, true), {"global_scale is true", "mxfp4"});
 }

@@ -35,6 +35,9 @@ constexpr auto kForms = std::to_array<Form>({
     {"int4_by_32", "int4_by_32_to_bf16", WeightFormat::kInt4, kBf16, {}, 32},
     {"int4_by_128_to_bf16", "int4_by_128_to_bf16", WeightFormat::kInt4, kBf16, {}, 128},
     {"int4_by_128_to_fp8", "int4_by_128_to_fp8", WeightFormat::kInt4, kFp8, {}, 128},
+    {"int4_by_64", "int4_by_128_to_bf16", WeightFormat::kInt4, kBf16, {}, 64},
+    {"fp8_channel", "fp8_block", WeightFormat::kFp8Channel, kFp8},
+    {"int8", "bytes_to_bf16", WeightFormat::kInt8, kBf16},
 });
 
 constexpr std::array kOrders{W13Order::kGateUp, W13Order::kUpGate, W13Order::kInterleaved};

@@ -97,6 +97,10 @@ StoredWeights source_for(Encoding encoding) {
   if (encoding == kEncodingOf<Nvfp4ToBf16>) {
     return {WeightFormat::kNvfp4, DType::kUInt8, DType::kFloat8E4M3, 16, 1, nibbles, from(40, 30)};
   }
+  if (encoding == kEncodingOf<BytesToBf16>) {
+    return {WeightFormat::kInt8, DType::kInt8,     DType::kBFloat16, 64, 1,
+            from(0, 256),        from(0x3c00, 500)};
+  }
   if (info_of(encoding).formats.has(WeightFormat::kInt4)) {
     const int group = info_of(encoding).least_group;
     return {WeightFormat::kInt4, DType::kInt32, DType::kBFloat16, group, 1, nibbles,

@@ -95,7 +95,7 @@ struct StoredWeights {
                         int64_t{count} * bits / 8 / static_cast<int64_t>(element_bytes(dtype))};
       return owned.tensors.emplace_back(upload(bytes.data(), dtype, shape, device)).view();
     };
-    const int code_bits = format == WeightFormat::kMxfp8 ? 8 : 4;
+    const int code_bits = format == WeightFormat::kMxfp8 || format == WeightFormat::kInt8 ? 8 : 4;
     const int scale_bits = 8 * static_cast<int>(element_bytes(scale_dtype));
     owned.pack = {fill(0, code_dtype, code_bits, kHidden, code),
                   fill(1, code_dtype, code_bits, kIntermediate, code),

@@ -108,8 +108,10 @@ TEST(Construction, RefusesUnsupportedPairsOfFormats) {
   EXPECT_TRUE(refuses([&] { return MegaLayer({}, kFleet, plain, config); },
                       {"activation_format is fp8", "bf16 weights"}));
   config.activation_format = ActivationFormat::kBf16;
-  EXPECT_TRUE(refuses([&] { return MegaLayer({}, kFleet, fp8.pack, config); },
-                      {"activation_format is bf16", "fp8_block weights"}));
+  WeightPack e5m2 = fp8.pack;
+  e5m2.w13.dtype = e5m2.w2.dtype = DType::kFloat8E5M2;
+  EXPECT_TRUE(refuses([&] { return MegaLayer({}, kFleet, e5m2, config); },
+                      {"activation_format is bf16", "fp8_block weights need float8_e4m3fn"}));
   config.activation_format = ActivationFormat::kFp8;
   const OwnedWeightPack int4 = quantize(plain, WeightFormat::kInt4);
   EXPECT_TRUE(refuses([&] { return MegaLayer({}, kFleet, int4.pack, config); },

@@ -87,6 +87,12 @@ def quantize_tensors(matrices, dtype=E4M3):
     return to_fp8(matrices.float() / scale[:, None, None], dtype), scale
 
 
+def quantize_channels(matrices, dtype=E4M3):
+    amax = matrices.float().abs().amax(2, keepdim=True)
+    scale = torch.where(amax > 0, divide(amax, torch.finfo(dtype).max), 1.0)
+    return to_fp8(matrices.float() / scale, dtype), scale
+
+
 def _over_powers_of_two(matrices, most):
     scale = power_of_two_scales(group_amax(matrices.float(), 32), most)
     return (matrices.double() / scale_values(scale).repeat_interleave(32, -1)).float(), scale
@@ -119,6 +125,20 @@ def quantize_int4(matrices, group_size=32):
     return pack_nibbles(codes, torch.int32), scale
 
 
+def quantize_int8(matrices, group_size=128):
+    scale = divide(group_amax(matrices.float(), group_size), 127).bfloat16()
+    scale = torch.where(scale > 0, scale, 1.0)
+    return _over_scales(matrices, scale, group_size).round().clamp(-128, 127).to(torch.int8), scale
+
+
+def with_zero_points(codes, scale):
+    """From symmetric INT4: other codes and their zero points, of which each group's differs."""
+    zeros = (torch.arange(scale.numel(), device=scale.device) * 7 % 11 + 3).view_as(scale)
+    values = unpack_nibbles(codes) - 8
+    moved = values + spread_groups(zeros, _group_of(values.shape[-1], scale), values.shape[-1])
+    return pack_nibbles(moved.clamp(0, 15), torch.int32), zeros.to(torch.uint8)
+
+
 QUANTIZERS = {
     "bf16": lambda matrices: (matrices.bfloat16(), None),
     "fp8_block": quantize_blocks,
@@ -127,6 +147,8 @@ QUANTIZERS = {
     "mxfp4": quantize_mxfp4,
     "nvfp4": quantize_nvfp4,
     "int4": quantize_int4,
+    "fp8_channel": quantize_channels,
+    "int8": quantize_int8,
 }
 
 
@@ -188,9 +210,14 @@ def _by_row(factor, rows, order):
     return factor.repeat_interleave(rows // len(factor))[:, None]
 
 
-def matrix_values(codes, scale=None, factor=None, order=None):
+def _group_of(columns, scale):
+    return next(g for g in (16, 32, 64, 128, columns) if math.ceil(columns / g) == scale.shape[-1])
+
+
+def matrix_values(codes, scale=None, factor=None, order=None, zeros=None):
     """One [N, K] matrix in float64. It has an `order` if it is gate and up."""
-    values = code_values(codes)
+    is_int8 = codes.dtype == torch.int8 and scale.shape[1] * 16 != codes.shape[1]
+    values = codes.double() if is_int8 else code_values(codes)
     rows, columns = values.shape
     if scale is None:
         return values
@@ -200,11 +227,16 @@ def matrix_values(codes, scale=None, factor=None, order=None):
         apart = order in ("gate_up", "up_gate") and len(scale) == 2 * math.ceil(rows / 2 / BLOCK)
         sections = scale.chunk(2 if apart else 1)
         return values * torch.cat([spread(s, rows // len(sections), columns) for s in sections])
-    group = next(g for g in (16, 32, 128) if math.ceil(columns / g) == scale.shape[1])
+    group = _group_of(columns, scale)
+    if zeros is not None:
+        values += 8 - spread_groups(zeros.double(), group, columns)
     values *= spread_groups(scale_values(scale), group, columns)
     return values if factor is None else values * _by_row(factor, rows, order)
 
 
 def expert_matrix(pack, name, expert, order=None):
-    tensors = (getattr(pack, name + part) for part in ("", "_scale", "_global_scale"))
-    return matrix_values(*(None if t is None else t[expert] for t in tensors), order)
+    tensors = (
+        getattr(pack, name + part) for part in ("", "_scale", "_global_scale", "_zero_point")
+    )
+    *others, zeros = (None if t is None else t[expert] for t in tensors)
+    return matrix_values(*others, order, zeros)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, fields, replace
 
 import torch
 
-from format_oracle import concatenate, quantize_matrices
+from format_oracle import concatenate, quantize_matrices, with_zero_points
 from layer_modes import MODES
 from layer_oracle import references
 from moe_ep import (
@@ -93,6 +93,9 @@ class Problem:
             )
             names = (name, f"{name}_scale", f"{name}_global_scale")
             tensors.update(zip(names, map(concatenate, zip(*made, strict=True)), strict=True))
+            if self.mode.zero_points:
+                moved = with_zero_points(tensors[name], tensors[f"{name}_scale"])
+                tensors[name], tensors[f"{name}_zero_point"] = moved
         self.pack = MoEWeightPack(**tensors)
 
     def _draw(self, distribution, shape):

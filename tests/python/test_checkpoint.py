@@ -320,12 +320,12 @@ def test_a_path_that_is_no_folder(tmp_path):
         ("3.down_proj.weight_scale_inv", torch.ones(1, 1), r"is \[1, 1\].*\[2, 1\]"),
         ("8.up_proj.weight", torch.zeros(WIDTH, HIDDEN), "says 8 experts.*has 9"),
         ("3.up_proj.lora_A", torch.zeros(1), "lora_A is unknown"),
-        ("3.up_proj.bias", torch.zeros(WIDTH), r"0\.down_proj\.bias is missing"),
+        ("3.up_proj.bias", torch.zeros(WIDTH), r"0\.gate_proj\.bias is missing"),
         ("0.up_proj.weight_packed", torch.zeros(1), "weight_packed is unknown"),
         ("0.up_proj.qweight", torch.zeros(1), "qweight is unknown"),
-        ("0.up_proj.qzeros", torch.zeros(1), "qzeros is unknown"),
-        ("0.up_proj.weight_zero_point", torch.zeros(1), "asymmetric"),
-        ("0.up_proj.weight_g_idx", torch.zeros(1), "reordered"),
+        ("0.up_proj.qzeros", torch.zeros(1), "qzeros holds the zero points, which fp8_block"),
+        ("0.up_proj.weight_zero_point", torch.zeros(1), "holds the zero points"),
+        ("0.up_proj.weight_g_idx", torch.zeros(1), "holds the group index"),
         ("0.down_proj.weight_scale_2", torch.ones(()), "fp8_block weights do not have"),
         ("0.down_proj.weight_scale_inv", torch.ones(3, 3), r"\[3, 3\]\) should be \[2, 1\] or"),
         ("0.down_proj.weight", torch.zeros(96, 96).to(torch.float8_e4m3fn), "do not fit"),
@@ -407,7 +407,7 @@ def test_multi_token_prediction_layers(tmp_path, head, layer):
         load_experts(tmp_path, 5, mtp=True)
 
 
-@pytest.mark.parametrize("left_out", ["down_proj", "gate_proj", "experts.0.", "experts.[4-7]"])
+@pytest.mark.parametrize("left_out", ["gate_proj", "experts.0.", "experts.[4-7]"])
 @pytest.mark.parametrize("codes", ["weight", "weight_packed"])
 def test_mixed_formats_are_named_as_such(tmp_path, left_out, codes):
     tensors = {n: t for n, t in expert_tensors().items() if re.search(left_out, n)} | {
@@ -422,11 +422,16 @@ def test_mixed_formats_are_named_as_such(tmp_path, left_out, codes):
         assert "ownload" not in str(refusal.value)
 
 
-def test_matrices_with_different_groups_are_mixed_formats(tmp_path):
+def test_stacked_matrices_of_step_3(tmp_path):
     tensors = expert_tensors(fp8=True)
-    tensors |= {name: torch.ones(()) for name in tensors if "down_proj.weight_scale" in name}
-    with pytest.raises(MoEEpConfigError, match=r"mixes formats.*differ in their groups"):
-        load_experts(write_checkpoint(tmp_path, tensors), 0)
+    stacks = {
+        f"model.layers.0.moe.{matrix}_proj.weight{suffix}": stacked(tensors, [matrix], suffix)
+        for matrix in ("gate", "up", "down")
+        for suffix in ("", "_scale_inv")
+    }
+    pack = load_experts(write_checkpoint(tmp_path, stacks, model_type="step3_text"), 0, 1, 2)
+    assert same(pack.w13, stacked(tensors, ["gate", "up"], "", range(4, 8)))
+    assert same(pack.w2_scale, stacked(tensors, ["down"], "_scale_inv", range(4, 8)))
 
 
 def test_the_launchers_choice_of_gpu_is_followed(tmp_path, monkeypatch):

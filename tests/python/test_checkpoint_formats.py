@@ -19,15 +19,15 @@ from moe_ep.cli import main
 from saved_models import EXPERTS, HIDDEN, MOE_LAYER, WIDTH, save_model, write_checkpoint
 
 
-def assert_holds(folder, layer, weight_format, gate, up, down, rtol=1e-6):
+def assert_holds(folder, layer, weight_format, gate, up, down, rtol=1e-6, device="cpu"):
     """Rank 1 of 2 gets these values, of which `gate`, `up` and `down` have every expert's."""
-    pack = load_experts(folder, layer, rank=1, world_size=2)
+    pack = load_experts(folder, layer, rank=1, world_size=2, device=device)
     assert pack.format == weight_format
     values = dequantize(pack)
     for actual, expected in ((values.w13, torch.cat([gate, up], dim=1)), (values.w2, down)):
-        torch.testing.assert_close(actual, expected.float().chunk(2)[1], rtol=rtol, atol=0)
+        torch.testing.assert_close(actual.cpu(), expected.float().chunk(2)[1], rtol=rtol, atol=0)
     assert_takes_an_empty_slot(folder, layer)
-    assert main(["run", "--device", "cpu", "--model", str(folder), "--tokens", "4"]) == 0
+    assert main(["run", "--device", device, "--model", str(folder), "--tokens", "4"]) == 0
 
 
 def assert_takes_an_empty_slot(folder, layer):
@@ -46,8 +46,11 @@ def assert_takes_an_empty_slot(folder, layer):
     run_ranks(rank, 2, "cpu")
 
 
-def compress(preset, folder, **changes):
-    """Calibrates by minimum and maximum. Returns the values that compressed-tensors means."""
+def compress(preset, folder, down=None, **changes):
+    """Calibrates by minimum and maximum. Returns the values that compressed-tensors means.
+
+    `down` is another preset for the down projection, or "bf16" to leave it as it is.
+    """
     pytest.importorskip("compressed_tensors")
     from compressed_tensors import quantization as q
     from compressed_tensors.compressors import ModelCompressor
@@ -61,21 +64,30 @@ def compress(preset, folder, **changes):
         )
         for _ in range(4)
     )
-    scheme = q.preset_name_to_scheme(preset, ["Linear"])
-    scheme.weights = args = scheme.weights.model_copy(update=changes)
-    q.apply_quantization_config(experts, q.QuantizationConfig(config_groups={"all": scheme}))
+    groups = {"all": q.preset_name_to_scheme(preset, ["re:.*(gate|up)_proj" if down else "Linear"])}
+    groups["all"].weights = groups["all"].weights.model_copy(update=changes)
+    if down not in (None, "bf16"):
+        groups["down"] = q.preset_name_to_scheme(down, ["re:.*down_proj"])
+    q.apply_quantization_config(experts, q.QuantizationConfig(config_groups=groups))
     values = {name: [] for name in sizes}
     for name, linear in (item for expert in experts for item in expert.items()):
         weight = linear.weight.data.normal_(0, 0.1).mul_(torch.rand(len(linear.weight), 1) + 0.5)
+        if not hasattr(linear, "quantization_scheme"):
+            values[name].append(weight)
+            continue
+        args = linear.quantization_scheme.weights
         rows, columns = (*linear.weight_scale.shape, 1)[:2]
         groups = weight.view(rows, len(weight) // rows, columns, -1)
         factor = None
         if hasattr(linear, "weight_global_scale"):
             factor = linear.weight_global_scale.data = generate_gparam(weight.min(), weight.max())
-        scale, _ = calculate_qparams(groups.amin((1, 3)), groups.amax((1, 3)), args, factor)
+        scale, zeros = calculate_qparams(groups.amin((1, 3)), groups.amax((1, 3)), args, factor)
         linear.weight_scale.data.copy_(scale.view_as(linear.weight_scale))
+        zeros = (
+            None if args.symmetric else linear.weight_zero_point.data.copy_(zeros.view(rows, -1))
+        )
         values[name].append(
-            q.fake_quantize(weight, linear.weight_scale.data, None, args, global_scale=factor)
+            q.fake_quantize(weight, linear.weight_scale.data, zeros, args, global_scale=factor)
         )
     compressor = ModelCompressor.from_pretrained_model(experts)
     compressor.compress_model(experts)
@@ -99,30 +111,58 @@ def compress(preset, folder, **changes):
         ("MXFP8", {}, "mxfp8"),
         ("FP8", {}, "fp8_tensor"),
         ("FP8_BLOCK", {}, "fp8_block"),
+        ("FP8_DYNAMIC", {}, "fp8_channel"),
+        ("W4A16_ASYM", {}, "int4"),
+        ("W4A16_ASYM", {"group_size": 32}, "int4"),
+        ("W4A16_ASYM", {"group_size": None, "strategy": "channel"}, "int4"),
+        ("W8A16", {"group_size": 128, "strategy": "group"}, "int8"),
+        ("W8A16", {"group_size": None, "strategy": "channel"}, "int8"),
+        ("W8A8", {}, "int8"),
     ],
 )
-def test_compressed_tensors(tmp_path, preset, changes, weight_format):
-    assert_holds(tmp_path, 0, weight_format, *compress(preset, tmp_path, **changes))
+def test_compressed_tensors(tmp_path, preset, changes, weight_format, device):
+    assert_holds(tmp_path, 0, weight_format, *compress(preset, tmp_path, **changes), device=device)
 
 
 @pytest.mark.parametrize(
-    ("preset", "changes", "message"),
+    ("preset", "changes", "weight_format", "reason"),
     [
-        ("FP8_DYNAMIC", {}, r"down_proj.weight_scale.*a scale for each row.*Use a checkpoint"),
-        ("W4A16_ASYM", {}, "asymmetric"),
-        ("W4A16", {"group_size": 16}, r"should be \[256, 1\] or \[256, 4\] or \[256, 2\]"),
-        ("W8A16", {}, "do not fit each other with 8 values"),
-        ("W8A8", {}, "I8 with F32 scales"),
+        ("W4A16_ASYM", {"down": "W8A16"}, "int8", "gate and up are int4, and down is int8"),
+        ("W4A16_ASYM", {"down": "bf16"}, "bf16", "down is bf16"),
+        ("NVFP4", {"down": "FP8_DYNAMIC"}, "bf16", "are nvfp4, and down is fp8_channel"),
+        ("FP8_BLOCK", {"down": "MXFP4A16"}, "bf16", "are fp8_block, and down is mxfp4"),
+        ("W8A16", {"group_size": 32, "strategy": "group"}, "bf16", "groups of under 64"),
+        ("W8A16", {"symmetric": False}, "bf16", "INT8 has zero points"),
     ],
 )
-def test_other_compressed_tensors_schemes_are_refused(tmp_path, preset, changes, message):
-    compress(preset, tmp_path, **changes)
-    with pytest.raises(MoEEpConfigError, match=message):
+def test_what_no_kernel_reads_is_widened_with_a_warning(
+    tmp_path, preset, changes, weight_format, reason, device
+):
+    values = compress(preset, tmp_path, **changes)
+    with pytest.warns(UserWarning, match=f"{reason}.*held in {weight_format}"):
+        rtol = 2**-8 if weight_format == "bf16" else 1e-6
+        assert_holds(tmp_path, 0, weight_format, *values, rtol=rtol, device=device)
+
+
+def test_int4_matrices_keep_groups_of_their_own(tmp_path):
+    assert_holds(tmp_path, 0, "int4", *compress("W4A16_ASYM", tmp_path, "W4A16", group_size=32))
+
+
+def test_groups_of_16_are_refused(tmp_path):
+    compress("W4A16", tmp_path, group_size=16)
+    with pytest.raises(MoEEpConfigError, match=r"should be \[256, 1\] or \[256, 4\] or \[256, 2\]"):
         load_experts(tmp_path, 0)
 
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "llama4_text"])
-@pytest.mark.parametrize(("recipe", "weight_format"), [("NVFP4", "nvfp4"), ("FP8", "fp8_tensor")])
+@pytest.mark.parametrize(
+    ("recipe", "weight_format"),
+    [
+        ("NVFP4_DEFAULT", "nvfp4"),
+        ("FP8_DEFAULT", "fp8_tensor"),
+        ("FP8_PER_CHANNEL_PER_TOKEN", "fp8_channel"),
+    ],
+)
 def test_modelopt(tmp_path, family, recipe, weight_format):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
@@ -132,7 +172,7 @@ def test_modelopt(tmp_path, family, recipe, weight_format):
         model = save_model(family, tmp_path / "source")
         model.config.architectures = [type(model).__name__]
         tokens = torch.arange(64)[None]
-        mtq.quantize(model, getattr(mtq, f"{recipe}_DEFAULT_CFG"), lambda model: model(tokens))
+        mtq.quantize(model, getattr(mtq, f"{recipe}_CFG"), lambda model: model(tokens))
         export_hf_checkpoint(model, torch.bfloat16, export_dir=tmp_path)
     from modelopt.torch.quantization.qtensor import NVFP4QTensor
 
@@ -140,7 +180,7 @@ def test_modelopt(tmp_path, family, recipe, weight_format):
 
     def decode(codes, scale, factor):
         if factor is None:
-            return codes.float() * scale
+            return codes.float() * scale.view(-1, *[1] * (codes.ndim - 1))
         size = torch.Size([*codes.shape[:-1], 2 * codes.shape[-1]])
         matrix = NVFP4QTensor(size, torch.float32, codes.contiguous())
         return matrix.dequantize(
@@ -161,6 +201,7 @@ def test_modelopt(tmp_path, family, recipe, weight_format):
         )
 
     if family == "llama4_text":
+        weight_format = weight_format.replace("channel", "tensor")  # Its channels are experts.
         values = (*stacked("gate_up").chunk(2, dim=1), stacked("down"))
     else:
         values = map(apart, ("gate", "up", "down"))

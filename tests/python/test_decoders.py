@@ -56,13 +56,18 @@ class Table:
         """Each expert takes `span` neighbouring scales."""
         self.format, self.dtype = mode.format, mode.choices.get("dtype", E4M3)
         self.group = mode.choices.get("group_size", 16 if self.format == "nvfp4" else 32)
+        if self.format == "fp8_channel":
+            self.group = SIZE
+        self.zero_points = mode.zero_points
         self.scales = self._every_scale() if scales is None else scales
         if self.format in ("fp8_block", "fp8_tensor"):
             span = 1
+        span = min(span, len(self.scales) // 2)
         self.code_values = {
             "mxfp4": e2m1_values("cpu"),
             "nvfp4": e2m1_values("cpu"),
             "int4": torch.arange(16.0) - 8,
+            "int8": BYTES.view(torch.int8).float(),
         }.get(self.format, BYTES.view(self.dtype).float())
 
         self.experts = math.ceil(len(self.scales) / span)
@@ -81,15 +86,23 @@ class Table:
             return BYTES[:255].view(E8M0)
         if self.format == "nvfp4":
             return BYTES[:127].view(E4M3)
-        if self.format == "int4":  # Every mantissa, with both signs and 32 exponents, and zero.
+        if self.format in (
+            "int4",
+            "int8",
+        ):  # Every mantissa, with both signs and 26 exponents, and zero.
             step = torch.arange(255)
-            scales = (1 + step % 128 / 128) * 2.0 ** (step // 8 - 20) * (1 - step // 2 % 2 * 2)
+            scales = (1 + step % 128 / 128) * 2.0 ** (step // 10 - 20) * (1 - step // 2 % 2 * 2)
             return torch.cat([scales, torch.zeros(1)]).bfloat16()
-        return torch.tensor([1.0, 2.0**-40, 3.7e-4, 1.234e6])
+        scales = torch.tensor([1.0, 2.0**-40, 3.7e-4, 1.234e6])
+        return torch.cat([scales, scales / -3]) if self.format == "fp8_channel" else scales
 
     def values(self):
         scales = self.scales.float().double()
-        return self.code_values.double()[self.codes] * scales[self.which]
+        return (self.code_values.double()[self.codes] + 8 - self.zeros()) * scales[self.which]
+
+    def zeros(self):
+        """Each code's zero point, as INT4 has them."""
+        return self.which * 7 % 16 if self.zero_points else 8
 
     def zero(self, where):
         self.codes[where] = self.code_values.tolist().index(0)
@@ -98,7 +111,7 @@ class Table:
         if len(self.code_values) == 16:
             codes = pack_nibbles(codes, torch.int32 if self.format == "int4" else torch.uint8)
         else:
-            codes = codes.to(torch.uint8).view(self.dtype)
+            codes = codes.to(torch.uint8).view(torch.int8 if self.format == "int8" else self.dtype)
         which = {"fp8_tensor": which[:, 0, 0], "fp8_block": which[:, :1, :1]}.get(
             self.format, which[:, :, :: self.group]
         )
@@ -110,7 +123,11 @@ class Table:
         identity = torch.where(torch.eye(SIZE) > 0, one, zero).repeat(self.experts, 1, 1)
         w13, w13_scale = self._store(identity, torch.ones(1).to(self.scales.dtype), 0 * self.which)
         w2, w2_scale = self._store(self.codes, self.scales, self.which)
-        return MoEWeightPack(*(tensor.to(device) for tensor in (w13, w2, w13_scale, w2_scale)))
+        zeros = (
+            self.zeros()[:, :, :: self.group].to(device, torch.uint8) if self.zero_points else None
+        )
+        tensors = (tensor.to(device) for tensor in (w13, w2, w13_scale, w2_scale))
+        return MoEWeightPack(*tensors, w2_zero_point=zeros)
 
 
 @pytest.mark.parametrize("mode", [name for name in CHECKPOINTS if name != "bf16"])

@@ -1,4 +1,4 @@
-"""A layer changes no weight unasked, but for the two roundings that it reports."""
+"""A layer changes no weight unasked, but for the roundings that it reports."""
 
 from dataclasses import replace
 
@@ -25,10 +25,13 @@ def unfoldable(device, ranks=1):
 def test_the_packing_error_is_reported(device, name):
     problem = Problem(device, name, experts=2)
     facts, pack = problem.layer().describe(), problem.pack
-    if name in ("int4", "int4_128"):
+    if name in ("int4", "int4_128", "uint4", "uint4_64"):
         matrices = [expert_matrix(pack, m, expert) for m in ("w13", "w2") for expert in range(2)]
         error = max(((w.bfloat16() - w).norm() / w.norm()).item() for w in matrices)
         assert facts["packing_error"] == pytest.approx(error, rel=1e-3)
+        assert "rounded to bf16" in facts["notes"][0]
+    elif name in ("int8", "fp8_block+bf16"):
+        assert 0 < facts["packing_error"] < 2**-8
         assert "rounded to bf16" in facts["notes"][0]
     elif name in ("mxfp8", "mxfp8_e5m2"):
         assert facts["packing_error"] < 1e-4

@@ -173,7 +173,7 @@ def test_bf16_rounds_to_nearest(device):
     [
         ("fp4", {}, "fp4.*bf16.*fp8_block.*fp8_tensor.*mxfp8.*mxfp4.*nvfp4.*int4"),
         (None, {}, "format is None"),
-        ("int4", {"group_size": 64}, "group_size is 64.*32 or 128"),
+        ("int4", {"group_size": 16}, "group_size is 16.*32 or 64 or 128"),
         ("int4", {"group_size": "32"}, "group_size is '32'"),
         ("mxfp4", {"dtype": torch.float8_e5m2}, "dtype is float8_e5m2.*mxfp4"),
         ("mxfp8", {"dtype": torch.float16}, "dtype is torch.float16.*float8_e5m2"),

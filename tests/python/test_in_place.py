@@ -45,7 +45,7 @@ def in_place(problem, weights, bootstrap=ALONE, **options):
     return MoEEpLayer(bootstrap, problem.fleet(), weights, backend=backend)
 
 
-@pytest.fixture(params=["bf16", "bf16_transposed", "fp8_block", "fp8_tensor"])
+@pytest.fixture(params=["bf16", "bf16_transposed", "fp8_block", "fp8_tensor", "fp8_channel"])
 def layout(request):
     mode = request.param.removesuffix("_transposed")
     return mode, (lambda pack: pack) if mode == request.param else transposed
@@ -207,7 +207,7 @@ def test_after_a_new_placement_the_weights_must_name_their_experts(device):
 @pytest.mark.parametrize(
     ("mode", "options", "message"),
     [
-        ("mxfp4", {}, "only bf16, fp8_block and fp8_tensor"),
+        ("mxfp4", {}, "only bf16, fp8_block, fp8_tensor and fp8_channel"),
         ("fp8_block_e5m2", {}, "w13 is float8_e5m2"),
         ("bf16", {"weight_format": "fp8_block"}, "weight_format is fp8_block"),
         ("fp8_tensor+bf16", {}, "activation_format is bf16"),

@@ -27,7 +27,7 @@ CONSTANTS = {
     "meeting_us": 5,
     "copy_bytes_per_s": 1.5e12,
     "mega_sync_us": 11,
-} | {f"{name}_flop_per_s": 5e14 for name in FORMATS}
+} | {f"{name}_flop_per_s": 5e14 for name, each in FORMATS.items() if not each.like}
 V3 = Shape("", 7168, 2048, 256, 8)
 LAYOUTS = ("expert_major", "rank_major", "high_throughput")
 
@@ -56,7 +56,8 @@ def predict(shape, name, *path, **deployment):
 @pytest.mark.parametrize(
     ("name", "activation", "path"),
     [
-        *((name, "swiglu", ()) for name in FORMATS),
+        # A plan counts INT4 with bf16 activations in groups of 32.
+        *((name, "swiglu", ()) for name in FORMATS if name != "int4_zeros"),
         ("mxfp4", "swiglu_oai", ()),
         ("nvfp4", "relu2", ()),
         *((name, "swiglu", ("peer", each)) for name in ("bf16", "fp8_block") for each in LAYOUTS),

@@ -33,7 +33,8 @@ SIGNATURES = {
     "MoEEpTensors": "hidden_states, topk_ids, topk_weights, scales=None, fc1_alpha=None, "
     "fc2_alpha=None, fc1_norm_const=None, recv_count=None, num_tokens_per_expert=None",
     "MoEWeightPack": "w13, w2, w13_scale=None, w2_scale=None, *, format=None, w13_bias=None, "
-    "w2_bias=None, w13_global_scale=None, w2_global_scale=None, expert_ids=None, "
+    "w2_bias=None, w13_global_scale=None, w2_global_scale=None, "
+    "w13_zero_point=None, w2_zero_point=None, expert_ids=None, "
     "w13_order=None, formula=None",
     "MegaConfig": "megakernel, quantize_input=True, preprocess_weights=True, "
     "transformed_weights=None, *, weights_in_place=False",

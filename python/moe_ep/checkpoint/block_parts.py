@@ -147,7 +147,7 @@ class PartReader:
         self._unread = {name for name in self._unread if not name.startswith(block.prefix)}
         return MoEWeightPack(
             **reader.tensors(False, self._device),
-            format=reader.encoding.format,
+            format=reader.format,
             w13_order="gate_up",
             formula=Formula(config.activation, config.clamp if rule.shared_clamp else None),
         )

@@ -57,7 +57,8 @@ def load_experts(
 
     Returns:
         A pack with its scales, biases, experts' ids and formula. Without `w13_order`, gate rows
-        come before up rows however they were stored. fp16 is widened to float32.
+        come before up rows however they were stored. fp16 is widened to float32. Where no
+        kernel reads the saved format as it is, the pack has a wider one, with a warning.
 
     Raises:
         MoEEpConfigError: A file or tensor is missing or damaged, the layer is dense, the format
@@ -97,7 +98,7 @@ def load_experts(
     reader = Reader(checkpoint, block, ids, ignore_keys)
     return MoEWeightPack(
         **reader.tensors(interleaved, target),
-        format=reader.encoding.format,
+        format=reader.format,
         expert_ids=ids,
         w13_order=w13_order or "gate_up",
         formula=formula,
@@ -135,7 +136,7 @@ def _is_interleaved(
             f"{block.name(block.layout.w13[0], CODES, 0)} is unknown. Pass w13_order: "
             f"{', '.join(map(repr, W13_ORDERS))}."
         )
-    as_gpt_oss = family is ANONYMOUS and block.suffixes[CODES] == "_blocks"
+    as_gpt_oss = family is ANONYMOUS and block.suffixes[block.layout.w2][CODES] == "_blocks"
     interleaved = block.layout.interleaved or family.interleaved or as_gpt_oss
     if stated not in (None, known := "interleaved" if interleaved else "gate_up"):
         raise settings.error(

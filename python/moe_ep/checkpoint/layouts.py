@@ -65,7 +65,7 @@ SHARED_LAYOUTS = (
 EMPTY = -1  # In place of an expert's id.
 CODES, SCALE, GLOBAL_SCALE, BIAS = "codes", "scale", "global scale", "bias"
 ZEROS, GROUP_INDEX = "zero points", "group index"
-GPTQ = ".qweight"  # Its tensors are transposed.
+GPTQ = ".qweight"  # Also AWQ's. Their tensors are transposed.
 RECIPROCAL = ".weight_global_scale"  # compressed-tensors divides by it. All other scales multiply.
 
 # What follows a stem in the name of each of a matrix's tensors.
@@ -78,8 +78,8 @@ _SUFFIXES = {
     ),
     GLOBAL_SCALE: (".weight_scale_2", "_weight_scale_2", RECIPROCAL),
     BIAS: (".bias", "_bias"),
-    ZEROS: (".qzeros",),
-    GROUP_INDEX: (".g_idx",),
+    ZEROS: (".qzeros", ".weight_zero_point"),
+    GROUP_INDEX: (".g_idx", ".weight_g_idx"),
 }
 
 # Tensors among the experts that do not change what the experts compute. The layer scales
@@ -90,8 +90,6 @@ _IGNORED = (
 )
 
 _UNSUPPORTED = {
-    "weight_zero_point": "asymmetric weights, and no kernel subtracts zero points",
-    "weight_g_idx": "reordered groups, and the kernels' groups are runs of neighbouring columns",
     "pre_quant_scale": "smoothed inputs, and no kernel scales a token for each expert",
 }
 
@@ -112,12 +110,12 @@ class Block:
 
     prefix: str
     layout: Layout
-    suffixes: dict[str, str]  # For each kind of tensor that the matrices have.
+    suffixes: dict[str, dict[str, str]]  # By stem, for each kind of tensor that it has.
     count: int
 
     def name(self, stem: str, role: str, expert: int) -> str:
         """The tensor that holds this part of an expert's matrix."""
-        return self.prefix + stem.format(expert) + self.suffixes[role]
+        return self.prefix + stem.format(expert) + self.suffixes[stem][role]
 
 
 def routed_tensors(checkpoint: Checkpoint, mtp: bool = False) -> dict[int, dict[str, list[str]]]:
@@ -146,7 +144,7 @@ def find_block(checkpoint: Checkpoint, layer: int, mtp: bool = False) -> Block:
     layout, suffixes = _recognise(checkpoint, prefix, members, LAYOUTS)
     numbers = [int(match[1]) for match in map(_EXPERT_NUMBER.match, members) if match]
     settings = Settings(checkpoint, config_layer(checkpoint, layer, mtp))
-    w2 = prefix + layout.w2 + suffixes[CODES]
+    w2 = prefix + layout.w2 + suffixes[layout.w2][CODES]
     return Block(prefix, layout, suffixes, _expert_count(checkpoint, settings, w2, numbers))
 
 
@@ -170,8 +168,8 @@ def config_layer(checkpoint: Checkpoint, layer: int, mtp: bool) -> int | None:
 def mixed_formats(checkpoint: Checkpoint, difference: str) -> MoEEpConfigError:
     """The error for a layer whose matrices are not all stored alike."""
     return checkpoint.error(
-        f"the layer mixes formats: {difference}. A kernel runs all of a layer's matrices in one "
-        "format. Use an edition that quantises all of a layer's routed experts alike, or none."
+        f"the layer mixes formats: {difference}. Only the down projection may have a format of its "
+        "own. Use an edition that quantises gate and up alike, and all of a layer's routed experts."
     )
 
 
@@ -195,7 +193,7 @@ def _members(checkpoint: Checkpoint, layer: int, mtp: bool) -> tuple[str, list[s
 
 def _recognise(
     checkpoint: Checkpoint, prefix: str, members: list[str], layouts: tuple[Layout, ...]
-) -> tuple[Layout, dict[str, str]]:
+) -> tuple[Layout, dict[str, dict[str, str]]]:
     kinds = {_EXPERT_NUMBER.sub("experts.{}.", member): prefix + member for member in members}
     for ending, reason in _UNSUPPORTED.items():
         if found := [tensor for kind, tensor in kinds.items() if kind.endswith(ending)]:
@@ -206,13 +204,18 @@ def _recognise(
     )
     if layout is None:
         raise checkpoint.error(f"{prefix}{members[0]} belongs to an unknown layout. {SUPPORTED}")
-    stems = (*layout.w13, layout.w2)
-    suffixes = {}
-    for role, endings in _SUFFIXES.items():
-        found_ends = {end: kinds[s + end] for end in endings for s in stems if s + end in kinds}
-        if found_ends:
-            suffixes[role] = _one_suffix(checkpoint, found_ends)
-    if unknown := sorted(kinds.keys() - {s + end for s in stems for end in suffixes.values()}):
+    suffixes: dict[str, dict[str, str]] = {}
+    both = (*layout.w13, layout.w2)
+    for stems in (layout.w13, (layout.w2,)):
+        own = {}
+        for role, endings in _SUFFIXES.items():
+            # Where one matrix lacks its bias or its codes, they are missing.
+            for among in (stems, both) if role in (BIAS, CODES) else (stems,):
+                ends = {end: kinds[s + end] for end in endings for s in among if s + end in kinds}
+                if ends and role not in own:
+                    own[role] = _one_suffix(checkpoint, ends)
+        suffixes |= dict.fromkeys(stems, own)
+    if unknown := sorted(kinds.keys() - {s + end for s in both for end in suffixes[s].values()}):
         raise checkpoint.error(f"the meaning of {kinds[unknown[0]]} is unknown. {SUPPORTED}")
     return layout, suffixes
 

@@ -118,12 +118,14 @@ _GPTQ = _GPTQ_MODULE | _keys(
     disable_exllama hyb_act lm_head max_input_length model_file_base_name model_name_or_path
     model_seqlen module_name_preceding_first_block modules_in_block_to_quantize pack_dtype pack_impl
     pad_token_id tokenizer true_sequential use_cuda_fp16 use_exllama zero_point
+    do_fuse fuse_max_seq_len
     """,
     checkpoint_format=_FORMATS,
     dynamic=Each(_GPTQ_MODULE),
     exllama_config=_keys("version"),
     is_marlin_format=_words("false"),
     meta=Notes(),
+    modules_to_fuse=Notes(),
     method=_METHODS,
 )
 

@@ -29,6 +29,10 @@ _FORMATS = (
     "nvfp4",
     "int4",
     "int4_fp8",
+    "fp8_channel",
+    "fp8_channel_bf16",
+    "int4_zeros",
+    "int8",
 )
 _ACTIVATIONS = ("swiglu", "swiglu_oai", "relu2", "situ", "geglu")
 _LAYOUTS = ("expert_major", "rank_major", "high_throughput")

@@ -143,7 +143,7 @@ def _saved_layer(args: argparse.Namespace) -> tuple[Shape, SavedLayer]:
             f"{shape.intermediate}, but the experts have {stored.hidden} and "
             f"{stored.intermediate}. Correct the config."
         )
-    return shape, SavedLayer(args.model, layer, stored.encoding.format, formula)
+    return shape, SavedLayer(args.model, layer, stored.format, formula)
 
 
 def _stated_formula(checkpoint: Checkpoint, args: argparse.Namespace) -> Formula | None:

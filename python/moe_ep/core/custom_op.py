@@ -19,6 +19,8 @@ _UNUSED_IN_PLACE = (
     "num_tokens_per_expert",
     "w13_global_scale",
     "w2_global_scale",
+    "w13_zero_point",
+    "w2_zero_point",
 )
 
 _layers: WeakValueDictionary[int, Any] = WeakValueDictionary()

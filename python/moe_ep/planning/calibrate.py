@@ -23,13 +23,13 @@ from moe_ep.console.outputs import check_outputs
 from moe_ep.console.terminal import Table, markdown
 from moe_ep.planning.forecast import (
     KERNEL_CONSTANTS,
+    RATES,
     SHIPPED,
     SPLIT_CONSTANTS,
     Calibration,
     Deployment,
     Scenario,
 )
-from moe_ep.workload.formats import FORMATS
 from moe_ep.workload.shapes import Shape
 
 Constants = dict[str, float]
@@ -144,7 +144,7 @@ def calibrate(runs: Sequence[Results]) -> tuple[Calibration, Table, list[str]]:
         for row in rows
     ]
     measured = {row.format.partition("+")[0] for row in rows}
-    fitted = [*KERNEL_CONSTANTS, *(f"{name}_flop_per_s" for name in FORMATS if name in measured)]
+    fitted = [*KERNEL_CONSTANTS, *dict.fromkeys(RATES[name] for name in RATES if name in measured)]
     constants = _fit(cells, fitted, Calibration.load(SHIPPED).constants)
     errors = {
         f"Mega layer, {group.lower()}": [c.error(constants) for c in cells if c.group == group]

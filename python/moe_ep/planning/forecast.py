@@ -23,11 +23,12 @@ KERNEL_CONSTANTS = (
     "overlap",
 )
 SPLIT_CONSTANTS = ("step_us", "meeting_us", "copy_bytes_per_s")
+RATES = {name: f"{each.like or name}_flop_per_s" for name, each in FORMATS.items()}
 _NAMES = (
     *KERNEL_CONSTANTS,
     *SPLIT_CONSTANTS,
     "mega_sync_us",
-    *(f"{f}_flop_per_s" for f in FORMATS),
+    *dict.fromkeys(RATES.values()),
 )
 
 
@@ -83,7 +84,7 @@ class Scenario:
     """A layer in a deployment. Its predictions are the `paths` of docs/planning.md."""
 
     def __init__(self, shape: Shape, format_name: str, deployment: Deployment) -> None:
-        self._rate = f"{format_name}_flop_per_s"
+        self._rate = RATES[format_name]
         config = AutoMegaMoeConfig(
             shape.intermediate,
             shape.top_k,

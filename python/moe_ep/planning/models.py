@@ -49,6 +49,7 @@ _STATED_FORMATS = {
     **dict.fromkeys(("mxfp8", "mxfp8-quantized"), "mxfp8"),
     **dict.fromkeys(("fp8_block_scales", "fp8_pb_wo"), "fp8_block"),
     "fp8": "fp8_tensor",
+    "fp8_per_channel_per_token": "fp8_channel",
 }
 
 
@@ -107,9 +108,11 @@ def _own_format(outline: Outline, layer: int | None) -> Format:
     """That of `layer`'s tensors. Without any, what the config says."""
     try:
         if layer is not None:
-            encoding = Geometry(outline, find_block(outline, layer), [0]).encoding
-            found = FORMATS[encoding.format]
-            return replace(found, group=(1, encoding.pack_group)) if found.name == "int4" else found
+            stored = Geometry(outline, find_block(outline, layer), [0])
+            if stored.format not in ("int4", "int8"):
+                return FORMATS[stored.format]
+            group = min(encoding.pack_group for encoding in stored.encodings.values())
+            return replace(FORMATS[stored.format], group=(1, group))
         stated = Quantization(outline, quantized=True)
     except MoEEpConfigError as error:
         raise MoEEpConfigError(f"{error} To go by its sizes alone, give --format.") from error

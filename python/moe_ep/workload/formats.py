@@ -41,6 +41,10 @@ def _int4(values: torch.Tensor) -> torch.Tensor:
     return _pairs(values.round().clamp(-8, 7) + 8)
 
 
+def _int8(values: torch.Tensor) -> torch.Tensor:
+    return values.round().to(torch.int8).view(torch.uint8)
+
+
 def _linear(encode: Callable[[torch.Tensor], torch.Tensor], top: float) -> _Quantizer:
     return lambda values, largest: (encode(values * (top / largest)), largest / top)
 
@@ -66,11 +70,13 @@ class Format:
     group: tuple[int, int] = (1, 1)  # The rows and columns that share a scale.
     quantizer: _Quantizer | None = None
     global_scale: bool = False
+    zero_points: bool = False
+    like: str | None = None  # The format whose rate of products a plan takes for it.
 
     @property
     def activation_option(self) -> str:
         """The `activation_format` of a layer that may choose, unless the name does."""
-        return "fp8" if self.name.endswith("_fp8") else "auto"
+        return self.activations if self.name.endswith(("_fp8", "_bf16")) else "auto"
 
     def label(self, shape: Shape) -> str:
         """The name that results go by."""
@@ -86,6 +92,8 @@ class Format:
                 size = parts * math.ceil(rows / self.group[0]), math.ceil(columns / self.group[1])
                 whole = self.group[0] == _WHOLE
                 tensors[f"{name}_scale"] = per_part if whole else size, self.scale_dtype
+                if self.zero_points:
+                    tensors[f"{name}_zero_point"] = size, torch.uint8
             if self.global_scale:
                 tensors[f"{name}_global_scale"] = per_part, torch.float32
             if shape.activation == "swiglu_oai":  # As in gpt-oss.
@@ -93,15 +101,21 @@ class Format:
         return tensors
 
     def expert_bytes(self, shape: Shape) -> int:
-        """Codes, scales and biases of one expert."""
-        tensors = self.expert_tensors(shape).values()
-        return sum(math.prod(size) * dtype.itemsize for size, dtype in tensors)
+        """Codes, scales and biases of one expert, and its zero points at 4 bits each."""
+        return sum(
+            math.prod(size) * dtype.itemsize // (2 if name.endswith("_zero_point") else 1)
+            for name, (size, dtype) in self.expert_tensors(shape).items()
+        )
 
 
 _U8, _F32 = torch.uint8, torch.float32
 _MXFP4 = Format("mxfp4", "mxfp4", "bf16", _U8, 2, _U8, (1, 32), _power_of_two(_e2m1, 6))
 _INT4 = Format("int4", "int4", "bf16", torch.int32, 8, torch.bfloat16, (1, 32), _linear(_int4, 7.5))
 _FP8 = Format("fp8_block", "fp8_block", "fp8", _E4M3, 1, _F32, (128, 128), _linear(_e4m3, 448))
+_BY_ROW = replace(
+    _FP8, name="fp8_channel", weights="fp8_channel", group=(1, _WHOLE), like="fp8_block"
+)
+_INT8 = replace(_INT4, name="int8", weights="int8", dtype=torch.int8, codes_per_item=1, like="int4")
 FORMATS: dict[str, Format] = {
     each.name: each
     for each in (
@@ -114,6 +128,10 @@ FORMATS: dict[str, Format] = {
         Format("nvfp4", "nvfp4", "bf16", _U8, 2, _E4M3, (1, 16), _linear(_e2m1, 6), True),
         _INT4,
         replace(_INT4, name="int4_fp8", activations="fp8", group=(1, 128)),
+        _BY_ROW,
+        replace(_BY_ROW, name="fp8_channel_bf16", activations="bf16", like="int4"),
+        replace(_INT4, name="int4_zeros", group=(1, 128), zero_points=True, like="int4"),
+        replace(_INT8, group=(1, 128), quantizer=_linear(_int8, 127)),
     )
 }
 
@@ -165,5 +183,6 @@ def _fillers(weight_format: Format, deviation: float, device: torch.device) -> d
 
     words = codes.flatten().view(torch.int64)
     fillers[""] = lambda out, g: draw(words, out.view(torch.int64), g)
+    fillers["_zero_point"] = lambda out, g: out.random_(6, 10, generator=g)
     fillers["_scale"] = partial(draw, scales.flatten())
     return fillers

@@ -11,6 +11,7 @@
 // factor is then the source's times the largest result for any whole row.
 #pragma once
 
+#include <cmath>
 #include <cstddef>
 #include <cstdint>
 
@@ -33,7 +34,16 @@ struct SourceRow {
   [[nodiscard]] MOE_EP_HD uint32_t code(int channel) const { return row.code(first + channel); }
   [[nodiscard]] MOE_EP_HD float scale(int channel) const { return row.scale(first + channel); }
   [[nodiscard]] MOE_EP_HD float unscaled(int channel) const {
-    return row.codes.value(first + channel);
+    return row.unscaled(first + channel);
+  }
+
+  /// Of the whole row, by magnitude.
+  [[nodiscard]] MOE_EP_HD float largest_scale() const {
+    float largest = 0;
+    for (int column = 0; column < columns; column += 1 << row.group_shift) {
+      if (const float each = row.scale(column); fabsf(each) > fabsf(largest)) largest = each;
+    }
+    return largest;
   }
 
   /// Whether a group of e2m1 codes holds anything but zeros. The scales of other groups mean

@@ -1,4 +1,4 @@
-// Packs 4-bit codes that expand to bf16.
+// Packs codes that expand to bf16.
 #pragma once
 
 #include "kernels/codecs/step.h"
@@ -6,7 +6,8 @@
 namespace moe_ep::kernels {
 
 /// `Format` is the encoding. It has its `Step` and `expand`, and their inverse: `kScaleChannels`,
-/// `scale_code`, `kZeroCode` and `place`, which gives a code's bits in a word.
+/// `scale_code`, `kZeroCode` and `place`, which gives a code's bits in a word. Where a group's
+/// codes depend on its scale, `read_group` fills them in and returns the scale's code.
 template <class Format>
 struct ToBf16Codec : Format {
   using Step = typename Format::Step;
@@ -24,12 +25,14 @@ struct ToBf16Codec : Format {
   MOE_EP_HD static void read(const SourceRow& source, Row& row) {
     constexpr int kScaleBits = 16 * kHalfWords * Format::kScaleChannels / kChannels;
     for (int first = 0; first < source.channels; first += Format::kScaleChannels) {
-      const float scale = source.scale(first);
-      if (scale == 0) continue;
       const int bit = first / Format::kScaleChannels * kScaleBits;
-      row.scales[bit / 16] |= Format::scale_code(scale, source.factor) << (bit % 16);
-      for (int i = first; i < smaller(first + Format::kScaleChannels, source.channels); ++i) {
-        row.codes[i] = static_cast<uint8_t>(source.code(i) ^ Format::kZeroCode);
+      if constexpr (requires { &Format::read_group; }) {
+        row.scales[bit / 16] |= Format::read_group(source, first, row.codes) << (bit % 16);
+      } else if (const float scale = source.scale(first); scale != 0) {
+        row.scales[bit / 16] |= Format::scale_code(scale, source.factor) << (bit % 16);
+        for (int i = first; i < smaller(first + Format::kScaleChannels, source.channels); ++i) {
+          row.codes[i] = static_cast<uint8_t>(source.code(i) ^ Format::kZeroCode);
+        }
       }
     }
   }
@@ -40,18 +43,19 @@ struct ToBf16Codec : Format {
     typename Step::Scales scales{};
     MOE_EP_UNROLL
     for (int half = 0; half < 2; ++half) {
-      Words<kStepDepths> words{};
+      typename Step::Codes words{};
       MOE_EP_UNROLL
       for (int index = 0; index < 4; ++index) {
         const Row& row = rows[seat.row(half, index % 2)];
         MOE_EP_UNROLL
         for (int depth = 0; depth < kStepDepths; ++depth) {
           const uint8_t* pair = row.codes + seat.channel(2, depth, index / 2);
-          words.at[depth] |= Format::place(pair[0] ^ Format::kZeroCode, index) |
-                             Format::place(pair[1] ^ Format::kZeroCode, index) << 16;
+          Step::word_of(words, depth, index) |= Format::place(pair[0] ^ Format::kZeroCode, index) |
+                                                Format::place(pair[1] ^ Format::kZeroCode, index)
+                                                    << 16;
         }
       }
-      step.codes[half][thread] = words;
+      step.store(half, thread, words);
       MOE_EP_UNROLL
       for (int i = 0; i < kHalfWords; ++i) {
         scales.at[kHalfWords * half + i] =
@@ -66,9 +70,10 @@ struct ToBf16Codec : Format {
     const Step& step = *reinterpret_cast<const Step*>(from.codes);
     const FragmentSeat seat{thread};
     for (int half = 0; half < 2; ++half) {
+      const typename Step::Codes codes = step.load(half, thread);
       for (int depth = 0; depth < kStepDepths; ++depth) {
-        const Fragment fragment = Format::expand(step.codes[half][thread].at[depth],
-                                                 step.scales[thread / 4], half, depth);
+        const Fragment fragment =
+            Format::expand(codes.at[depth], step.scales[thread / 4], half, depth);
         MOE_EP_UNROLL
         for (int index = 0; index < 4; ++index) {
           const int row = seat.row(half, index % 2);

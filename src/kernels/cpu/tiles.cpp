@@ -35,6 +35,13 @@ std::vector<SlabValues> slab_results(const Job& job, const Tile& tile, int slab)
       biases[row] = job.in_place->of(tile.phase).bias(tile.expert, slab, row);
     }
   }
+  SlabValues row_factors;
+  row_factors.fill(1);
+  for (int row = 0; layout.has_row_factors && row < kSlabRows; ++row) {
+    row_factors[row] = job.in_place != nullptr
+                           ? *job.in_place->of(tile.phase).row_factor(tile.expert, slab, row)
+                           : *matrix.row_factor(job.weights_of(tile), slab, row);
+  }
   const bool weighted =
       tile.phase == Phase::kFc1 && job.activation.weighting == RouteWeighting::kOnInput;
   std::vector<SlabValues> results = multiply_slab(job, tile, slab);
@@ -43,7 +50,7 @@ std::vector<SlabValues> slab_results(const Job& job, const Tile& tile, int slab)
         weighted ? protocol::weight_of(job.call, job.call.list()[tile.first_row + token]) : 1;
     for (int row = 0; row < kSlabRows; ++row) {
       float& result = results[token][row];
-      result = result * factors[SlabRow::of(row).octet] * weight + biases[row];
+      result = result * row_factors[row] * factors[SlabRow::of(row).octet] * weight + biases[row];
       if (job.emulation.rounds_activations()) emulation::GemmResult::of(job, tile).finish(result);
     }
   }

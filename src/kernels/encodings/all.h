@@ -7,12 +7,14 @@
 #include <type_traits>
 
 #include "kernels/encodings/bf16.h"
+#include "kernels/encodings/bytes_to_bf16.h"
 #include "kernels/encodings/fp8_blocks.h"
 #include "kernels/encodings/int4_to_bf16.h"
 #include "kernels/encodings/int4_to_fp8.h"
 #include "kernels/encodings/mxfp4_to_bf16.h"
 #include "kernels/encodings/mxfp4_to_fp8.h"
 #include "kernels/encodings/nvfp4_to_bf16.h"
+#include "kernels/encodings/uint4_to_bf16.h"
 
 namespace moe_ep::kernels {
 
@@ -29,7 +31,10 @@ using Encodings = EncodingList<  //
     encodings::Int4By128ToBf16,  //
     encodings::Int4By32ToBf16,   //
     encodings::Mxfp4ToFp8,       //
-    encodings::Int4By128ToFp8>;
+    encodings::Int4By128ToFp8,   //
+    encodings::Uint4By64ToBf16,  //
+    encodings::Uint4By32ToBf16,  //
+    encodings::BytesToBf16>;
 
 template <class Wanted>
 inline constexpr Encoding kEncodingOf = []<class... All>(EncodingList<All...>) {

@@ -8,23 +8,24 @@
 namespace moe_ep::kernels::encodings {
 
 /// FP8 codes, with the scales that SlabRow::scale_index assigns. The source's scales are one for
-/// each matrix, block or, in MXFP8, 32 channels of a row.
+/// each matrix, block, row (those become row factors) or, in MXFP8, 32 channels of a row.
 template <formats::Number kNumber>
 struct Fp8Blocks {
   using Codec = Fp8Blocks;
 
   static constexpr int kChannels = kLineBytes;
   static constexpr bool kIsE4m3 = kNumber == formats::Number::kE4m3;
-  static constexpr EncodingInfo kInfo{
-      .name = kIsE4m3 ? "fp8_block" : "fp8_e5m2_block",
-      .activations = ActivationFormat::kFp8,
-      .formats = {WeightFormat::kFp8Block, WeightFormat::kFp8Tensor, WeightFormat::kMxfp8},
-      .codes = kIsE4m3 ? DType::kFloat8E4M3 : DType::kFloat8E5M2,
-      .rounded = {WeightFormat::kMxfp8},
-      .step_bytes = kOperandStepBytes,
-      .has_emulation = kIsE4m3,
-      .runs_in_pairs = kIsE4m3,
-      .is_read_in_place = kIsE4m3};
+  static constexpr EncodingInfo kInfo{.name = kIsE4m3 ? "fp8_block" : "fp8_e5m2_block",
+                                      .activations = ActivationFormat::kFp8,
+                                      .formats = {WeightFormat::kFp8Block, WeightFormat::kFp8Tensor,
+                                                  WeightFormat::kFp8Channel, WeightFormat::kMxfp8},
+                                      .codes = kIsE4m3 ? DType::kFloat8E4M3 : DType::kFloat8E5M2,
+                                      .rounded = {WeightFormat::kMxfp8},
+                                      .row_factored = {WeightFormat::kFp8Channel},
+                                      .step_bytes = kOperandStepBytes,
+                                      .has_emulation = kIsE4m3,
+                                      .runs_in_pairs = kIsE4m3,
+                                      .is_read_in_place = kIsE4m3};
 
   struct Row {
     uint8_t codes[kChannels];
@@ -38,7 +39,8 @@ struct Fp8Blocks {
     for (int i = 0; i < source.channels; ++i) row.codes[i] = static_cast<uint8_t>(source.code(i));
     row.is_folded = source.row.scales.data != nullptr && (1 << source.row.group_shift) < kChannels;
     if (!row.is_folded) {
-      row.scale = source.scale(0) * source.row.factor;
+      const bool by_row = source.row.group_shift == formats::kWholeRowShift;
+      row.scale = by_row ? 1 : source.scale(0) * source.row.factor;
       return;
     }
     for (int first = 0; first < source.channels; first += kGroupChannels) {

@@ -16,7 +16,7 @@ struct Int4ToBf16 {
       .name = kGroups == 1 ? "int4_by_128_to_bf16" : "int4_by_32_to_bf16",
       .activations = ActivationFormat::kBf16,
       .formats = {WeightFormat::kInt4},
-      .least_group = kGroups == 1 ? 128 : 32,
+      .least_group = 64 / kGroups,
       .rounded = {WeightFormat::kInt4},
       .step_bytes = sizeof(Step),
       .is_expanded = true};

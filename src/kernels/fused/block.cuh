@@ -127,6 +127,10 @@ struct WarpTeam {
   }
 };
 
+/// Whether a format's weights may have them. See `WeightLayout`.
+template <class Format>
+inline constexpr bool kTakesRowFactors = requires { requires Format::kRowFactors; };
+
 /// A tile that the weight warp has taken. There are two, so loads run one tile ahead of the sums.
 template <class Format>
 struct TileEntry {
@@ -140,6 +144,7 @@ struct TileEntry {
   /// earlier call's, whose rows a peer could still be combining, so nothing may be returned.
   uint32_t failed;
   float factors[2];  ///< The matrix's, by octet, if the layout has them.
+  alignas(8) float row_factors[kTakesRowFactors<Format> ? 2 * kSlabRows : 2];  ///< Likewise.
 
   /// The last route stands in for the padding.
   [[nodiscard]] MOE_EP_DEVICE int route_index(int token) const {

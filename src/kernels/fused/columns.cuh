@@ -91,6 +91,15 @@ struct ColumnFragments {
     });
   }
 
+  MOE_EP_DEVICE void scale_rows(const float* factors) const {
+    const Seat seat = Seat::here();
+    factors += seat.group * kSlabRows + 16 * seat.warp + seat.row;
+    const float own[2][2] = {{factors[0], factors[8]}, {factors[64], factors[72]}};
+    for_each_batch<Format>(tokens, [&](int batch) {
+      for_each_in(batch, [&](float& sum, int half, int octet) { sum *= own[half][octet]; });
+    });
+  }
+
   template <class BiasOf>
   MOE_EP_DEVICE void add_biases(BiasOf bias_of) const {
     const Seat seat = Seat::here();

@@ -4,6 +4,7 @@
 //   for_each_pair(f)                 calls f(gate, up) on the two octets' sums of each channel
 //   weight_by_route(job, entry)       multiplies each sum by its route's weight
 //   scale_and_bias(factors, biases, has_biases)  by octet; by row from the tile's first slab on
+//   scale_rows(factors)              by row likewise, from shared memory
 //   add_biases(bias_of)              for weights in place; `bias_of(row)` counts rows likewise
 //   pair_octets(interleaved)         for transposed weights: moves gate and up to their octets
 #pragma once
@@ -66,6 +67,9 @@ MOE_EP_DEVICE void finish_sums(const Params& params, const TileEntry<Format>& en
   const bool fc1 = entry.tile.phase == Phase::kFc1;
   if (fc1 && activation.weighting == RouteWeighting::kOnInput)
     fragments.weight_by_route(job, entry);
+  if constexpr (kTakesRowFactors<Format>) {
+    if (layout.has_row_factors) fragments.scale_rows(entry.row_factors);
+  }
   if constexpr (kInPlace<Format>) {
     align_with_packed<Format>(in_place(params).weights, entry.tile, fragments);
   } else if (layout.has_factors || layout.has_biases) {

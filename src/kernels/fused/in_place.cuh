@@ -57,4 +57,17 @@ MOE_EP_DEVICE const InPlaceParams& in_place(const Params& params) {
   return static_cast<const InPlaceParams&>(params);  // NOLINT(*-static-cast-downcast)
 }
 
+/// `row` counts from the tile's first slab on.
+template <class Format>
+MOE_EP_DEVICE const float* row_factor_of(const Params& params, const Tile& tile, int row) {
+  if constexpr (kInPlace<Format>) {
+    return in_place(params)
+        .weights.of(tile.phase)
+        .row_factor(tile.expert, tile.first_slab + row / kSlabRows, row % kSlabRows);
+  } else {
+    return params.job.weight_layout.of(tile.phase)
+        .row_factor(params.job.weights_of(tile), tile.first_slab, row);
+  }
+}
+
 }  // namespace moe_ep::kernels::fused

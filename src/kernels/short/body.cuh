@@ -13,6 +13,23 @@ namespace moe_ep::kernels::short_call {
 
 using Partial = float4[2 * kWarpThreads];  ///< By strip and lane.
 
+/// A unit's rows are pairs of octets. This is the slab's row of a pair's first.
+template <class Steps>
+MOE_EP_DEVICE int row_of_pair(int unit, int pair) {
+  return unit % kSlabUnits * (Steps::kSpansHalves ? kWarpRows : kUnitRows) +
+         pair / 8 * (Steps::kSpansHalves ? kSlabRows / 2 : kWarpRows) + pair % 8;
+}
+
+template <class Steps>
+MOE_EP_DEVICE const float* row_factor_of(const Params& params, const Share& share, int slab,
+                                         int row) {
+  if constexpr (kInPlace<Steps>) {
+    return in_place(params).weights.of(share.phase).row_factor(share.expert, slab, row);
+  } else {
+    return params.job.weight_layout.of(share.phase).row_factor(share.weights, slab, row);
+  }
+}
+
 /// Starts the share's weights, and brings its inputs to shared memory. A lone rank's tokens go
 /// before the weights, behind which they would queue; other inputs have to be awaited.
 template <class Steps>
@@ -27,6 +44,11 @@ MOE_EP_DEVICE void open_share(const Params& params, const Share& share,
   if (own_thread() < share.units && layout.has_biases) {
     ptx::prefetch_to_l2(share.weights + layout.of(share.phase).biases +
                         sizeof(float) * kUnitRows * (share.first_unit + own_thread()));
+  }
+  if (kTakesRowFactors<Steps> && layout.has_row_factors && own_thread() < share.units * kUnitRows) {
+    const int unit = share.first_unit + own_thread() / kUnitRows;
+    const int row = row_of_pair<Steps>(unit, own_lane() / 2) + own_lane() % 2 * 8;
+    ptx::prefetch_to_l2(row_factor_of<Steps>(params, share, unit / kSlabUnits, row));
   }
   if (is_copied) {
     ptx::wait_copy_groups<kDepth<Steps>>();
@@ -125,9 +147,7 @@ MOE_EP_DEVICE void finish_share(const Params& params, const Share& share) {
     const int token = static_cast<int>(item / kPairs) - unit * share.tokens;
     const int route = share.routes[token];
     const int slab = (share.first_unit + unit) / kSlabUnits;
-    const int row =
-        (share.first_unit + unit) % kSlabUnits * (Steps::kSpansHalves ? kWarpRows : kUnitRows) +
-        pair / 8 * (Steps::kSpansHalves ? kSlabRows / 2 : kWarpRows) + pair % 8;
+    const int row = row_of_pair<Steps>(share.first_unit + unit, pair);
     const int last_team = quotient((unit + 1) * matrix.steps - 1, share.team_steps);
     float sums[2] = {};
 #pragma unroll 1
@@ -143,6 +163,9 @@ MOE_EP_DEVICE void finish_share(const Params& params, const Share& share) {
 #pragma unroll
     for (int octet = 0; octet < 2; ++octet) {
       const float bias = bias_of<Steps>(params, share, slab, row + 8 * octet);
+      if (kTakesRowFactors<Steps> && job.weight_layout.has_row_factors) {
+        sums[octet] *= __ldg(row_factor_of<Steps>(params, share, slab, row + 8 * octet));
+      }
       sums[octet] =
           fmaf(sums[octet] * weight_if(RouteWeighting::kOnInput), share.factors[octet], bias);
     }

@@ -62,6 +62,7 @@ template <class Chosen>
 struct LineSteps {
   static constexpr bool kFp8 = kTakesFp8<Chosen>;
   static constexpr bool kE5m2 = kIsE5m2<Chosen>;
+  static constexpr bool kRowFactors = kFp8;
   static constexpr int kStrips = 1;
   static constexpr bool kSpansHalves = false;
   static constexpr int kStepBytes = kOperandStepBytes;
@@ -108,19 +109,20 @@ struct FourBitSteps {
 
   static constexpr bool kFp8 = std::is_same_v<Step, Fp8Step>;
   static constexpr bool kE5m2 = false;
-  static constexpr int kStrips = kFp8 ? 1 : 2;  // A kilobyte of codes, for one turn of the loop.
-  static constexpr bool kSpansHalves = true;    // So each scale is fetched by one team.
-  static constexpr int kStepBytes = sizeof(Step);
-  static constexpr int kOctets = kFp8 ? 2 : 1;  // Runs of codes that a half has.
+  static constexpr bool kRowFactors = std::is_same_v<Step, ByteStep>;
   static constexpr int kRunBytes = kSlabThreads * kChunkBytes;
-  static constexpr int kCopies = kStrips * kOctets;
+  static constexpr int kRuns = sizeof(Step::codes) / (2 * kRunBytes);  // Of codes, in a half.
+  static constexpr int kStrips = 2 / kRuns;   // A kilobyte of codes, for one turn of the loop.
+  static constexpr bool kSpansHalves = true;  // So each scale is fetched by one team.
+  static constexpr int kStepBytes = sizeof(Step);
+  static constexpr int kCopies = kStrips * kRuns;
   static constexpr int kCodeBytes = kCopies * kCopyBytes;
   static constexpr int kScaleBytes = sizeof(Step::scales) / 4;
   static constexpr int kBytes = kCodeBytes + round_up(kScaleBytes, kLineBytes);
 
   MOE_EP_DEVICE static Source source(const MatrixLayout& matrix, Position at) {
     const size_t step = matrix.codes_at(at.slab, at.step) + own_chunk();
-    return {step + (at.half * kOctets * kRunBytes + at.warp * kCopyBytes),
+    return {step + (at.half * kRuns * kRunBytes + at.warp * kCopyBytes),
             step + (sizeof(Step::codes) + at.warp * kScaleBytes)};
   }
   MOE_EP_DEVICE static int scale_stride(const MatrixLayout& /*matrix*/) { return kStepBytes; }
@@ -133,9 +135,9 @@ struct FourBitSteps {
   MOE_EP_DEVICE static Weights read(const std::byte* from, int half, int strip) {
     constexpr int kHalfWords = kScaleBytes / 64;
     const auto* codes = reinterpret_cast<const Words<kStepDepths>*>(from) + own_lane() +
-                        strip * kOctets * kWarpThreads;
+                        strip * kRuns * kWarpThreads;
     const auto own = reinterpret_cast<const Words<kHalfWords>*>(
-        from + kCodeBytes)[own_lane() / 4 * 2 + (kFp8 ? half : strip)];
+        from + kCodeBytes)[own_lane() / 4 * 2 + (kStrips == 1 ? half : strip)];
     Weights weights{};
     if constexpr (kFp8) {
 #pragma unroll
@@ -153,7 +155,12 @@ struct FourBitSteps {
       typename Step::Scales scales{};  // As if this were the first half.
 #pragma unroll
       for (int i = 0; i < kHalfWords; ++i) scales.at[i] = own.at[i];
-      const Words<kStepDepths> words = *codes;
+      typename Step::Codes words;
+      if constexpr (kRuns == 1) {
+        words = *codes;
+      } else {
+        words = Step::Codes::of(codes[0], codes[kWarpThreads]);
+      }
 #pragma unroll
       for (int depth = 0; depth < kStepDepths; ++depth) {
         weights.fragments[depth] = Codec::expand(words.at[depth], scales, 0, depth);

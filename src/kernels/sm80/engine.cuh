@@ -41,6 +41,7 @@ struct AnyFormat {
   static constexpr int kWindowSlabs = 0;
   static constexpr int kStageSteps = 1;
   static constexpr int kMostStages = 8;
+  static constexpr bool kRowFactors = true;
 
   struct Bf16Scratch {
     Bays bays;
@@ -206,11 +207,10 @@ struct Engine {
         } else if (step_bytes == kOperandStepBytes) {
           copy_lines<kOperandStepBytes>(to, from);
           if (kFp8 && own == 0) ptx::copy_16(to + kOperandStepBytes, scales + slab * kScaleBytes);
+        } else if (kFp8 || step_bytes == sizeof(ByteStep)) {
+          copy_expanded<sizeof(Fp8Step::codes)>(to, from, step_bytes - own);
         } else {
-          // The scales follow the codes, and are one copy at most.
-          constexpr int kCodeBytes = kFp8 ? sizeof(Fp8Step::codes) : sizeof(Bf16Step<4>::codes);
-          copy_lines<kCodeBytes>(to, from);
-          if (kCodeBytes + own < step_bytes) ptx::copy_16(to + kCodeBytes, from + kCodeBytes);
+          copy_expanded<sizeof(Bf16Step<4>::codes)>(to, from, step_bytes - own);
         }
         bays.fill();
       }
@@ -290,12 +290,20 @@ struct Engine {
   static constexpr int kScaleBytes = kScalesPerStep * sizeof(float);
   static constexpr int kCopyBytes = kWarpThreads * kChunkBytes;
   static_assert(sizeof(Fp8Step::scales) <= kCopyBytes && sizeof(Bf16Step<4>::scales) <= kCopyBytes);
+  static_assert(sizeof(ByteStep::codes) == sizeof(Fp8Step::codes));
 
   /// Both addresses are of this lane's first chunk.
   template <int kBytes>
   MOE_EP_DEVICE static void copy_lines(uint32_t to, const std::byte* from) {
 #pragma unroll
     for (int byte = 0; byte < kBytes; byte += kCopyBytes) ptx::copy_16(to + byte, from + byte);
+  }
+
+  /// Likewise. The scales follow the codes, and are one copy at most.
+  template <int kCodeBytes>
+  MOE_EP_DEVICE static void copy_expanded(uint32_t to, const std::byte* from, int bytes_left) {
+    copy_lines<kCodeBytes>(to, from);
+    if (kCodeBytes < bytes_left) ptx::copy_16(to + kCodeBytes, from + kCodeBytes);
   }
 
   /// A step of weights in place, with its scales. Eight lanes copy each line.

@@ -119,7 +119,7 @@ class Bf16Products {
     const auto scales = stored.scales[thread / 4];
     MOE_EP_UNROLL
     for (int half = 0; half < 2; ++half) {
-      const Words<kStepDepths> words = stored.codes[half][thread];
+      const auto words = stored.load(half, thread);
       MOE_EP_UNROLL
       for (int depth = 0; depth < kStepDepths; ++depth) {
         weights_[half][depth] = Expansion::expand(words.at[depth], scales, half, depth);

@@ -1,4 +1,5 @@
-// 4-bit weights with bf16 activations: codes and scales expand in registers into wgmma's A operand.
+// 4-bit or 8-bit weights with bf16 activations: codes and scales expand in registers into wgmma's
+// A operand.
 #pragma once
 
 #include "kernels/four_bit.h"
@@ -9,6 +10,9 @@ namespace moe_ep::kernels::sm90 {
 template <class Codec>
 struct FourBitBf16 {
   using Step = typename Codec::Step;
+  using Codes = typename Step::Codes;
+
+  static constexpr bool kHasBytes = std::is_same_v<Step, ByteStep>;
 
   static constexpr ActivationFormat kActivation = ActivationFormat::kBf16;
   static constexpr int kSlabStepBytes = sizeof(Step);
@@ -20,8 +24,9 @@ struct FourBitBf16 {
   static constexpr int kNarrowFc1Percent = 50;
   static constexpr bool kHasSlowHalves = true;
   static constexpr int kWindowSlabs = 0;
-  static constexpr int kStageSteps = 2;  // Steps are short, so their barriers count.
+  static constexpr int kStageSteps = kHasBytes ? 1 : 2;  // Short steps' barriers count.
   static constexpr int kMostStages = 10;
+  static constexpr bool kRowFactors = kHasBytes;
 
   struct Scratch {};
 
@@ -30,8 +35,7 @@ struct FourBitBf16 {
            kStageSteps * round_up(tokens, 16) * kLineBytes;
   }
 
-  MOE_EP_DEVICE static void expand(uint32_t (&weights)[kStepDepths][4],
-                                   const Words<kStepDepths>& codes,
+  MOE_EP_DEVICE static void expand(uint32_t (&weights)[kStepDepths][4], const Codes& codes,
                                    const typename Step::Scales& scales, int half) {
 #pragma unroll
     for (int depth = 0; depth < kStepDepths; ++depth) {
@@ -62,13 +66,13 @@ struct FourBitBf16 {
     const Seat seat = Seat::here();
     const int thread = kWarpThreads * seat.warp + seat.lane();
     uint32_t weights[2][kStepDepths][4];
-    Words<kStepDepths> codes[2];
+    Codes codes[2];
     typename Step::Scales scales;
     const auto load = [&](const RingCursor<Format>& at, int step) {
       const Step& stored = at.template slab<Step>(seat.group, step);
       scales = stored.scales[thread / 4];
-      codes[0] = stored.codes[0][thread];
-      codes[1] = stored.codes[1][thread];
+      codes[0] = stored.load(0, thread);
+      codes[1] = stored.load(1, thread);
     };
 
     ring.wait_operands(gathered);
@@ -82,7 +86,7 @@ struct FourBitBf16 {
       for (int step = 0; step < kStageSteps; ++step) {
         if (step > 0 && step >= steps) break;
         const auto tokens = wgmma::Operand::at(own.tokens(step));
-        const Words<kStepDepths> second_codes = codes[1];
+        const Codes second_codes = codes[1];
         const typename Step::Scales second_scales = scales;
         // Past the last step this is whatever the stage holds, for nobody.
         if (step + 1 < kStageSteps) {

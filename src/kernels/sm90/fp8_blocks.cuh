@@ -39,6 +39,7 @@ struct Fp8Block {
   static constexpr int kWindowSlabs = 4;
   static constexpr int kStageSteps = 1;
   static constexpr int kMostStages = 6;
+  static constexpr bool kRowFactors = true;
 
   struct alignas(16) LoneScratch {
     float2 weight_scales[kMostStages][2][kScalesPerStep / 2];  ///< [stage][slab][], by octet.

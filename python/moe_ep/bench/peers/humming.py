@@ -23,7 +23,7 @@ from moe_ep.bench.timing import Call
 _INDEXED, _GROUPED = "indexed", "grouped_contiguous"
 # The grouped layout costs a copy of the tokens, which only full tiles can earn back.
 _GROUPED_MIN_ROWS = 32
-_CODES = {"mxfp4": "float4e2m1", "nvfp4": "float4e2m1", "int4": "uint4"}
+_CODES = {"mxfp4": "float4e2m1", "nvfp4": "float4e2m1", "int4": "uint4", "int8": "uint8"}
 _SCALES = {
     torch.uint8: "float8e8m0",
     torch.float8_e4m3fn: "float8e4m3",
@@ -48,7 +48,15 @@ def _describe(problem: Problem, name: str, rows: int) -> tuple[Any, dict[str, to
 
     tensors = {"weight": getattr(weights, name).view(torch.int32), "weight_scale": scales}
     schema: dict[str, Any] = {"b_dtype": _CODES.get(stored.weights, "float8e4m3")}
-    if stored.weights == "fp8_tensor":
+    if stored.weights == "int8":
+        tensors["weight"] = (getattr(weights, name) ^ -128).view(torch.int32)
+    if stored.zero_points:  # A word holds those of eight rows.
+        zeros = getattr(weights, f"{name}_zero_point").mT.contiguous()
+        words = (zeros[..., ::2] | zeros[..., 1::2] << 4).view(torch.int32)
+        schema["has_zero_point"], tensors["zero_point"] = True, words.mT.contiguous()
+    if stored.weights == "fp8_channel":
+        tensors["weight_scale"] = scales.bfloat16()
+    elif stored.weights == "fp8_tensor":
         tensors["weight_scale"] = on_rows(scales)[..., None]
     elif stored.weights == "fp8_block":
         schema |= {"weight_scale_group_size": BLOCK, "weight_scale_group_size_n": BLOCK}

@@ -6,6 +6,7 @@
 // Publishes: each stage's tokens, on `full`, or on `gathered` for offloaded_fence.cuh.
 #pragma once
 
+#include "kernels/fused/in_place.cuh"
 #include "kernels/fused/offloaded_fence.cuh"
 #include "kernels/fused/trace.cuh"
 #include "protocol/progress.h"
@@ -111,7 +112,8 @@ MOE_EP_DEVICE void gather_tokens(const Params& params, const TileEntry<Format>& 
 
 /// Copies what the epilogue needs, which would otherwise wait for it behind the weights.
 template <class Team, class Format>
-MOE_EP_DEVICE void fill_entry(const Job& job, TileEntry<Format>& entry) {
+MOE_EP_DEVICE void fill_entry(const Params& params, TileEntry<Format>& entry) {
+  const Job& job = params.job;
   const Tile& tile = entry.tile;
   const int thread = Team::index();
   const int listed = has_routes(entry) ? 0 : tile.tokens;
@@ -126,6 +128,14 @@ MOE_EP_DEVICE void fill_entry(const Job& job, TileEntry<Format>& entry) {
     const std::byte* factors = job.weights_of(tile) + job.weight_layout.of(tile.phase).factors;
     ptx::copy_4(ptx::shared_address(&entry.factors[0]), factors);
     ptx::copy_4(ptx::shared_address(&entry.factors[1]), factors + sizeof(float));
+  }
+  if constexpr (kTakesRowFactors<Format>) {
+    if (!job.weight_layout.has_row_factors || entry.is_warm_up()) return;
+#pragma unroll 1
+    for (int row = thread; row < tile.slabs * kSlabRows; row += Team::size()) {
+      ptx::copy_4(ptx::shared_address(&entry.row_factors[row]),
+                  row_factor_of<Format>(params, tile, row));
+    }
   }
 }
 
@@ -163,7 +173,7 @@ MOE_EP_DEVICE bool load_tokens(const Params& params, uint32_t epoch) {
     }
     trace<Format>(params, Role::kTokens, Activity::kLoad, &tile);
     __syncwarp();
-    fill_entry<TokenTeam>(params.job, tiles.entry());
+    fill_entry<TokenTeam>(params, tiles.entry());
     if (tile.phase == Phase::kFc1) {
       gather_tokens<kReach>(params, tiles.entry(), ring, warming_up ? 0 : call.layout.row_lines);
     } else {
@@ -195,7 +205,7 @@ MOE_EP_DEVICE void load_pulled_tokens(const Params& params) {
     await_block<WarpTeam, Format, Engine>(call, tile, true);
     trace<Format>(params, Role::kTokens, Activity::kLoad, &tile);
     __syncwarp();
-    fill_entry<WarpTeam>(params.job, tiles.entry());
+    fill_entry<WarpTeam>(params, tiles.entry());
     Engine::template copy_block<WarpTeam>(params, protocol::input_of(call, tile), tile, ring);
     trace<Format>(params, Role::kTokens, Activity::kAwaitTile);
   }
