@@ -68,6 +68,11 @@ struct SavedWeights {
   std::vector<Tensor> tensors;            ///< What those view, unless the caller keeps it.
 };
 
+/// What each expert of `weights` would take in a layer's packed copy. Reads no values. MXFP8 takes
+/// more if its scales turn out not to fold.
+[[nodiscard]] size_t packed_expert_bytes(const FleetParams& fleet, const WeightPack& weights,
+                                         const MegaConfig& config);
+
 /// One rank's part of a layer. Every rank builds its layers, and calls them, in the same order.
 /// Ranks that call different layers all fail. Threads take turns at a layer, and a forked process
 /// is refused.
@@ -193,6 +198,11 @@ class MegaLayer {
   /// experts in `slots`, or without these for all of this rank's. The pack names its experts.
   [[nodiscard]] OwnedWeightPack read_weights(std::span<const int> slots = {},
                                              Stream stream = nullptr);
+
+  /// Not collective, and before any capture. Moves the packed weights into `storage`, dense uint8
+  /// [slots, bytes] on the layer's device, and frees the layer's own. The caller keeps it alive.
+  /// Each row is a whole expert, and calls read whatever the rows hold then.
+  void move_weights_into(const TensorView& storage, Stream stream = nullptr);
 
   /// For each of the E experts, the routes that this rank has computed since the last reset.
   [[nodiscard]] std::vector<int64_t> expert_load(bool reset = false, Stream stream = nullptr);

@@ -162,6 +162,12 @@ class Layer {
     use([&] { layer_->update_weights(source.pack, chosen, to_stream(stream)); });
   }
 
+  void move_weights_into(nb::handle storage, uintptr_t stream) {
+    const BorrowedTensor place = borrow_tensor(storage, "storage");
+    use([&] { layer_->move_weights_into(place.view, to_stream(stream)); });
+    storage_ = nb::borrow(storage);
+  }
+
   void set_placement(const Bootstrap& bootstrap, const Placement& placement) {
     use([&] { layer_->set_placement(bootstrap, placement); });
   }
@@ -212,6 +218,7 @@ class Layer {
   }
 
   void destroy() {
+    const nb::object storage = std::move(storage_);
     use([&] { layer_->destroy(); });
   }
 
@@ -228,6 +235,7 @@ class Layer {
   }
 
   Turns turns_;
+  nb::object storage_;  ///< Holds the packed weights, unless the layer does.
   std::unique_ptr<MegaLayer> layer_;
 };
 
@@ -254,6 +262,7 @@ void bind_layer(nb::module_& module) {
       .def("set_knobs", &Layer::set_knobs)
       .def("tune", &Layer::tune)
       .def("update_weights", &Layer::update_weights, nb::arg(), nb::arg().none(), nb::arg())
+      .def("move_weights_into", &Layer::move_weights_into, nb::arg().none(), nb::arg())
       .def("set_placement", &Layer::set_placement)
       .def("rebalance", &Layer::rebalance, nb::arg(), nb::arg().none(), nb::arg())
       .def("placement", &Layer::placement)
@@ -270,6 +279,12 @@ void bind_layer(nb::module_& module) {
   module.attr("KNOBS") = nb::tuple(nb::cast(knob_names()));
   module.def("own_knobs", &own_knobs, nb::arg().none());
   module.def("card_name", [](int index) { return gpu::card_name({DeviceType::kCuda, index}); });
+  module.def("packed_expert_bytes",
+             [](nb::handle fleet_params, nb::handle weights, nb::handle kernel_config) {
+               Lender lender;
+               return packed_expert_bytes(to_fleet_params(fleet_params), borrow_pack(weights).pack,
+                                          to_mega_config(kernel_config, lender));
+             });
   module.def(
       "validate_config",
       [](nb::handle fleet_params, nb::handle kernel_config, nb::handle world_size,

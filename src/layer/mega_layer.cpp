@@ -24,6 +24,11 @@ constexpr int kMaxEventsPerTrack = 1 << 20;
 
 }  // namespace
 
+size_t packed_expert_bytes(const FleetParams& fleet, const WeightPack& weights,
+                           const MegaConfig& config) {
+  return kernels::packed_expert_bytes(layer::resolve({}, fleet, weights, config).spec);
+}
+
 MegaLayer::MegaLayer(const Bootstrap& bootstrap, const FleetParams& fleet,
                      const WeightPack& weights, const MegaConfig& config)
     : lock_(std::make_shared<CallLock>()) {
@@ -308,6 +313,18 @@ OwnedWeightPack MegaLayer::read_weights(std::span<const int> slots, Stream strea
   const gpu::DeviceGuard guard(self.spec.device);
   self.wait("read_weights", stream);
   return layer::read_experts(self.spec, self.experts, self.slots, slots, stream);
+}
+
+void MegaLayer::move_weights_into(const TensorView& storage, Stream stream) {
+  const auto turn = take_turn("move_weights_into");
+  State& self = state("move_weights_into");
+  const gpu::DeviceGuard guard(self.spec.device);
+  if (self.was_captured) {
+    refuse("move_weights_into was called on a layer that a graph has captured, with the address ",
+           "of its weights. Call it before the capture.");
+  }
+  self.wait("move_weights_into", stream);
+  layer::move_experts(self.spec, storage, self.experts, stream);
 }
 
 std::vector<int64_t> MegaLayer::expert_load(bool reset, Stream stream) {

@@ -30,6 +30,8 @@ bool rounds_products(const kernels::KernelSpec& spec) {
          spec.geometry.activation_format == ActivationFormat::kBf16;
 }
 
+constexpr uintptr_t kStorageAlignment = 64;  // That of torch's host memory.
+
 std::string figure(double error) { return concat(std::setprecision(2), error); }
 
 // The experts on the layer's device and in its format. Those that must be copied from another GPU,
@@ -244,6 +246,31 @@ PackedExperts carry_over(const Recipe& recipe, const PackedExperts& earlier,
               earlier.memory.get() + (sources[slot] * expert_bytes), expert_bytes, stream);
   }
   return packed;
+}
+
+void move_experts(const kernels::KernelSpec& spec, const TensorView& storage, PackedExperts& packed,
+                  Stream stream) {
+  if (spec.storage != kernels::Storage::kPacked) {
+    refuse("move_weights_into was called on a layer with weights_in_place, which holds none. ",
+           "Leave the call out.");
+  }
+  const Shape shape{spec.geometry.slots(),
+                    static_cast<int64_t>(kernels::packed_expert_bytes(spec))};
+  if (storage.dtype != DType::kUInt8 || shape_of(storage) != shape ||
+      storage.device != spec.device) {
+    refuse("storage is ", storage.dtype, " ", shape_of(storage), " on ", storage.device,
+           ". Pass uint8 ", shape, " on ", spec.device, ".");
+  }
+  auto* const to = static_cast<std::byte*>(storage.data);
+  const auto address = reinterpret_cast<uintptr_t>(to);
+  const auto present = reinterpret_cast<uintptr_t>(packed.memory.get());
+  const bool overlaps = address < present + packed.bytes && present < address + packed.bytes;
+  if (!is_dense(storage) || address % kStorageAlignment != 0 || overlaps) {
+    refuse("storage has gaps, is not aligned to ", kStorageAlignment, " bytes, or overlaps the ",
+           "weights' present place. Pass a new tensor.");
+  }
+  gpu::copy(spec.device, to, packed.memory.get(), packed.bytes, stream);
+  packed.memory = world::Buffer(world::Buffer(), to);
 }
 
 LayerInfo describe(const Recipe& recipe, const kernels::Kernel& kernel,

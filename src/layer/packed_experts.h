@@ -35,6 +35,10 @@ void replace_experts(const Recipe& recipe, const MegaConfig& config, const Weigh
 [[nodiscard]] PackedExperts carry_over(const Recipe& recipe, const PackedExperts& earlier,
                                        std::span<const int> sources, Stream stream);
 
+/// Into memory that the caller owns. A refusal changes nothing.
+void move_experts(const kernels::KernelSpec& spec, const TensorView& storage, PackedExperts& packed,
+                  Stream stream);
+
 /// All but the peak of construction.
 [[nodiscard]] LayerInfo describe(const Recipe& recipe, const kernels::Kernel& kernel,
                                  const PackedExperts& experts);

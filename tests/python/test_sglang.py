@@ -187,9 +187,13 @@ def test_weights_quantised_at_the_start_refuse_updates(on_ranks, tmp_path):
         ({"enable_single_batch_overlap": True}, {}, "--enable-single-batch-overlap is not"),
         ({}, {"quantization_config": BY_CHANNEL}, "a scale for each channel"),
         (
-            {"options": {"weight_format": "int4"}, "enable_eplb": True, **PARALLEL["expert"]},
+            {
+                "options": {"weight_format": "int4", **KEEP},
+                "enable_eplb": True,
+                **PARALLEL["expert"],
+            },
             {},
-            "--enable-eplb with 4-bit or converted weights",
+            "--enable-eplb with keep_host_copy",
         ),
     ],
 )

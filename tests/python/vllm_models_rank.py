@@ -91,7 +91,7 @@ def main():
         assert f"({scheme.replace('per_', '')}) on vLLM's weights in place" in line, line
     converted = {"additional_config": {"moe_ep": {"weight_format": "fp8_block"}}, **transfer}
     assert "(fp8_block) on packed weights" in serve_and_reload("qwen3_moe", 0.14, **converted)
-    with pytest.raises(MoEEpConfigError, match="weight transfer with a weight_format"):
+    with pytest.raises(MoEEpConfigError, match="a weight_format for unquantised gpt-oss"):
         serve_and_reload("gpt_oss", **converted)
 
     dense = {"hf_overrides": {"first_k_dense_replace": 2}, "load_format": "dummy"}

@@ -143,7 +143,10 @@ def formats(config, **options):
         experts = runner.routed_experts
         matrix = getattr(experts, f"w2_{names['']}")
         assert bool(matrix.numel()) == experts.quant_method.in_place == ("4" not in name)
-        if matrix.numel():
+        if not matrix.numel():
+            packed_bytes = experts.quant_method.layer.describe()["packed_weight_bytes"]
+            assert 1 <= sum(x.nbytes for x in experts.parameters()) / packed_bytes < 1.01
+        else:
             problem = Problem("cpu", name, intermediate=256, seed=1)
             assert list(runner.load_weights(checkpoint(problem, names)))
             check(config, problem, runner, t)
@@ -177,14 +180,11 @@ def own_classes_and_activations(config):
     assert runner.routed_experts.quant_method.experts_cls is MoEEpMegaLayer
 
 
-def expert_moves(config):
+def expert_moves(config, name, quantization, names):
     """vLLM's balancer moves the rows that `get_expert_weights` gives it, and renames the ids."""
-    name, quantization, names = QUANTIZATIONS[1]
     problem = Problem("cpu", name)
     with mock.patch.object(config.parallel_config, "enable_eplb", True):
         runner, t = serve(config, problem, quantization(), names)
-        with pytest.raises(MoEEpConfigError, match="EPLB with 4-bit or converted weights"):
-            build(problem, t, Mxfp4Config())
     before = torch.arange(problem.experts)
     after, group = before.roll(3), get_ep_group().cpu_group
     weights = list(runner.get_expert_weights())
@@ -256,7 +256,8 @@ def main():
     with running(config):
         formats(config)
         own_classes_and_activations(config)
-        expert_moves(config)
+        for each in QUANTIZATIONS:
+            expert_moves(config, *each)
         refusals(config)
         a_step_that_recorded_an_error_gives_no_output(config)
         if TP > 1:

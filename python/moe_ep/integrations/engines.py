@@ -10,13 +10,16 @@ from typing import Any
 import torch
 
 from moe_ep.errors import MoEEpConfigError
+from moe_ep.tensors import Tensor
 from moe_ep.weights import MoEWeightPack
 
 FP8_BLOCK = [128, 128]
 IN_PLACE_FORMATS = ("bf16", "fp8_block", "fp8_tensor")
 # Ranks compile minutes apart. Still we give up before the engine, so that the error names the rank.
 SHARE_OF_TIMEOUT = 0.8
+PACKED = "moe_ep_packed"  # The parameter that holds packed experts, one in each row.
 
+_ALIGNMENT = 256
 _PARAMETERS = {
     "weight": "",
     "weight_packed": "",
@@ -71,22 +74,40 @@ def pack_of(experts: Any) -> MoEWeightPack:
     return MoEWeightPack(**tensors)
 
 
-def release_weights(experts: Any, *, to_host: bool = False) -> None:
-    """Frees the parameters that a layer has packed: empties them, or moves them to the host."""
-    for name in _FIELDS.keys() & experts._parameters.keys():
-        parameter = experts._parameters[name]
-        parameter.data = parameter.data.cpu() if to_host else parameter.data.new_empty(0)
-    torch.cuda.empty_cache()  # The next layer's copy is allocated outside torch's cache.
+def make_room(experts: Any, shape: tuple[int, int]) -> Tensor:
+    """Memory for the packed weights. Until they are packed, it holds the parameters that fit.
+
+    The pools that let an engine sleep free nothing while it loads, and would keep both copies.
+    """
+    parameters = sorted(_sources(experts), key=lambda parameter: -parameter.nbytes)
+    room = parameters[0].new_empty(shape, dtype=torch.uint8)
+    free = room.view(-1)
+    for parameter in parameters:
+        if (size := parameter.nbytes) <= len(free):
+            place = free[:size].view(parameter.dtype).view(parameter.shape)
+            parameter.data, free = place.copy_(parameter.data), free[size + -size % _ALIGNMENT :]
+    return room
 
 
-def summarize(engine: str, methods: Iterable[Any], layer_count: int) -> tuple[list[str], int]:
-    """The clauses of the log's line, and the bytes of packed weights."""
+def release_weights(experts: Any, room: Tensor, *, to_host: bool = False) -> None:
+    """Puts `room` in the place of the parameters that are packed: empties them, or moves them."""
+    for parameter in _sources(experts):
+        data = parameter.data
+        parameter.data = data.to("cpu", copy=True) if to_host else data.new_empty(0)
+    experts.register_parameter(PACKED, torch.nn.Parameter(room, requires_grad=False))
+    torch.cuda.empty_cache()  # The next layer packs outside torch's cache.
+
+
+def _sources(experts: Any) -> list[Any]:
+    return [x for name, x in experts._parameters.items() if name in _FIELDS and x is not None]
+
+
+def summarize(engine: str, methods: Iterable[Any], layer_count: int) -> list[str]:
+    """The clauses of the log's line."""
     kernels: Counter[str] = Counter()
-    packed_bytes = 0
     for method in methods:
         facts = method.layer.describe()
         how = f"on {engine}'s weights in place" if method.in_place else "on packed weights"
         kernels[f"{facts['kernel']} ({facts['weight_format']}) {how}"] += 1
-        packed_bytes += 0 if method.in_place else facts["packed_weight_bytes"]
     clauses = [f"moe_ep serves {kernels.total()} of {layer_count} MoE layers"]
-    return clauses + [f"{count} with {kernel}" for kernel, count in kernels.items()], packed_bytes
+    return clauses + [f"{count} with {kernel}" for kernel, count in kernels.items()]

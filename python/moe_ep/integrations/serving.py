@@ -9,7 +9,9 @@ from typing import Any
 
 import torch
 
+from moe_ep import _core
 from moe_ep.config import BootstrapConfig, FleetParams
+from moe_ep.core.validation.weights import settle
 from moe_ep.errors import MoEEpConfigError
 from moe_ep.integrations.graphs import WatchedLayer
 from moe_ep.modes.config import AutoMegaMoeConfig, MegaConfig
@@ -49,12 +51,24 @@ def build_layer(
     in_place: bool,
 ) -> MoEEpMegaLayer:
     """A layer of the pack's sizes and formula, whose errors surface under graph replay too."""
-    assert pack.formula is not None
     local_experts, hidden_size = pack.w2.shape[:2]
-    width = pack.w13.shape[1] // (1 if pack.formula.activation == "relu2" else 2)
-    kernel = replace(AutoMegaMoeConfig(width, top_k), **options)
+    kernel = _kernel_for(pack, top_k, options)
     sizes = FleetParams(local_experts * bootstrap.world_size, max_tokens, hidden_size)
     return WatchedLayer(bootstrap, sizes, pack, MegaConfig(kernel, weights_in_place=in_place))
+
+
+def packed_shape(pack: MoEWeightPack, options: dict[str, Any]) -> tuple[int, int]:
+    """The slots and the bytes of each, of the layer that `build_layer` would pack."""
+    local_experts, hidden_size = pack.w2.shape[:2]
+    kernel = settle(_kernel_for(pack, 1, options), pack)
+    sizes = FleetParams(local_experts, 1, hidden_size)
+    return local_experts + kernel.spare_slots, _core.packed_expert_bytes(sizes, pack, kernel)
+
+
+def _kernel_for(pack: MoEWeightPack, top_k: int, options: dict[str, Any]) -> AutoMegaMoeConfig:
+    assert pack.formula is not None
+    width = pack.w13.shape[1] // (1 if pack.formula.activation == "relu2" else 2)
+    return replace(AutoMegaMoeConfig(width, top_k), **options)
 
 
 def forward_in_pieces(

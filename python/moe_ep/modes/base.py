@@ -47,6 +47,7 @@ _IN_TURN = (
     "check",
     "destroy",
     "expert_load",
+    "move_weights_into",
     "raise_recorded_errors",
     "read_weights",
     "rebalance",

@@ -40,7 +40,7 @@ from moe_ep.core.runtime import (
     can_start_runtime,
     finalize_moe_ep_runtime,
 )
-from moe_ep.core.torch_support import TorchTensor
+from moe_ep.core.torch_support import TorchTensor, current_stream
 from moe_ep.core.validation.weights import require_plug_in_fit, with_order
 from moe_ep.errors import MoEEpConfigError, MoEEpFaultToleranceUnsupportedError
 from moe_ep.modes.balancing import HeldExperts, no_built_in_experts
@@ -149,6 +149,20 @@ class MoEEpMegaLayer(LayerBase):
     def check(self) -> None:
         self._require_alive("check")
         self._kernel.check(self._workspace)
+
+    def move_weights_into(self, storage: Tensor) -> None:
+        """Holds the packed weights in the caller's uint8 [slots, bytes], and frees its own copy.
+
+        Each row is a whole expert, and calls read whatever the rows hold then. So the caller's
+        allocator can count, offload and restore them. Not collective, and before any capture.
+        """
+        core, gpu, own_stream = self._experts_for("move_weights_into")
+        assert isinstance(core, _core.MegaLayer)
+        if gpu is not None:
+            _core.synchronize(gpu, current_stream(gpu))  # The storage was last used there.
+        # An alias keeps the memory alive even if the tensor is given other data.
+        alias = storage.detach() if isinstance(storage, TorchTensor) else storage
+        core.move_weights_into(alias, own_stream or current_stream(gpu))
 
     @property
     def placement(self) -> Tensor:

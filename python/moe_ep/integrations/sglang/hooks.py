@@ -49,7 +49,7 @@ def install() -> None:
 
     @wraps(load)
     def load_and_serve(**keywords: Any) -> Any:
-        """Our memory is allocated outside the memory saver's region, whose contents it discards."""
+        """The workspace lies outside the memory saver's region, whose contents it discards."""
         loaded = load(**keywords)
         is_whole = not keywords["is_draft_worker"] and get_parallel().pp_size == 1
         require_model(loaded.model, keywords["model_config"].hf_text_config, is_whole=is_whole)
@@ -111,7 +111,7 @@ def _serve(model: Any) -> None:
     for method, experts in zip(methods, layers, strict=True):
         method.build(experts)
         _methods.add(method)
-    clauses, _ = summarize("SGLang", methods, len(layers))
+    clauses = summarize("SGLang", methods, len(layers))
     if any(method.travels for method in methods):
         clauses.append("it sends their tokens in place of DeepEP")
     _logger.info("%s.", "; ".join(clauses))

@@ -22,10 +22,17 @@ from moe_ep.integrations.engines import (
     FP8_BLOCK,
     IN_PLACE_FORMATS,
     UnservedError,
+    make_room,
     pack_of,
     release_weights,
 )
-from moe_ep.integrations.serving import asks_to_own, build_layer, forward_in_pieces, padding_for
+from moe_ep.integrations.serving import (
+    asks_to_own,
+    build_layer,
+    forward_in_pieces,
+    packed_shape,
+    padding_for,
+)
 from moe_ep.integrations.sglang.settings import (
     OPTIONS,
     dispatches,
@@ -36,7 +43,7 @@ from moe_ep.integrations.sglang.settings import (
 )
 from moe_ep.integrations.sglang.support import format_of, formula_of, refusal, require_experts
 from moe_ep.modes.mega_layer import MoEEpMegaLayer
-from moe_ep.tensors import MoEEpTensors
+from moe_ep.tensors import MoEEpTensors, Tensor
 from moe_ep.weights import MoEWeightPack
 
 _MX_GROUP = 32
@@ -50,7 +57,8 @@ class Serving(FusedMoEMethodBase):
     """A layer's `quant_method`. SGLang's own method only makes the parameters and guides loading.
 
     Attributes:
-        in_place: Each call reads SGLang's parameters. Otherwise the layer holds a packed copy.
+        in_place: Each call reads SGLang's parameters. Otherwise a new one holds the packed weights.
+        room: The memory of that one.
         layer: None until `build`.
     """
 
@@ -58,6 +66,8 @@ class Serving(FusedMoEMethodBase):
         self.stock, self.options = stock, read_options()
         self.travels = dispatches()
         self.layer: MoEEpMegaLayer | None = None
+        self.room: Tensor | None = None
+        self.first_expert = 0
 
     def create_weights(self, layer: Any, **sizes: Any) -> None:
         if self.stock is None and layer.quant_config is not None:
@@ -77,6 +87,8 @@ class Serving(FusedMoEMethodBase):
         self.stock.create_weights(layer=layer, **sizes)
         if getattr(self.stock, "load_up_proj_weight_first", False):
             self.stock.load_up_proj_weight_first = False  # Its global scales stay gate first.
+        if not self.in_place and not self._is_quantized_later(layer):
+            self._make_room(layer)  # Here, the memory saver sees it.
 
     def create_moe_runner(self, layer: Any, moe_runner_config: Any) -> None:
         """Without a runner, SGLang routes before it calls the experts."""
@@ -88,9 +100,9 @@ class Serving(FusedMoEMethodBase):
 
     def build(self, experts: Any) -> None:
         """Makes the layer, once the model is loaded."""
-        if self.weight_format == "fp8_tensor" and experts.w2_weight.dtype == experts.params_dtype:
+        if self._is_quantized_later(experts):
             self._quantize(experts)
-        bootstrap, self.first_expert = BootstrapConfig(1, 0), 0
+        bootstrap = BootstrapConfig(1, 0)
         if self.travels:
             group = get_parallel().moe_ep_group
             group.barrier()  # Ranks load minutes apart, which `timeout_s` is not meant to cover.
@@ -107,7 +119,9 @@ class Serving(FusedMoEMethodBase):
         )
         del pack
         if not self.in_place:
-            release_weights(experts, to_host=self.options.keep_host_copy)
+            room = self._make_room(experts)
+            release_weights(experts, room, to_host=self.options.keep_host_copy)
+            self.layer.move_weights_into(room)
             if not self.options.keep_host_copy:
                 _refuse_updates(experts, _FREED)
                 experts.register_state_dict_pre_hook(_refuse_to_save)
@@ -125,6 +139,16 @@ class Serving(FusedMoEMethodBase):
         if self.scale != 1 and on_input:
             y = y * self.scale
         return StandardCombineInput(y)
+
+    def _make_room(self, experts: Any) -> Tensor:
+        if self.room is None:
+            shape = packed_shape(self._labelled_pack(experts), self.options.kernel)
+            self.room = make_room(experts, shape)
+        return self.room
+
+    def _is_quantized_later(self, experts: Any) -> bool:
+        is_fp8 = self.weight_format == "fp8_tensor"
+        return is_fp8 and experts.w2_weight.dtype == experts.params_dtype
 
     def _widen(self, experts: Any) -> int:
         """A width that the kernels take. SGLang's loaders fill what they add with zeros."""

@@ -113,13 +113,14 @@ def require_settings(options: Options, *, in_place: bool) -> None:
         "--weight-cache-mode": get_model().weight_cache_mode != "off",
     }
     if not in_place:
-        needing_parameters = {
-            "--enable-eplb": moe.enable_eplb,
-            "--enable-memory-saver": execution.features.enable_memory_saver,
-            "loading weights during start-up": get_model().is_startup_weight_load_overlap,
+        unsupported |= {
+            "loading 4-bit or converted weights during start-up": (
+                get_model().is_startup_weight_load_overlap
+            ),
+            # The balancer would try to send the host's copy between GPUs.
+            "--enable-eplb with keep_host_copy": moe.enable_eplb and options.keep_host_copy,
+            "--enable-eplb with spare_slots": moe.enable_eplb and options.kernel.get("spare_slots"),
         }
-        for feature, is_asked in needing_parameters.items():
-            unsupported[f"{feature} with 4-bit or converted weights"] = is_asked
     for feature, is_asked in unsupported.items():
         if is_asked:
             raise UnservedError(f"{feature} is not available")

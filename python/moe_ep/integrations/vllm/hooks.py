@@ -132,12 +132,7 @@ def _report(model: Any, config: Any, model_config: Any) -> None:
     )
     if not _options(config)[1] and not layers and is_whole and model_config.is_moe:
         raise _refusal(type(model).__name__, "it runs its experts without vLLM's RoutedExperts")
-    clauses, held = summarize("vLLM", _methods_in(model), len(layers))
+    clauses = summarize("vLLM", _methods_in(model), len(layers))
     left = Counter(each.moe_ep_reason for each in layers if hasattr(each, "moe_ep_reason"))
     clauses += [f"{count} left to vLLM, as {reason}" for reason, count in left.items()]
-    if held:
-        clauses.append(
-            f"{held / 2**30:.2f} GiB of packed weights are not in vLLM's figure for the model, "
-            "and stay on the GPU during sleep"
-        )
     _logger.info("%s.", "; ".join(clauses))

@@ -17,11 +17,18 @@ from vllm.model_executor.utils import replace_parameter
 
 from moe_ep.config import BootstrapConfig
 from moe_ep.formats import quantize
-from moe_ep.integrations.engines import FP8_BLOCK, IN_PLACE_FORMATS, pack_of, release_weights
+from moe_ep.integrations.engines import (
+    FP8_BLOCK,
+    IN_PLACE_FORMATS,
+    make_room,
+    pack_of,
+    release_weights,
+)
 from moe_ep.integrations.serving import (
     asks_to_own,
     build_layer,
     forward_in_pieces,
+    packed_shape,
     padding_for,
     with_zeros,
 )
@@ -42,7 +49,7 @@ def take_over(method: Any, experts: Any, config: Any, options: dict[str, Any]) -
     """A `Serving` in place of `method`. If it refuses the layer, `method` can still serve it."""
     weight_format, (formula, order) = format_of(method), formula_of(experts)
     in_place = weight_format in IN_PLACE_FORMATS and not asks_to_own(options)
-    require_features(experts, config, in_place=in_place)
+    require_features(experts, config, options, in_place=in_place)
     if weight_format == "fp8_block" and not method.uses_meta_device:
         # vLLM would cut the blocks where a rank's width ends. We give each rank whole ones.
         pad_tp_shard_to_weight_blocks(method.moe, FP8_BLOCK)
@@ -65,8 +72,9 @@ class Serving(FusedMoEMethodBase):
     """Takes over one of vLLM's methods, but for its way of making and loading parameters.
 
     Attributes:
-        in_place: Each call reads vLLM's parameters. Otherwise the layer holds a packed copy, and
-            the parameters are emptied.
+        in_place: Each call reads vLLM's parameters. Otherwise they are emptied, and a new one
+            holds the packed weights.
+        room: The memory of that one.
     """
 
     in_place: bool
@@ -75,10 +83,11 @@ class Serving(FusedMoEMethodBase):
     formula: Formula
     order: str
     layer: MoEEpMegaLayer | None = None
+    room: Tensor | None = None
 
     is_monolithic = supports_pre_processed_weights = False
     skip_forward_padding = has_unpadded_output = accepts_quantized_input = False
-    supports_eplb = True  # `require_features` has refused the exceptions.
+    supports_eplb = True
 
     @property
     def supports_internal_mk(self) -> bool:
@@ -92,6 +101,11 @@ class Serving(FusedMoEMethodBase):
         width, is_padded = intermediate_size_per_partition, self.weight_format == "mxfp4"
         return hidden_size, width + (-width % _MX_GROUP if is_padded else 0)
 
+    def create_weights(self, layer: Any, *arguments: Any, **keywords: Any) -> None:
+        super().create_weights(layer, *arguments, **keywords)
+        if not self.in_place and not self.uses_meta_device and not self._padding(layer):
+            self._make_room(layer)
+
     def get_fused_moe_quant_config(self, layer: Any) -> None:
         return None
 
@@ -99,18 +113,20 @@ class Serving(FusedMoEMethodBase):
         """vLLM calls this again whenever it has reloaded the weights."""
         if not pack_of(layer).w2.numel():
             return  # They were emptied, and the layer has them already.
-        if self.weight_format in ("bf16", "fp8_tensor") or self.uses_meta_device:
-            self._pad(layer)
+        self._pad(layer)
         if self.uses_meta_device and layer.w2_weight.dtype == torch.bfloat16:
             self._quantize(layer)
             if self.layer is None:
                 return  # Ranks finish their layers in any order. vLLM calls again in the model's.
         if self.layer is None:
-            object.__setattr__(self, "layer", self._build(layer))  # Some methods are modules.
+            built = self._build(layer)
+            object.__setattr__(self, "layer", built)  # Some methods are modules.
+            if not self.in_place:
+                built.move_weights_into(self._make_room(layer))
         elif not self.in_place:
             self.layer.update_weights(self._labelled_pack(layer))
-        if not self.in_place:
-            release_weights(layer)
+        if self.room is not None:
+            release_weights(layer, self.room)
 
     def apply(
         self, layer: Any, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, *_: Any, **__: Any
@@ -141,6 +157,11 @@ class Serving(FusedMoEMethodBase):
         pack = self._labelled_pack(experts)
         return build_layer(bootstrap, *sizes, pack, self.options, in_place=self.in_place)
 
+    def _make_room(self, experts: Any) -> Tensor:
+        if self.room is None:
+            self.room = make_room(experts, packed_shape(self._labelled_pack(experts), self.options))
+        return self.room
+
     def _labelled_pack(self, experts: Any) -> MoEWeightPack:
         """The ids are those that `apply` passes on. Under EPLB they name vLLM's slots."""
         count = experts.local_num_experts
@@ -153,11 +174,17 @@ class Serving(FusedMoEMethodBase):
             formula=self.formula,
         )
 
+    def _padding(self, experts: Any) -> int:
+        """Only weights without groups of scales can be widened."""
+        if self.weight_format not in ("bf16", "fp8_tensor") and not self.uses_meta_device:
+            return 0
+        return padding_for(pack_of(experts).w2.shape[2], self.moe.is_act_and_mul)
+
     def _pad(self, experts: Any) -> None:
         """Widens the experts with zeros to a width that the kernels take."""
         pack = pack_of(experts)
         width = pack.w2.shape[2]
-        if not (extra := padding_for(width, self.moe.is_act_and_mul)):
+        if not (extra := self._padding(experts)):
             return
         replace_parameter(experts, "w2_weight", with_zeros(pack.w2, 2, extra))
         for name, rows in ("w13_weight", pack.w13), ("w13_bias", pack.w13_bias):

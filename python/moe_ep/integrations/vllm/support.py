@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
+from vllm.model_executor.model_loader.reload.direct import direct_reload_enabled
 
 from moe_ep.integrations.engines import UnservedError, fp8_format
 from moe_ep.weights import Formula
@@ -76,7 +77,7 @@ def dispatches(moe_config: Any) -> bool:
     return bool(parallel.use_ep and (parallel.dp_size > 1 or parallel.is_sequence_parallel))
 
 
-def require_features(experts: Any, config: Any, *, in_place: bool) -> None:
+def require_features(experts: Any, config: Any, options: dict[str, Any], *, in_place: bool) -> None:
     """Refuses the settings, and the experts classes, that the plug-in does not serve."""
     moe, kind = experts.moe_config, type(experts)
     parallel, placement = moe.moe_parallel_config, experts.expert_placement_strategy
@@ -92,12 +93,12 @@ def require_features(experts: Any, config: Any, *, in_place: bool) -> None:
         "elastic expert parallelism": config.parallel_config.enable_elastic_ep,
         "prefill context parallelism": parallel.pcp_size > 1,
         "fusing the shared experts": experts.expert_map_manager.num_fused_shared_experts > 0,
-        "EPLB with 4-bit or converted weights": parallel.enable_eplb and not in_place,
+        "EPLB with spare_slots": parallel.enable_eplb and options.get("spare_slots"),
         # Packed layers reload layer by layer, which vLLM's loader of these checkpoints skips.
-        "weight transfer with a weight_format for unquantised gpt-oss": (
+        "a weight_format for unquantised gpt-oss, unless VLLM_RELOAD_MODE=layerwise,": (
             kind.__name__ == "GptOssRoutedExperts"
             and experts.quant_config is None
-            and config.weight_transfer_config is not None
+            and direct_reload_enabled()
             and not in_place
         ),
         f"the expert placement {placement!r}": dispatches(moe) and placement != "linear",
