@@ -192,6 +192,9 @@ MOE_EP_HD void count_routes(const AnyCall auto& call, uint32_t epoch, bool remap
   if (!alone) merge_counts(call, team, counts, counted, shares.tickets);
 }
 
+/// In a call that pulls, a worker may list with this many teams. It reads W ids for each it keeps.
+inline constexpr int kListTeams = 3;
+
 /// Turns the counts into the `Work`, which thread 0 writes. This team also has
 /// `exclusive_sum(value)` and `maximum(value)`.
 template <class Team>
@@ -254,7 +257,7 @@ MOE_EP_HD void divide_work(const AnyCall auto& call, const Tiling& tiling, const
                     items <= KeptRoutes::kMostGroups;
   work.kept_groups = kept ? items : 0;
   work.lists = {};
-  if (!kept) work.lists = Split::of(items, kGroupsPerList, call.workers);
+  if (!kept) work.lists = Split::of(items, kGroupsPerList, (pulls ? kListTeams : 1) * call.workers);
 }
 
 /// Appends a group's local routes to their experts' lists. The order within a list is left to

@@ -33,6 +33,7 @@ MOE_EP_DEVICE void take_roles(const Params& params) {
       list_routes<Format>(params, start);
       publish_tiles<Format, kReach>(params, start.epoch);
     } else if (load_tokens<Format, Engine, kWarm, kReach>(params, start.epoch)) {
+      help_to_list<Format>(params, start);
       if (warp_id() == kPullWarp) {
         pull_rows<Format, Engine, kReach>(params, start.epoch);
       } else {

@@ -1,5 +1,6 @@
 // Schedule: warps 9 to 11 count the routes. Warp 9, the scheduler warp, then cuts the call into
-// tiles, and sorts its share of the routes into the experts' lists.
+// tiles, and sorts its share of the routes into the experts' lists. In a call that pulls, the
+// other two help with that.
 //
 // Waits for: every rank's routing flag; with many routes, the other blocks' counts.
 // Publishes: the schedule and the ring's shape, on `scheduled`; the lists, on `lists_built`.
@@ -46,6 +47,15 @@ MOE_EP_DEVICE void list_routes(const Params& params, const Start& start) {
   protocol::build_lists(params.job.call, start.epoch, start.remaps, WarpTeam{},
                         control_block<Format>().work, WarpTeam::share(start.ticket));
   ptx::barrier_arrive<kListedBarrier, kComputeThreads + kWarpThreads>();
+}
+
+/// For the token warps.
+template <class Format>
+MOE_EP_DEVICE void help_to_list(const Params& params, const Start& start) {
+  const Call& call = params.job.call;
+  protocol::build_lists(call, start.epoch, start.remaps, WarpTeam{}, control_block<Format>().work,
+                        protocol::take_ticket(WarpTeam{}, call.counters().list_ticket));
+  TokenTeam::sync();  // The combine waits for the pull warp, and so for both warps' last tickets.
 }
 
 }  // namespace moe_ep::kernels::fused
