@@ -10,6 +10,16 @@
 
 namespace moe_ep::kernels::fused {
 
+template <class Format>
+MOE_EP_DEVICE bool uses_outbox(const protocol::AnyCall auto& call, const Tile& tile) {
+  const bool is_wide = Format::kMostColumns < Format::kMostTokens &&
+                       tile.tokens > Format::kMostColumns;  // See sm90/wide.cuh.
+  return call.narrows_returns() &&
+         __any_sync(kAllLanes,
+                    tile.phase == Phase::kFc2 &&
+                        !(is_wide && call.geometry.return_format == CombineRounding::kFp8));
+}
+
 /// All eight warps, after the tile's epilogue.
 template <class Emulator, class Format>
 MOE_EP_DEVICE void narrow_results(const Call& call, const TileEntry<Format>& entry) {
@@ -33,11 +43,12 @@ MOE_EP_DEVICE void narrow_results(const Call& call, const TileEntry<Format>& ent
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {
       const int token = base + i * kComputeWarps;
-      if (token >= tokens) break;
       const auto [values] = LaneValues::of(chunks[i], first < end ? 1 : 0);
       Run<WarpLanes> run{};
       run.map([&](float /*zero*/, int channel) { return values[channel]; });
-      ReturnedRow::of(call, format, entry.routes[token]).store(run, first, end);
+      // Without a branch for each token, behind which its shuffles would wait for the last one's.
+      ReturnedRow::of(call, format, entry.routes[entry.route_index(token)])
+          .store(run, first, token < tokens ? end : 0);
     }
   }
   ComputeTeam::sync();  // The next tile stores in the same place.

@@ -4,6 +4,7 @@
 // scales a step where a tile of columns needs one for every other sum.
 #pragma once
 
+#include "kernels/returns.h"
 #include "kernels/sm90/engine.cuh"
 
 namespace moe_ep::kernels::sm90 {
@@ -92,6 +93,16 @@ struct WideFragments {
   }
 };
 
+/// For the 128 channels that a quad holds of one token.
+MOE_EP_DEVICE float scale_of_quad(const float (&values)[kSlabRows / 4]) {
+  float largest[4] = {};
+#pragma unroll
+  for (int i = 0; i < kSlabRows / 4; ++i) largest[i % 4] = fmaxf(largest[i % 4], fabsf(values[i]));
+  float own = fmaxf(fmaxf(largest[0], largest[1]), fmaxf(largest[2], largest[3]));
+  own = fmaxf(own, __shfl_xor_sync(kAllLanes, own, 1));
+  return fp8_scale(fmaxf(own, __shfl_xor_sync(kAllLanes, own, 2)));
+}
+
 /// fc1: a quad holds an octet's 128 channels of its two tokens.
 template <int kOctet, class Entry>
 MOE_EP_DEVICE void store_wide(const Job& job, const Entry& entry, WideFragments fragments) {
@@ -109,16 +120,7 @@ MOE_EP_DEVICE void store_wide(const Job& job, const Entry& entry, WideFragments 
 #pragma unroll
     for (int i = 0; i < kValues; ++i) round_to_bf16(values[0][i], values[1][i]);
   }
-  float scales[2];
-#pragma unroll
-  for (int t = 0; t < 2; ++t) {
-    float largest[4] = {};
-#pragma unroll
-    for (int i = 0; i < kValues; ++i) largest[i % 4] = fmaxf(largest[i % 4], fabsf(values[t][i]));
-    float own = fmaxf(fmaxf(largest[0], largest[1]), fmaxf(largest[2], largest[3]));
-    own = fmaxf(own, __shfl_xor_sync(kAllLanes, own, 1));
-    scales[t] = fp8_scale(fmaxf(own, __shfl_xor_sync(kAllLanes, own, 2)));
-  }
+  const float scales[2] = {scale_of_quad(values[0]), scale_of_quad(values[1])};
 #pragma unroll
   for (int t = 0; t < 2; ++t) {
     const int token = wide_token(seat, t);
@@ -136,15 +138,39 @@ MOE_EP_DEVICE void store_wide(const Job& job, const Entry& entry, WideFragments 
   }
 }
 
-/// fc2: straight from registers to each token's own rank. A quad holds runs of 64 bytes, which use
-/// a link badly. So the quads of two tokens trade every other run, and store whole lines together.
+/// Channels that a quad holds side by side, 8 in each lane.
+inline constexpr int kRunChannels = 32;
+
+/// The lane that is `kDistance` away gets the `second` of a lower lane, and the `first` of an
+/// upper.
+template <int kDistance>
+MOE_EP_DEVICE void trade_words(uint32_t& first, uint32_t& second, bool is_upper) {
+  const uint32_t traded = __shfl_xor_sync(kAllLanes, is_upper ? first : second, kDistance);
+  first = is_upper ? traded : first;
+  second = is_upper ? second : traded;
+}
+
+/// A quad holds a line of its token in halves of 64 bytes, which use a link badly. So the quads of
+/// two tokens trade a half, and store whole lines together. `rows` are those tokens', at the lane's
+/// own chunk of a line, and `tokens` counts those of them that are stored.
+MOE_EP_DEVICE void store_lines(const uint64_t (&rows)[2], int offset, uint32_t (&halves)[2][4],
+                               int tokens) {
+  const bool odd = Seat::here().row % 2 == 1;
+#pragma unroll
+  for (int i = 0; i < 4; ++i) trade_words<4>(halves[0][i], halves[1][i], odd);
+#pragma unroll
+  for (int i = 0; i < 2; ++i) {
+    if (i < tokens) {
+      ptx::store_16(rows[i] + offset, {halves[i][0], halves[i][1], halves[i][2], halves[i][3]});
+    }
+  }
+}
+
+/// fc2: straight from registers to each token's own rank.
 template <class Entry>
 MOE_EP_DEVICE void return_wide(const Call& call, const Entry& entry, WideFragments fragments) {
-  constexpr int kRunChannels = 32;
-  if (entry.failed != 0) return;
   const Seat seat = Seat::here();
-  const bool odd = seat.row % 2 == 1;
-  const int first_channel = entry.tile.first_slab * kSlabRows + (odd ? kRunChannels : 0);
+  const int first_channel = entry.tile.first_slab * kSlabRows + seat.row % 2 * kRunChannels;
   const int end = (entry.tile.first_slab + entry.tile.slabs) * kSlabRows;
   const int channels = smaller(end, call.geometry.hidden) - first_channel;
 #pragma unroll
@@ -158,26 +184,64 @@ MOE_EP_DEVICE void return_wide(const Call& call, const Entry& entry, WideFragmen
     }
 #pragma unroll
     for (int run = 0; run < 2 * kSlabRows / kRunChannels; run += 2) {
-      uint32_t words[2][4];  // Of the even token, and of the odd one.
+      uint32_t halves[2][4];
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        const int of = run + i / 4;
+        halves[i / 4][i % 4] = ptx::to_bf16x2(fragments.at(of / 4, i / 2 % 2, of % 4, i % 2, t, 0),
+                                              fragments.at(of / 4, i / 2 % 2, of % 4, i % 2, t, 1));
+      }
+      store_lines(rows, 2 * kRunChannels * run, halves,
+                  kRunChannels * run < channels ? entry.tile.tokens - even_token : 0);
+    }
+  }
+}
+
+/// Likewise in FP8. A quad holds all the channels that share a scale, so these need no outbox.
+template <class Entry>
+MOE_EP_DEVICE void return_wide_in_fp8(const Call& call, const Entry& entry,
+                                      WideFragments fragments) {
+  constexpr int kValues = kSlabRows / 4;
+  const Seat seat = Seat::here();
+  const Tile& tile = entry.tile;
+  const auto row_of = [&](int token) {
+    return ReturnedRow::of(call, CombineRounding::kFp8, entry.routes[entry.route_index(token)]);
+  };
+  const int own_byte = 64 * (seat.row % 2) + 32 * (seat.quad % 2) + kChunkBytes * (seat.quad / 2);
+#pragma unroll
+  for (int t = 0; t < 2; ++t) {
+    const int token = wide_token(seat, t);
+    uint64_t rows[2];
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      rows[i] = reinterpret_cast<uint64_t>(row_of((token & ~1) + i).codes +
+                                           (tile.first_slab * kSlabRows + own_byte));
+    }
+    float scales[2];
+#pragma unroll
+    for (int slab = 0; slab < 2; ++slab) {
+      float values[kValues];
+#pragma unroll
+      for (int i = 0; i < kValues; ++i) {
+        values[i] = fragments.at(slab, i / 4 % 2, i / 8, i / 2 % 2, t, i % 2);
+        if (i % 2 == 1) round_to_bf16(values[i - 1], values[i]);
+      }
+      scales[slab] = scale_of_quad(values);
+      const auto divisor = Divisor::of(scales[slab]);
+      uint32_t halves[2][4];
+#pragma unroll
+      for (int i = 0; i < 8; ++i) halves[i / 4][i % 4] = to_e4m3x4(&values[4 * i], divisor);
+      // Neighbouring lanes trade every other run, so that each has 16 neighbouring channels.
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        const auto pair = [&](int of) {
-          return ptx::to_bf16x2(fragments.at(of / 4, i / 2, of % 4, i % 2, t, 0),
-                                fragments.at(of / 4, i / 2, of % 4, i % 2, t, 1));
-        };
-        const uint32_t first = pair(run);
-        const uint32_t second = pair(run + 1);
-        const uint32_t traded = __shfl_xor_sync(kAllLanes, odd ? first : second, 4);
-        words[0][i] = odd ? traded : first;
-        words[1][i] = odd ? second : traded;
+        trade_words<1>(halves[i / 2][i % 2], halves[i / 2][2 + i % 2], seat.quad % 2 == 1);
       }
-#pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        if (kRunChannels * run < channels && even_token + i < entry.tile.tokens) {
-          ptx::store_16(rows[i] + 2 * kRunChannels * run,
-                        {words[i][0], words[i][1], words[i][2], words[i][3]});
-        }
-      }
+      store_lines(rows, slab * kLineBytes, halves,
+                  slab < tile.slabs ? tile.tokens - (token & ~1) : 0);
+    }
+    if (token < tile.tokens && seat.quad < tile.slabs) {
+      reinterpret_cast<float*>(row_of(token).scales)[tile.first_slab + seat.quad] =
+          seat.quad == 0 ? scales[0] : scales[1];
     }
   }
 }
@@ -189,7 +253,12 @@ MOE_EP_DEVICE void finish_wide_tile(const Params& params, const TileEntry<Format
   const WideFragments fragments{sums, entry.tile.slabs};
   finish_sums(params, entry, fragments);
   if (entry.tile.phase == Phase::kFc2) {
-    return_wide(job.call, entry, fragments);
+    if (entry.failed != 0) return;
+    if (job.call.geometry.return_format == CombineRounding::kFp8) {
+      return_wide_in_fp8(job.call, entry, fragments);
+    } else {
+      return_wide(job.call, entry, fragments);
+    }
   } else {
     if (!job.activation.is_gated()) store_wide<1>(job, entry, fragments);
     store_wide<0>(job, entry, fragments);

@@ -40,8 +40,7 @@ MOE_EP_DEVICE void multiply(const Params& params, bool warms_up) {
       trace_compute<Format>(params, Activity::kMultiply, &entry.tile);
     }
     Engine::template run_tile<Emulator>(params, entry, ring);
-    if (protocol::within<kReach>(params.job.call).narrows_returns() &&
-        __any_sync(kAllLanes, entry.tile.phase == Phase::kFc2)) {
+    if (uses_outbox<Format>(protocol::within<kReach>(params.job.call), entry.tile)) {
       narrow_results<Emulator>(params.job.call, entry);
     }
   }
