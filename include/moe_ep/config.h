@@ -19,7 +19,8 @@ enum class WeightFormat : uint8_t {
   kNvfp4,
   kInt4,
   kFp8Channel,
-  kInt8
+  kInt8,
+  kBf16In12Bits,  ///< bf16, which a layer then holds exactly in four fifths of the memory.
 };
 
 enum class ActivationFormat : uint8_t { kBf16, kFp8 };

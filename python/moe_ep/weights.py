@@ -39,8 +39,8 @@ class MoEWeightPack:
         w2: [L, H, I], the down projection.
         w13_scale: The scales of `w13`'s blocks, groups or rows, or of whole matrices.
         w2_scale: Likewise for `w2`.
-        format: "bf16", "fp8_block", "fp8_tensor", "fp8_channel", "mxfp8", "mxfp4", "nvfp4", "int4"
-            or "int8"; without it, dtypes and scale shapes decide.
+        format: "bf16", "fp8_block", "fp8_tensor", "fp8_channel", "mxfp8", "mxfp4", "nvfp4",
+            "int4", "int8" or "bf16_12bit"; without it, dtypes and scale shapes decide.
         w13_bias: bf16 or float32, one for each row of `w13`, added before the clamp.
         w2_bias: bf16 or float32 [L, H], added before the routing weight multiplies.
         w13_global_scale: NVFP4's second factor: float32 [L], or [L, 2] for the halves of `w13`.

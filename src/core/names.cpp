@@ -35,7 +35,7 @@ constexpr std::array kActivationFormats{"bf16", "fp8"};
   }
 
 MOE_EP_NAMES(WeightFormat, format, parse_weight_format, "weight_format", "bf16", "fp8_block",
-             "fp8_tensor", "mxfp8", "mxfp4", "nvfp4", "int4", "fp8_channel", "int8")
+             "fp8_tensor", "mxfp8", "mxfp4", "nvfp4", "int4", "fp8_channel", "int8", "bf16_12bit")
 MOE_EP_NAMES(ActivationKind, kind, parse_activation, "activation", "swiglu", "swiglu_oai", "relu2",
              "situ", "geglu")
 MOE_EP_NAMES(W13Order, order, parse_w13_order, "w13_order", "gate_up", "up_gate", "interleaved")

@@ -50,6 +50,7 @@ std::vector<Format> make_table() {
        .scale_dtypes = {kBFloat16, kFloat16, kFloat32},
        .group_sizes = {128, 64},
        .has_row_scales = true},
+      {.id = WeightFormat::kBf16In12Bits, .data_dtypes = {kBFloat16, kFloat32}},
   };
 }
 

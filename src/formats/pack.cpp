@@ -78,7 +78,9 @@ const Format& infer_format(const WeightPack& pack) {
   std::vector<WeightFormat> fitting;
   std::vector<std::string> choices;
   for (const Format& format : all_formats()) {
-    if (pack.format && *pack.format != format.id) continue;
+    // Nothing in a pack's tensors asks for 12 bits.
+    if (pack.format ? *pack.format != format.id : format.id == WeightFormat::kBf16In12Bits)
+      continue;
     if (stores(format, w13) && stores(format, w2)) fitting.push_back(format.id);
     choices.push_back(describe_dtypes(format));
   }
@@ -167,7 +169,7 @@ OwnedWeightPack allocate(const WeightPack& layout) {
 WeightFormat validate_pack(const WeightPack& pack, W13Order order, const PackSizes& sizes) {
   const Format& format = infer_format(pack);
   const auto [w13, w2] = tensors_of(pack);
-  if (format.id != WeightFormat::kBf16 && !format.nibbles && w13.data.dtype != w2.data.dtype) {
+  if (!format.scale_dtypes.empty() && !format.nibbles && w13.data.dtype != w2.data.dtype) {
     refuse("w13 is ", w13.data.dtype, ", but w2 is ", w2.data.dtype,
            ". Quantise both to the same kind of FP8.");
   }

@@ -66,6 +66,16 @@ MOE_EP_HD uint32_t mask_or(uint32_t value, uint32_t mask, uint32_t extra) {
 #endif
 }
 
+/// The bits of `ones` where `mask` has ones, and else of `zeros`, in one instruction.
+MOE_EP_HD uint32_t select(uint32_t mask, uint32_t ones, uint32_t zeros) {
+#ifdef __CUDA_ARCH__
+  asm("lop3.b32 %0, %0, %1, %2, 0xe2;" : "+r"(ones) : "r"(mask), "r"(zeros));
+  return ones;
+#else
+  return (ones & mask) | (zeros & ~mask);
+#endif
+}
+
 /// On pairs of bf16, for which sm_80 has no other arithmetic. It keeps subnormals. On the host, the
 /// results must be exact in fp32.
 MOE_EP_HD uint32_t multiply_add(uint32_t pair, uint32_t factors, uint32_t addends) {

@@ -74,6 +74,17 @@ struct PackJob {
     if (layout.has_row_factors) result.factor = result.largest_scale() * row_gain;
     return result;
   }
+
+  /// What a row's sum is multiplied by, and its bias.
+  MOE_EP_HD void write_row_terms(int expert, int slab, int row, float factor) const {
+    const auto term = [&](size_t offset) -> float& {
+      return reinterpret_cast<float*>(packed + expert * layout.expert_bytes +
+                                      offset)[slab * kSlabRows + row];
+    };
+    if (layout.has_row_factors) term(matrix().row_factors) = factor;
+    const int stored = source_row(slab, row);
+    if (layout.has_biases) term(matrix().biases) = stored < 0 ? 0 : source.bias(expert, stored);
+  }
 };
 
 template <class Codec>
@@ -143,15 +154,7 @@ struct PackSteps {
       const SourceRow source =
           job.part(expert, slab, row, step * Codec::kChannels, Codec::kChannels);
       read_row<Codec>(source, shared.rows[row]);
-      if (step == 0 && job.layout.has_row_factors) {
-        reinterpret_cast<float*>(packed + matrix.row_factors)[slab * kSlabRows + row] =
-            source.factor;
-      }
-      if (step == 0 && job.layout.has_biases) {
-        const int stored = job.source_row(slab, row);
-        reinterpret_cast<float*>(packed + matrix.biases)[slab * kSlabRows + row] =
-            stored < 0 ? 0 : job.source.bias(expert, stored);
-      }
+      if (step == 0) job.write_row_terms(expert, slab, row, source.factor);
     });
     const auto target = StepTarget::at(job.layout, packed, job.phase, slab, step);
     team.each([&](int thread) { Codec::write(shared.rows, thread, target); });
@@ -216,6 +219,84 @@ struct MeasureSlabs {
   }
 };
 
+/// Both of those, for a codec with pools, whose records are numbered through a slab. An item is a
+/// slab. Without `job.packed` it only measures: a slab whose pool is too small counts as changed.
+template <class Codec>
+struct PackWithPools {
+  PackJob job;
+
+  struct Shared {
+    typename Codec::Row rows[kSlabRows];
+    bool needs_record[2 * kSlabThreads];
+    uint32_t numbers[2 * kSlabThreads];
+    uint32_t pooled;
+  };
+
+  [[nodiscard]] int items() const { return job.source.experts * job.matrix().slabs; }
+
+  template <class Team>
+  MOE_EP_HD void run(int item, Team team, Shared& shared) const {
+    const int slab = item % job.matrix().slabs;
+    const int expert = item / job.matrix().slabs;
+    const bool writes = job.packed != nullptr;
+    const auto target = [&](int step) {
+      return StepTarget::at(job.layout, job.packed + expert * job.layout.expert_bytes, job.phase,
+                            slab, step);
+    };
+    team.each([&](int thread) {
+      if (thread == 0) shared.pooled = 0;
+      if (!writes) return;
+      job.write_row_terms(expert, slab, thread, 1);
+      clear(target(0).pool.records, job.matrix().pool_size, thread);
+    });
+    for (int step = 0; step < job.matrix().steps; ++step) {
+      team.each([&](int row) {
+        read_row<Codec>(job.part(expert, slab, row, step * Codec::kChannels, Codec::kChannels),
+                        shared.rows[row]);
+        if (writes) {
+          clear(target(step).codes + offsetof(typename Codec::Step, records), kInStep, row);
+        }
+      });
+      team.each([&](int thread) {
+        for (int half = 0; half < 2; ++half) {
+          shared.needs_record[2 * thread + half] =
+              Codec::Packed::of(shared.rows, half, thread).needs_record;
+        }
+      });
+      team.each([&](int thread) {
+        if (thread == 0) number_records(shared);
+      });
+      team.each([&](int thread) {
+        for (int half = 0; writes && half < 2; ++half) {
+          Codec::Packed::of(shared.rows, half, thread)
+              .store(shared.rows, half, thread, shared.numbers[2 * thread + half], target(step));
+        }
+      });
+    }
+    team.each([&](int thread) {
+      if (thread != 0 || writes) return;
+      const bool fits = shared.pooled <= job.matrix().pool_size;
+      job.changes[item] = fits ? Changes{} : Changes{1, 1, job.source_row(slab, 0)};
+    });
+  }
+
+ private:
+  static constexpr uint32_t kInStep = Codec::Step::kRecords;
+
+  MOE_EP_HD static void clear(std::byte* records, uint32_t count, int thread) {
+    for (uint32_t i = thread; i < count; i += kSlabThreads) {
+      reinterpret_cast<typename Codec::Bytes*>(records)[i] = {};
+    }
+  }
+
+  MOE_EP_HD static void number_records(Shared& shared) {
+    uint32_t own = 0;
+    for (int i = 0; i < 2 * kSlabThreads; ++i) {
+      if (shared.needs_record[i]) shared.numbers[i] = own < kInStep ? own++ : own + shared.pooled++;
+    }
+  }
+};
+
 enum class PackPass : uint8_t { kFindFactors, kPackSteps, kMeasureSlabs };
 
 /// Calls `body` with that pass of the job's codec.
@@ -223,7 +304,9 @@ template <class Body>
 void with_pass(PackPass pass, const PackJob& job, Body body) {
   with_encoding(job.layout.encoding, [&]<class Chosen>(Chosen) {
     using Codec = typename Chosen::Codec;
-    if (pass == PackPass::kFindFactors) {
+    if constexpr (kHasPools<Chosen>) {
+      body(PackWithPools<Codec>{job});
+    } else if (pass == PackPass::kFindFactors) {
       body(FindFactors<Codec>{job});
     } else if (pass == PackPass::kPackSteps) {
       body(PackSteps<Codec>{job});

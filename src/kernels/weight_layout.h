@@ -71,11 +71,25 @@ inline constexpr int kScalesPerStep = 4;
 /// Of weights that wgmma reads as they are.
 inline constexpr int kOperandStepBytes = kSlabRows * kLineBytes;
 
+inline constexpr int kRecordBytes = 32;
+
+/// A slab's, if the encoding has pools.
+template <class Byte>
+struct Pool {
+  Byte* records;
+  uint32_t size;
+};
+
+/// Records in a pool for each step, of the 256 that a step may need. A channel of fc2 whose weights
+/// have all decayed takes 64, and trained models have several.
+MOE_EP_HD constexpr int pooled_records(Phase phase) { return phase == Phase::kFc1 ? 4 : 32; }
+
 /// Offsets within an expert. A row's result is its sum times its factors, plus its bias.
 struct MatrixLayout {
   int slabs = 0;
   int steps = 0;
   int step_bytes = 0;
+  uint32_t pool_size = 0;
   size_t codes = 0;        ///< [slabs][steps][step_bytes]
   size_t scales = 0;       ///< float [steps][slabs][kScalesPerStep], for FP8 blocks.
   size_t factors = 0;      ///< float [2], by octet, if `has_factors`.
@@ -87,6 +101,11 @@ struct MatrixLayout {
   }
   [[nodiscard]] MOE_EP_HD size_t scales_at(int slab, int step) const {
     return scales + static_cast<size_t>(step * slabs + slab) * kScalesPerStep * sizeof(float);
+  }
+  /// Pools follow the codes, in place of scales.
+  template <class Byte>
+  [[nodiscard]] MOE_EP_HD Pool<Byte> pool(Byte* expert, int slab) const {
+    return {expert + scales + size_t{pool_size} * kRecordBytes * slab, pool_size};
   }
   [[nodiscard]] MOE_EP_HD const float* row_factor(const std::byte* expert, int slab,
                                                   int row) const {
@@ -124,11 +143,14 @@ inline WeightLayout make_weight_layout(const KernelSpec& spec) {
       .has_factors = info.factored.has(spec.weight_format),
       .has_biases = spec.has_biases && spec.storage == Storage::kPacked,
       .has_row_factors = info.row_factored.has(spec.weight_format)};
-  for (MatrixLayout& matrix : layout.matrices) {
+  for (const Phase phase : {Phase::kFc1, Phase::kFc2}) {
+    MatrixLayout& matrix = layout.matrices[static_cast<int>(phase)];
+    matrix.pool_size = info.has_pools ? matrix.steps * pooled_records(phase) : 0;
     matrix.step_bytes = info.step_bytes;
     matrix.codes = layout.expert_bytes;
     matrix.scales = matrix.codes_at(matrix.slabs, 0);
-    matrix.factors = matrix.scales_at(0, has_scales ? matrix.steps : 0);
+    matrix.factors = matrix.scales_at(0, has_scales ? matrix.steps : 0) +
+                     size_t{matrix.pool_size} * kRecordBytes * matrix.slabs;
     matrix.biases = matrix.factors + (layout.has_factors ? 2 * sizeof(float) : 0);
     const size_t row_floats = sizeof(float) * kSlabRows * matrix.slabs;
     matrix.row_factors = matrix.biases + (layout.has_biases ? row_floats : 0);

@@ -214,9 +214,9 @@ void require_agreement(world::Rendezvous& rendezvous, const Recipe& recipe) {
 }
 
 std::optional<int> first_expanded_rank(world::Rendezvous& rendezvous, const Recipe& recipe) {
-  const std::vector<std::string> choices = rendezvous.all_gather(
-      concat(recipe.spec.geometry.activation_format), "its activation format");
-  const auto found = std::ranges::find(choices, name_of(ActivationFormat::kBf16));
+  const std::vector<std::string> choices =
+      rendezvous.all_gather(concat(recipe.spec.encoding), "how it holds its weights");
+  const auto found = std::ranges::find(choices, name_of(kernels::Encoding::kBf16));
   if (found == choices.end()) return std::nullopt;
   return static_cast<int>(found - choices.begin());
 }

@@ -80,16 +80,17 @@ struct MegaLayer::State {
     peak_bytes = experts.bytes + experts.scratch_bytes;
   }
 
-  // Ranks exchange activations in one format, so all hold MXFP8 in bf16 if one has to.
+  // Ranks exchange activations and experts in one format, so all hold bf16 if one has to.
   void follow_expanded_rank(world::Rendezvous& rendezvous, const WeightPack* weights) {
     const std::optional<int> rank = layer::first_expanded_rank(rendezvous, recipe);
     if (!rank || spec.encoding == kernels::Encoding::kBf16) return;
-    const std::string reason =
-        concat("Rank ", *rank, " cannot fold its mxfp8 scales for FP8 activations.");
+    const std::string reason = concat("Rank ", *rank,
+                                      spec.weight_format == WeightFormat::kMxfp8
+                                          ? " cannot fold its mxfp8 scales for FP8 activations."
+                                          : " has weights that do not fit in 12 bits.");
     if (weights == nullptr) {
-      refuse(reason,
-             " This rank has folded its own, and its source weights are gone. Set "
-             "activation_format=\"bf16\" on every rank.");
+      refuse(reason, " This rank has packed its own, and its source weights are gone. Set ",
+             recipe.plain_option(), " on every rank.");
     }
     recipe.expand();
     experts = {};

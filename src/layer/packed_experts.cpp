@@ -100,6 +100,12 @@ std::optional<Objection> object_to(const kernels::KernelSpec& spec,
   const bool mxfp8 = spec.weight_format == WeightFormat::kMxfp8;
   if (mxfp8 && error.relative < kMaxFoldError) return std::nullopt;
   const auto& row = *error.first_changed;
+  if (info_of(spec.encoding).has_pools) {
+    return Objection{concat("The weights do not fit in 12 bits: too many are 2^15 times ",
+                            "smaller than their neighbours (", row.tensor, ", local expert ",
+                            first + row.expert, ", near row ", row.row, ")."),
+                     "Build the layer with weight_format=\"bf16\"."};
+  }
   const std::string place =
       concat(row.tensor, "_scale, local expert ", first + row.expert, ", row ", row.row);
   if (spec.geometry.activation_format == ActivationFormat::kBf16) {
@@ -306,9 +312,10 @@ LayerInfo describe(const Recipe& recipe, const kernels::Kernel& kernel,
   }
   if (!experts.why_expanded.empty()) {
     info.warning =
-        concat(experts.why_expanded,
-               " The layer holds its weights in bf16 instead, at twice the size, and runs "
-               "with bf16 activations. Set activation_format=\"bf16\" to ask for that.");
+        concat(experts.why_expanded, " The layer holds its weights in bf16 instead, ",
+               format == WeightFormat::kMxfp8 ? "at twice the size, and runs with bf16 activations"
+                                              : "in a quarter more memory",
+               ". Set ", recipe.plain_option(), " to ask for that.");
   }
   describe_emulation(recipe.spec.emulation, info.notes);
   return info;

@@ -18,7 +18,7 @@ struct PackedExperts {
   bool rounded_float32 = false;
   double conversion_error = 0;
   double packing_error = 0;
-  std::string why_expanded;  ///< Empty unless MXFP8 is held in bf16 without a request for it.
+  std::string why_expanded;  ///< Empty unless they are held in bf16 without a request for it.
 };
 
 /// `source` has been validated for `recipe`, whose device is current. It is not read after the

@@ -26,6 +26,10 @@ ActivationFormat usual_activations(WeightFormat weights) {
   return kFp8.has(weights) ? ActivationFormat::kFp8 : ActivationFormat::kBf16;
 }
 
+WeightFormat tensors_of(WeightFormat format) {
+  return format == WeightFormat::kBf16In12Bits ? WeightFormat::kBf16 : format;
+}
+
 /// Why an encoding for the spec's formats cannot hold these weights. Empty if it can.
 std::string obstacle_to(const kernels::EncodingInfo& info, const kernels::KernelSpec& spec,
                         const WeightPack& layout) {
@@ -89,13 +93,14 @@ Recipe make_recipe(const kernels::KernelSpec& spec, const WeightPack& weights,
   const ActivationFormat activations = activations_for(format, config);
   Recipe recipe{.spec = spec,
                 .source_format = source_format,
-                .may_expand = format == WeightFormat::kMxfp8 && !config.activation_format &&
-                              activations == ActivationFormat::kFp8};
+                .may_expand = format == WeightFormat::kBf16In12Bits ||
+                              (format == WeightFormat::kMxfp8 && !config.activation_format &&
+                               activations == ActivationFormat::kFp8)};
   std::ranges::transform(formats::kOptionalFields, recipe.given.begin(),
                          [&](const auto& field) { return (weights.*field.view).has_value(); });
   WeightPack layout = weights;
-  if (format != source_format) {
-    Quantization& target = recipe.conversion.emplace(format);
+  if (tensors_of(format) != tensors_of(source_format)) {
+    Quantization& target = recipe.conversion.emplace(tensors_of(format));
     if (format == WeightFormat::kInt4 && activations == ActivationFormat::kFp8) {
       target.group_size = kWideGroup;
     }

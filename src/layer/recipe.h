@@ -18,10 +18,17 @@ struct Recipe {
   /// Which of `formats::kOptionalFields` the first pack had.
   std::array<bool, formats::kOptionalFields.size()> given{};
 
-  /// MXFP8 with no activation format asked for: the values of every rank's weights decide it.
+  /// For bf16 in 12 bits, and MXFP8 with no activation format asked for. The values of every rank's
+  /// weights then decide the encoding.
   bool may_expand = false;
 
-  /// Holds the values in bf16, where the recipe was to fold them.
+  /// What asks for plain bf16 instead.
+  [[nodiscard]] const char* plain_option() const {
+    return spec.weight_format == WeightFormat::kMxfp8 ? "activation_format=\"bf16\""
+                                                      : "weight_format=\"bf16\"";
+  }
+
+  /// Holds the values in plain bf16.
   void expand() {
     spec.encoding = kernels::Encoding::kBf16;
     spec.geometry.activation_format = ActivationFormat::kBf16;

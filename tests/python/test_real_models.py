@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from moe_ep import (
+    BootstrapConfig,
     MegaConfig,
     MoEEpLayer,
     MoEEpTensors,
@@ -122,3 +123,17 @@ def test_trained_model(device):
         with torch.no_grad():
             y = load_block(name, layer, device=device)(x[None].to(device))
             assert_close(y, own_result(own, x[None]))
+
+
+@pytest.mark.skipif("MOE_EP_TEST_MODEL" not in os.environ, reason="MOE_EP_TEST_MODEL is not set")
+def test_trained_weights_fit_in_12_bits(device):
+    name = os.environ["MOE_EP_TEST_MODEL"]
+    config = load_model_config(name)
+    backend = MegaConfig(config.megakernel(weight_format="bf16_12bit"))
+    for number in (0, 1, 12):  # Decayed channels are commonest in the first layers.
+        pack = load_experts(name, number, device=device)
+        layer = MoEEpLayer(BootstrapConfig(1, 0), config.fleet_params(1), pack, backend=backend)
+        assert layer.describe()["kernel"].endswith("bf16_12bit")
+        held = layer.read_weights()
+        assert torch.equal(held.w13, pack.w13.float().cpu())
+        assert torch.equal(held.w2, pack.w2.float().cpu())

@@ -33,6 +33,7 @@ _FORMATS = (
     "fp8_channel_bf16",
     "int4_zeros",
     "int8",
+    "bf16_12bit",
 )
 _ACTIVATIONS = ("swiglu", "swiglu_oai", "relu2", "situ", "geglu")
 _LAYOUTS = ("expert_major", "rank_major", "high_throughput")

@@ -132,6 +132,7 @@ FORMATS: dict[str, Format] = {
         replace(_BY_ROW, name="fp8_channel_bf16", activations="bf16", like="int4"),
         replace(_INT4, name="int4_zeros", group=(1, 128), zero_points=True, like="int4"),
         replace(_INT8, group=(1, 128), quantizer=_linear(_int8, 127)),
+        Format("bf16_12bit", "bf16_12bit", "bf16", like="bf16"),
     )
 }
 

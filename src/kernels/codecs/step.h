@@ -60,13 +60,15 @@ template <class Byte, class Float>
 struct StepMemory {
   Byte* codes;
   Float* scales;  ///< [kScalesPerStep], for FP8 blocks.
+  Pool<Byte> pool{};
 
   MOE_EP_HD static StepMemory at(const WeightLayout& layout, Byte* expert, Phase phase, int slab,
                                  int step) {
     const MatrixLayout& matrix = layout.of(phase);
-    const bool has_scales = matrix.factors > matrix.scales;
+    const bool has_scales = matrix.factors > matrix.scales && matrix.pool_size == 0;
     return {expert + matrix.codes_at(slab, step),
-            has_scales ? reinterpret_cast<Float*>(expert + matrix.scales_at(slab, step)) : nullptr};
+            has_scales ? reinterpret_cast<Float*>(expert + matrix.scales_at(slab, step)) : nullptr,
+            matrix.pool(expert, slab)};
   }
 };
 using StepTarget = StepMemory<std::byte, float>;
@@ -83,6 +85,17 @@ struct FragmentSeat {
   /// The first of the `neighbours` channels in a register.
   [[nodiscard]] MOE_EP_HD int channel(int neighbours, int depth, int upper) const {
     return neighbours * (8 * depth + 4 * upper + thread % 4);
+  }
+
+  /// Calls `emit(row, channel, value)` for a product's operand in bf16.
+  template <class Emit>
+  MOE_EP_HD void emit_bf16(const Fragment& fragment, int half, int depth, Emit emit) const {
+    MOE_EP_UNROLL
+    for (int index = 0; index < 4; ++index) {
+      const int first = channel(2, depth, index / 2);
+      emit(row(half, index % 2), first, formats::bits_float(fragment.at[index] << 16));
+      emit(row(half, index % 2), first + 1, formats::bits_float(fragment.at[index] & 0xffff0000U));
+    }
   }
 };
 

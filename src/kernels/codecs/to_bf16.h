@@ -72,15 +72,8 @@ struct ToBf16Codec : Format {
     for (int half = 0; half < 2; ++half) {
       const typename Step::Codes codes = step.load(half, thread);
       for (int depth = 0; depth < kStepDepths; ++depth) {
-        const Fragment fragment =
-            Format::expand(codes.at[depth], step.scales[thread / 4], half, depth);
-        MOE_EP_UNROLL
-        for (int index = 0; index < 4; ++index) {
-          const int row = seat.row(half, index % 2);
-          const int channel = seat.channel(2, depth, index / 2);
-          emit(row, channel, formats::bits_float(fragment.at[index] << 16));
-          emit(row, channel + 1, formats::bits_float(fragment.at[index] & 0xffff0000U));
-        }
+        seat.emit_bf16(Format::expand(codes.at[depth], step.scales[thread / 4], half, depth), half,
+                       depth, emit);
       }
     }
   }

@@ -7,6 +7,7 @@
 #include <type_traits>
 
 #include "kernels/encodings/bf16.h"
+#include "kernels/encodings/bf16_in_12_bits.h"
 #include "kernels/encodings/bytes_to_bf16.h"
 #include "kernels/encodings/fp8_blocks.h"
 #include "kernels/encodings/int4_to_bf16.h"
@@ -34,7 +35,8 @@ using Encodings = EncodingList<  //
     encodings::Int4By128ToFp8,   //
     encodings::Uint4By64ToBf16,  //
     encodings::Uint4By32ToBf16,  //
-    encodings::BytesToBf16>;
+    encodings::BytesToBf16,      //
+    encodings::Bf16In12Bits>;
 
 template <class Wanted>
 inline constexpr Encoding kEncodingOf = []<class... All>(EncodingList<All...>) {
@@ -50,6 +52,9 @@ inline constexpr bool kTakesFp8 = Chosen::kInfo.activations == ActivationFormat:
 
 template <class Chosen>
 inline constexpr bool kIsExpanded = Chosen::kInfo.is_expanded;
+
+template <class Chosen>
+inline constexpr bool kHasPools = Chosen::kInfo.has_pools;
 
 template <class Chosen>
 inline constexpr bool kIsE5m2 = Chosen::kInfo.codes == DType::kFloat8E5M2;

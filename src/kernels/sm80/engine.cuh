@@ -207,6 +207,8 @@ struct Engine {
         } else if (step_bytes == kOperandStepBytes) {
           copy_lines<kOperandStepBytes>(to, from);
           if (kFp8 && own == 0) ptx::copy_16(to + kOperandStepBytes, scales + slab * kScaleBytes);
+        } else if (!kFp8 && step_bytes == sizeof(TwelveBitStep)) {
+          copy_expanded<sizeof(TwelveBitStep::codes)>(to, from, step_bytes - own);
         } else if (kFp8 || step_bytes == sizeof(ByteStep)) {
           copy_expanded<sizeof(Fp8Step::codes)>(to, from, step_bytes - own);
         } else {
@@ -268,8 +270,10 @@ struct Engine {
         typename Format::Products products;
         ring.bays.wait_full();
         __syncwarp();
-        products.load(warp, kInPlace<Format> ? kInPlaceEncoding : layout.encoding, ring.bays.step(),
-                      thread);
+        PackedStep step = ring.bays.step();
+        step.pool =
+            layout.of(tile.phase).pool(params.job.weights_of(tile), tile.first_slab + group());
+        products.load(warp, kInPlace<Format> ? kInPlaceEncoding : layout.encoding, step, thread);
         ring.bays.release();
         if (group() + 1 < tile.slabs) ring.bays.pass();
         ring.wait_full();
@@ -285,6 +289,8 @@ struct Engine {
   }
 
  private:
+  using TwelveBitStep = encodings::Bf16In12Bits::Step;
+
   static constexpr Encoding kInPlaceEncoding =
       kFp8 ? kEncodingOf<encodings::E4m3Blocks> : Encoding::kBf16;
   static constexpr int kScaleBytes = kScalesPerStep * sizeof(float);

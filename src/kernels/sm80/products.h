@@ -81,7 +81,14 @@ class Bf16Products {
 
   template <class Chosen, class Warp>
   MOE_EP_HD void load_as(Warp& warp, PackedStep step, int thread) {
-    if constexpr (kIsExpanded<Chosen>) {
+    if constexpr (kHasPools<Chosen>) {
+      MOE_EP_UNROLL
+      for (int half = 0; half < 2; ++half) {
+        const auto own = Chosen::Half::load(step, half, thread);
+        MOE_EP_UNROLL
+        for (int depth = 0; depth < kStepDepths; ++depth) weights_[half][depth] = own.expand(depth);
+      }
+    } else if constexpr (kIsExpanded<Chosen>) {
       expand<Chosen>(step, thread);
     } else {
       load_lines(warp, step.codes, thread, weights_);

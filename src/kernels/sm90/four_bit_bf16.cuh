@@ -7,6 +7,19 @@
 
 namespace moe_ep::kernels::sm90 {
 
+/// Issues the products of one half of a step.
+template <int kColumns, int kSize>
+MOE_EP_DEVICE void multiply_expanded(float (&sums)[kSize], uint32_t (&weights)[kStepDepths][4],
+                                     wgmma::Operand tokens) {
+  wgmma::begin();
+#pragma unroll
+  for (int depth = 0; depth < kStepDepths; ++depth) {
+    wgmma::multiply<wgmma::Types::kBf16, kColumns>(sums, weights[depth],
+                                                   tokens + depth * wgmma::kDepthBytes, true);
+  }
+  wgmma::commit();
+}
+
 template <class Codec>
 struct FourBitBf16 {
   using Step = typename Codec::Step;
@@ -46,18 +59,6 @@ struct FourBitBf16 {
     wgmma::pin(weights);
   }
 
-  template <int kColumns, int kSize>
-  MOE_EP_DEVICE static void multiply(float (&sums)[kSize], uint32_t (&weights)[kStepDepths][4],
-                                     wgmma::Operand tokens) {
-    wgmma::begin();
-#pragma unroll
-    for (int depth = 0; depth < kStepDepths; ++depth) {
-      wgmma::multiply<wgmma::Types::kBf16, kColumns>(sums, weights[depth],
-                                                     tokens + depth * wgmma::kDepthBytes, true);
-    }
-    wgmma::commit();
-  }
-
   /// The next half, of this step or the next, expands while one is multiplied. No product stays in
   /// flight from step to step, or the compiler would serialise them all.
   template <int kColumns, class Format>
@@ -95,9 +96,9 @@ struct FourBitBf16 {
           if (steps > kStageSteps) ring.wait_operands(gathered);
           load(ring, 0);
         }
-        multiply<kColumns>(sums[0], weights[0], tokens);
+        multiply_expanded<kColumns>(sums[0], weights[0], tokens);
         expand(weights[1], second_codes, second_scales, 1);
-        multiply<kColumns>(sums[1], weights[1], tokens);
+        multiply_expanded<kColumns>(sums[1], weights[1], tokens);
         wgmma::wait<1>();
         expand(weights[0], codes[0], scales, 0);
         wgmma::wait<0>();
