@@ -78,6 +78,13 @@ QUANTIZATIONS = {
             _DYNAMIC | {"strategy": "group", "group_size": 128},
         ),
     ),
+    "compressed channel FP8": (
+        "fp8_channel",
+        _SCALED,
+        _compressed(
+            "float-quantized", _E4M3 | {"strategy": "channel"}, _DYNAMIC | {"strategy": "token"}
+        ),
+    ),
     "compressed INT4": (
         "int4",
         _PACKED,
@@ -91,9 +98,6 @@ QUANTIZATIONS = {
     "modelopt NVFP4": ("nvfp4", (*_SCALED, "weight_scale_2"), _modelopt("NVFP4", group_size=16)),
 }
 W4A4 = _compressed("nvfp4-pack-quantized", _NVFP4, _NVFP4 | {"dynamic": "local"})
-BY_CHANNEL = _compressed(
-    "float-quantized", _E4M3 | {"strategy": "channel"}, _DYNAMIC | {"strategy": "token"}
-)
 
 
 def _rounded(matrices, format):
@@ -124,6 +128,8 @@ def _quantize(plain, folder, quantization):
                 part = 1 / part[0] if name == "weight_global_scale" else part[0]
                 tensors[key.removesuffix("weight") + name] = part
             values[key] = rounded[0]
+    dense = [key.removesuffix(".weight") for key in values if ".experts." not in key]
+    config = {key: sorted({*DENSE, *dense}) if x is DENSE else x for key, x in config.items()}
     shutil.copytree(plain, folder)
     save_file(tensors, folder / "model.safetensors")
     save_file(values, plain / "model.safetensors")
@@ -154,3 +160,16 @@ def save_checkpoints(folder, family, quantization=None, **settings):
         else:
             shutil.copytree(plain, folder / name)
         model.load_state_dict(retrained(model))
+
+
+def wrap_as_kimi(folder):
+    """Kimi K2.5 is DeepSeek-V3's architecture, as the language model of one that also sees."""
+    for checkpoint in folder / "first", folder / "retrained":
+        file, config = checkpoint / "model.safetensors", checkpoint / "config.json"
+        save_file({f"language_model.{key}": x.clone() for key, x in load_file(file).items()}, file)
+        text = json.loads(config.read_text())
+        quantization = text["quantization_config"]
+        quantization["ignore"] = [f"language_model.{name}" for name in quantization["ignore"]]
+        whole = {"model_type": "kimi_k25", "architectures": ["KimiK25ForConditionalGeneration"]}
+        whole |= {"dtype": "bfloat16", "text_config": text, "vision_config": {}}
+        config.write_text(json.dumps(whole))

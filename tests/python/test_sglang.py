@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from engine_checkpoints import BY_CHANNEL, QUANTIZATIONS, W4A4, edit_config, save_checkpoints
+from engine_checkpoints import QUANTIZATIONS, W4A4, edit_config, save_checkpoints
 from manual import ROOT
 from moe_ep.integrations.sglang import register
 
@@ -185,7 +185,6 @@ def test_weights_quantised_at_the_start_refuse_updates(on_ranks, tmp_path):
         ({"moe_a2a_backend": "deepep", "chunked_prefill_size": -1}, {}, "without chunked prefill"),
         ({"dtype": "float16"}, {}, "layers.0.mlp.experts: its dtype is torch.float16"),
         ({"enable_single_batch_overlap": True}, {}, "--enable-single-batch-overlap is not"),
-        ({}, {"quantization_config": BY_CHANNEL}, "a scale for each channel"),
         (
             {
                 "options": {"weight_format": "int4", **KEEP},

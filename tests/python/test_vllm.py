@@ -1,24 +1,28 @@
 """The vLLM plug-in, on vLLM's own MoE classes. vLLM is heavy, and no dependency of the tests."""
 
-import copy
 import sys
 from importlib.util import find_spec
 from types import SimpleNamespace
 
 import pytest
-import torch
-from safetensors.torch import save_file
 
+from engine_checkpoints import save_checkpoints, wrap_as_kimi
 from manual import ROOT, run_two_ranks_on_the_cpu
-from moe_ep import MoEEpConfigError, MoEWeightPack, dequantize, quantize
+from moe_ep import MoEEpConfigError
 from moe_ep.integrations.vllm import register
-from served_models import load, retrained
 
-FAMILIES = {
-    **{name: {"head_dim": 64} for name in ("qwen3_moe", "gpt_oss", "glm4_moe", "mixtral")},
-    "llama4_text": {"head_dim": 64},
-    "nemotron_h": {},
-    "deepseek_v3": {"topk_method": "noaux_tc", "scoring_func": "sigmoid"},
+# Each in a format in which it is published. A name ends in ours for that.
+MODELS = {
+    "qwen3.bf16": ("qwen3_moe", None),
+    "qwen3.fp8_block": ("qwen3_moe", "block FP8"),
+    "deepseek.fp8_block": ("deepseek_v3", "block FP8"),
+    "kimi.int4": ("deepseek_v3", "compressed INT4"),
+    "gpt_oss.mxfp4": ("gpt_oss", "MXFP4"),
+    "gpt_oss.bf16": ("gpt_oss", None),
+    "glm.fp8_channel": ("glm4_moe", "compressed channel FP8"),
+    "llama4.bf16": ("llama4_text", None),
+    "nemotron.nvfp4": ("nemotron_h", "modelopt NVFP4"),
+    "mixtral.bf16": ("mixtral", None),
 }
 
 
@@ -54,31 +58,9 @@ def test_moe_layers_against_the_reference(plug_in, sizes):
     run_two_ranks_on_the_cpu(ROOT / "tests/python/vllm_rank.py", *sizes.split())
 
 
-def save_as_mxfp4(model, folder):
-    """As gpt-oss is shipped. The model gets the rounded values too."""
-    tensors = model.state_dict()
-    for prefix, module in model.named_modules():
-        if prefix.endswith(".experts"):
-            matrices = (x.data.mT.contiguous() for x in (module.gate_up_proj, module.down_proj))
-            pack = quantize(MoEWeightPack(*matrices), "mxfp4")
-            for ours, theirs in ("w13", "gate_up_proj"), ("w2", "down_proj"):
-                key, codes = f"{prefix}.{theirs}", getattr(pack, ours).view(torch.uint8)
-                tensors.pop(key).copy_(getattr(dequantize(pack), ours).mT)
-                tensors[f"{key}_blocks"] = codes.unflatten(2, (-1, 16))
-                tensors[f"{key}_scales"] = getattr(pack, f"{ours}_scale").view(torch.uint8)
-    config = copy.deepcopy(model.config)
-    config.architectures = [type(model).__name__]
-    config.quantization_config = {"quant_method": "mxfp4"}
-    config.save_pretrained(folder)
-    save_file(tensors, folder / "model.safetensors")
-
-
 def test_models_load_and_reload_as_in_transformers(plug_in, tmp_path):
-    for family, settings in FAMILIES.items():
-        model = load(family, settings=settings)
-        for folder in tmp_path / "first", tmp_path / "retrained":
-            if family == "gpt_oss":
-                save_as_mxfp4(model, folder / "gpt_oss.mxfp4")
-            model.save_pretrained(folder / family)
-            model.load_state_dict(retrained(model))
+    for name, (family, quantization) in MODELS.items():
+        settings = {"moe_intermediate_size": 256} if quantization and family != "gpt_oss" else {}
+        save_checkpoints(tmp_path / name, family, quantization, **settings)
+    wrap_as_kimi(tmp_path / "kimi.int4")
     run_two_ranks_on_the_cpu(ROOT / "tests/python/vllm_models_rank.py", tmp_path)

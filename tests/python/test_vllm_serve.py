@@ -17,6 +17,7 @@ import torch
 from filelock import FileLock
 
 from engine_checkpoints import save_checkpoints
+from moe_ep import have_nixl_ep
 from vllm_server import Reference, Server
 
 pytestmark = pytest.mark.skipif(find_spec("vllm") is None, reason="needs vLLM")
@@ -51,7 +52,9 @@ BATCHES = {
 }
 # Whole decode steps are graphs, and the start takes half as long as with the compiler.
 UNCOMPILED = '--compilation-config {"mode":0,"cudagraph_mode":"FULL_DECODE_ONLY"}'
+IN_PROCESS = "--distributed-executor-backend uni"  # Each worker, in that of its scheduler.
 SLEEPS = "--enable-sleep-mode"
+TWO_HOSTS = '-dp 2 -ep --additional-config {"host_each":true}'
 EPLB = "--enable-eplb --eplb-config " + json.dumps(
     {"window_size": 8, "step_interval": 12, "num_redundant_experts": 2, "use_async": False}
     | {"communicator": "torch_gloo"},
@@ -108,6 +111,13 @@ class Trial:
         if self.device == "cuda":
             assert all(facts["replays"] > 0 for facts in server.ask_workers("facts"))
 
+    def check_memory(self, server):
+        """vLLM counts all the weights, and no second copy of them."""
+        (facts,) = server.ask_workers("facts")
+        saved = (self.folder / "first/model.safetensors").stat().st_size
+        assert 0.99 * saved < facts["parameter_bytes"] < 1.1 * saved
+        assert facts["parameter_bytes"] <= facts["model_bytes"]
+
     def check_reload(self, server):
         server.ask_workers("reload_weights", weights_path=str(self.folder / "retrained"))
         self.check(server, "after a reload", "retrained")
@@ -139,13 +149,26 @@ def assert_a_killed_rank_fails_the_request(server):
 
 
 @pytest.mark.gpu
-def test_data_parallel_ranks_balance_sleep_and_die(trial):
-    qwen = trial("qwen3", "cuda")
-    with qwen.serve(f"-dp 2 -ep --distributed-executor-backend uni {EPLB} {SLEEPS}") as server:
+@pytest.mark.parametrize(
+    ("name", "more"), [("qwen3", ""), ("qwen3_int4", UNCOMPILED)], ids=["bf16", "int4"]
+)
+def test_ranks_balance_sleep_and_die(trial, name, more):
+    model = trial(name, "cuda")
+    with model.serve(f"-dp 2 -ep {IN_PROCESS} {EPLB} {SLEEPS} {more}") as server:
         before = server.ask_workers("facts")[0]["placement"]
-        qwen.check_start(server)
+        model.check_start(server)
         assert server.ask_workers("facts")[0]["placement"] != before
-        qwen.check_sleep(server, "first")
+        model.check_sleep(server, "first")
+        assert_a_killed_rank_fails_the_request(server)
+
+
+@pytest.mark.skipif(not have_nixl_ep(), reason="needs NIXL")
+def test_two_hosts(trial, device):
+    model = trial("qwen3_int4" if device == "cpu" else "qwen3_fp8", device)
+    with model.serve(f"{TWO_HOSTS} {IN_PROCESS} {UNCOMPILED * (device == 'cuda')}") as server:
+        model.check_start(server)
+        assert "2 hosts meet by NIXL" in server.log()
+        model.check_reload(server)
         assert_a_killed_rank_fails_the_request(server)
 
 
@@ -163,6 +186,7 @@ def test_one_gpu(trial, name):
         server.ask_workers("reload_weights", weights_path=str(model.folder / "first"))
         model.check(server, "after a deep sleep and a reload")
         assert server.log().count("Graph capturing finished") == 1
+        model.check_memory(server)
 
 
 @pytest.mark.gpu
@@ -172,11 +196,3 @@ def test_tensor_parallel(trial, name, ranks):
     with model.serve(f"{ranks} --distributed-executor-backend mp {UNCOMPILED}") as server:
         model.check_start(server)
         model.check_reload(server)
-
-
-def test_data_parallel_ranks_on_the_cpu(trial):
-    qwen = trial("qwen3", "cpu")
-    with qwen.serve("-dp 2 -ep") as server:
-        qwen.check_start(server)
-        qwen.check_reload(server)
-        assert_a_killed_rank_fails_the_request(server)

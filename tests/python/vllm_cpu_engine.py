@@ -10,13 +10,11 @@ from vllm.v1.worker.cpu.standalone_model_runner import StandaloneCPUModelRunner
 from vllm.v1.worker.gpu_worker import init_worker_distributed_environment
 from vllm.v1.worker.worker_base import CompilationTimes
 
-from vllm_platform import choose_no_kernels
 from vllm_workers import Informant
 
 
 class HostWorker(Informant):
     def init_device(self):
-        choose_no_kernels()
         self.device = torch.device("cpu")
         place = self.rank, self.distributed_init_method, self.local_rank
         init_worker_distributed_environment(self.vllm_config, *place, "gloo")

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import torch
 import vllm.platforms
 
-from vllm_platform import Host, choose_no_kernels
+from vllm_platform import Host
 
 vllm.platforms.current_platform = Host()
 
@@ -40,7 +40,6 @@ def running(config):
     torch.set_num_threads(1)
     load_general_plugins()
     register()  # A checkout that is not installed has no entry point.
-    choose_no_kernels()
     sys.modules[
         "vllm.model_executor.layers.fused_moe.config"
     ].current_platform = TakesAnyActivation()

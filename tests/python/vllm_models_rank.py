@@ -1,6 +1,7 @@
 """One rank of test_vllm.py, on vLLM's model classes. Usage: vllm_models_rank.py FOLDER"""
 
 import logging
+import os
 import sys
 from pathlib import Path
 from unittest import mock
@@ -16,13 +17,13 @@ from vllm import EngineArgs
 from vllm.config import WeightTransferConfig
 from vllm.distributed import tensor_model_parallel_all_reduce
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
-from vllm.model_executor.layers.quantization.online import fp8  # noqa: F401
 from vllm.model_executor.model_loader import get_model_loader
 
 from moe_ep import MoEEpConfigError
 from served_models import error, experts_of, routed
 
 FOLDER = Path(sys.argv[1])
+QWEN, BF16_OSS = "qwen3.bf16", "gpt_oss.bf16"
 
 
 def engine_config(folder, **options):
@@ -33,6 +34,7 @@ def engine_config(folder, **options):
         max_num_batched_tokens=64,
         max_num_seqs=4,
         enforce_eager=True,
+        language_model_only=True,
         tensor_parallel_size=2,
         distributed_executor_backend="external_launcher",
         **options,
@@ -42,7 +44,8 @@ def engine_config(folder, **options):
 def assert_as_transformers(model, folder, bound):
     stock = AutoModelForCausalLM.from_pretrained(folder, experts_implementation="eager").float()
     ours = [module for module in model.modules() if isinstance(module, RoutedExperts)]
-    x, ids, weights = routed()
+    _, ids, weights = routed()
+    x = torch.randn(len(ids), stock.config.hidden_size).bfloat16()
     assert ours
     for experts, theirs in zip(ours, experts_of(stock), strict=True):
         y = experts.forward_modular(x, weights, ids.int())
@@ -59,44 +62,50 @@ def addresses_in(model):
     return {name: x.data_ptr() for name, x in model.named_parameters() if "routed_experts" in name}
 
 
-def serve_and_reload(name, bound=1e-2, **options):
-    """Returns our line of the log. With a `weight_transfer_config`, vLLM reloads in another way."""
-    first, retrained = FOLDER / "first" / name, FOLDER / "retrained" / name
+def serve_and_reload(name, mode, bound=1e-2, **options):
+    """Returns our line of the log. `mode` is one of vLLM's two ways to reload."""
+    os.environ["VLLM_RELOAD_MODE"] = mode
+    if mode == "auto":  # Which is the direct way, if it can be.
+        options["weight_transfer_config"] = WeightTransferConfig(backend="nccl")
+    first, retrained = FOLDER / name / "first", FOLDER / name / "retrained"
     config = engine_config(first, **options)
     with running(config), mock.patch.object(logging.Logger, "info", autospec=True) as info:
         loader = get_model_loader(config.load_config)
         model = loader.load_model(config, config.model_config)
-        assert_as_transformers(model, first.with_suffix(""), bound)
+        assert_as_transformers(model, first.with_suffix(".plain"), bound)
         addresses = addresses_in(model)
         loader.reload_model(config, engine_config(retrained, **options).model_config, model)
         assert addresses_in(model) == addresses  # Graphs hold them.
-        assert_as_transformers(model, retrained.with_suffix(""), bound)
+        assert_as_transformers(model, retrained.with_suffix(".plain"), bound)
     (line,) = [call.args[-1] for call in info.call_args_list if "moe_ep" in call.args[0].name]
     return line
 
 
 def main():
-    transfer = {"weight_transfer_config": WeightTransferConfig(backend="nccl")}
-    for family in sorted(folder.name for folder in (FOLDER / "first").iterdir()):
-        for options in transfer, {"enable_expert_parallel": True}:
-            # vLLM's own loader of bf16 gpt-oss reloads nothing without it.
-            line = serve_and_reload(family, **options | (transfer if family == "gpt_oss" else {}))
-            count = 1 if family in ("deepseek_v3", "glm4_moe", "nemotron_h") else 2
+    for name in sorted(folder.name for folder in FOLDER.glob("*.*")):
+        family, format = name.split(".")
+        bound = 0.14 if "fp8" in format else 1e-2
+        # vLLM's own loader of bf16 gpt-oss reloads nothing layer by layer.
+        for mode, is_spread in ("auto", False), ("auto" if name == BF16_OSS else "layerwise", True):
+            line = serve_and_reload(name, mode, bound, enable_expert_parallel=is_spread)
+            count = 1 if family in ("deepseek", "kimi", "glm", "nemotron") else 2
             assert line.startswith(f"moe_ep serves {count} of {count} MoE layers; {count} with ")
-            how = "(mxfp4) on packed" if "mxfp4" in family else "(bf16) on vLLM's weights in place"
-            assert how in line, line
-    for scheme in "fp8_per_tensor", "fp8_per_block":
-        online = {"quantization": "online", "quantization_config": {"moe": scheme}}
-        line = serve_and_reload("qwen3_moe", 0.14, **online)
-        assert f"({scheme.replace('per_', '')}) on vLLM's weights in place" in line, line
-    converted = {"additional_config": {"moe_ep": {"weight_format": "fp8_block"}}, **transfer}
-    assert "(fp8_block) on packed weights" in serve_and_reload("qwen3_moe", 0.14, **converted)
+            how = "packed weights" if "4" in format else "vLLM's weights in place"
+            assert f"({format}) on {how}" in line, line
+    for format in "fp8_tensor", "fp8_block", "fp8_channel":
+        scheme = {"moe": format.replace("_", "_per_")}
+        line = serve_and_reload(
+            QWEN, "auto", 0.14, quantization="online", quantization_config=scheme
+        )
+        assert f"({format}) on vLLM's weights in place" in line, line
+    converted = {"additional_config": {"moe_ep": {"weight_format": "fp8_block"}}}
+    assert "(fp8_block) on packed weights" in serve_and_reload(QWEN, "auto", 0.14, **converted)
     with pytest.raises(MoEEpConfigError, match="a weight_format for unquantised gpt-oss"):
-        serve_and_reload("gpt_oss", **converted)
+        serve_and_reload(BF16_OSS, "auto", **converted)
 
     dense = {"hf_overrides": {"first_k_dense_replace": 2}, "load_format": "dummy"}
     with pytest.raises(MoEEpConfigError, match="without vLLM's RoutedExperts"):
-        serve_and_reload("deepseek_v3", **dense)
+        serve_and_reload("deepseek.fp8_block", "auto", **dense)
     passed()
 
 

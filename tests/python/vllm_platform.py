@@ -1,23 +1,11 @@
 """A vLLM platform without a GPU. vLLM's wheel has kernels only for GPUs, and ours replace some."""
 
-import re
-import sys
-
 import torch
 from vllm.platforms.interface import Platform, PlatformEnum
 
 
 def activate():
     return f"{__name__}.Host"
-
-
-def choose_no_kernels():
-    """vLLM's methods insist on choosing one of its kernels, which we replace."""
-    for name, module in list(sys.modules.items()):
-        if name.startswith("vllm.model_executor.layers.quantization"):
-            for attribute in list(vars(module)):
-                if re.fullmatch(r"select_\w+_moe_backend", attribute):
-                    setattr(module, attribute, lambda *_, **__: (None, None))
 
 
 class Host(Platform):

@@ -16,21 +16,22 @@ from vllm.distributed import get_ep_group
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.fused_moe.layer import FusedMoEFactory
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
+from vllm.model_executor.layers.quantization.auto_awq import AutoAWQConfig
+from vllm.model_executor.layers.quantization.auto_gptq import AutoGPTQConfig
 from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors import (
     CompressedTensorsConfig,
 )
-from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors_moe import (  # noqa: F401
-    compressed_tensors_moe_w4a4_mxfp4,
-    compressed_tensors_moe_w4a4_nvfp4,
-    compressed_tensors_moe_w8a8_fp8,
-    compressed_tensors_moe_wna16,
-)
 from vllm.model_executor.layers.quantization.fp8 import Fp8Config
-from vllm.model_executor.layers.quantization.modelopt import ModelOptFp8Config, ModelOptNvFp4Config
+from vllm.model_executor.layers.quantization.modelopt import (
+    ModelOptFp8Config,
+    ModelOptMxFp8Config,
+    ModelOptNvFp4Config,
+)
 from vllm.model_executor.layers.quantization.mxfp4 import GptOssMxfp4Config, Mxfp4Config
 from vllm.model_executor.models.gpt_oss import GptOssRoutedExperts
 from vllm.model_executor.models.transformers.moe import TransformersRoutedExperts
 
+from format_oracle import unpack_nibbles
 from layer_problem import Problem
 from moe_ep import MoEEpConfigError, MoEEpMegaLayer, MoEEpTransportError
 from moe_ep.reference import ERROR_BOUNDS, compare, reference_forward
@@ -50,9 +51,18 @@ def fp8_compressed(strategy, inputs, **weights):
     return compressed("float-quantized", FP8 | {"strategy": strategy} | weights, FP8 | inputs)
 
 
-def int4(**changes):
+def integers(**changes):
     weights = {"num_bits": 4, "type": "int", "strategy": "group", "group_size": 32}
     return compressed("pack-quantized", weights | changes)
+
+
+def awq():
+    return AutoAWQConfig.from_config({"bits": 4, "group_size": 32, "zero_point": True})
+
+
+def gptq(bits):
+    config = {"bits": bits, "group_size": 128, "desc_act": False, "sym": True}
+    return AutoGPTQConfig.from_config(config)
 
 
 def modelopt_fp8():
@@ -65,7 +75,12 @@ BLOCK = PLAIN | {"_scale": "weight_scale_inv"}
 GROUPS = {"strategy": "group", "group_size": 128, "dynamic": True}
 NVFP4 = FP4 | {"strategy": "tensor_group", "group_size": 16}
 MXFP4 = FP4 | {"strategy": "group", "group_size": 32}
-# Our format, vLLM's config, and the names in such a checkpoint.
+MXFP8 = FP8 | {"strategy": "group", "group_size": 32, "scale_dtype": torch.uint8}
+BY_TOKEN = {"strategy": "token", "dynamic": True}
+ASYMMETRIC = PACKED | {"_zero_point": "weight_zero_point"}
+GPTQ = {"": "qweight", "_scale": "scales"}
+AWQ = GPTQ | {"_zero_point": "qzeros"}
+# Our mode, vLLM's config, and the names in such a checkpoint.
 QUANTIZATIONS = [
     ("bf16", lambda: None, PLAIN),
     ("fp8_block", lambda: Fp8Config(True, weight_block_size=[128, 128]), BLOCK),
@@ -73,12 +88,43 @@ QUANTIZATIONS = [
     ("fp8_block", lambda: fp8_compressed("block", GROUPS, block_structure=[128, 128]), PLAIN),
     ("fp8_tensor", lambda: fp8_compressed("tensor", {"strategy": "tensor"}), PLAIN),
     ("fp8_tensor", modelopt_fp8, PLAIN),
+    ("fp8_channel", lambda: fp8_compressed("channel", BY_TOKEN), PLAIN),
     ("mxfp4", Mxfp4Config, PLAIN),
     ("mxfp4", lambda: compressed("mxfp4-pack-quantized", MXFP4), PACKED),
+    ("mxfp4", lambda: compressed("mxfp4-pack-quantized", MXFP4, FP8 | GROUPS), PACKED),
     ("nvfp4", lambda: ModelOptNvFp4Config(is_checkpoint_nvfp4_serialized=True), PLAIN),
     ("nvfp4", lambda: compressed("nvfp4-pack-quantized", NVFP4), PACKED),
-    ("int4", int4, PACKED),
+    ("int4", integers, PACKED),
+    ("uint4_64", lambda: integers(symmetric=False, group_size=64), ASYMMETRIC),
+    ("int8", lambda: integers(num_bits=8, group_size=128), PACKED),
+    ("uint4", awq, AWQ),
+    ("int4_128", lambda: gptq(4), GPTQ),
+    ("int8", lambda: gptq(8), GPTQ),
+    ("mxfp8", lambda: compressed("mxfp8-quantized", MXFP8, MXFP8 | {"dynamic": True}), PLAIN),
+    ("mxfp8", lambda: ModelOptMxFp8Config(True, None, []), PLAIN),
 ]
+
+
+def in_words(numbers, bits, order=None):
+    """int32, along the last axis, with earlier numbers in lower bits unless `order` says."""
+    groups = numbers.long().unflatten(-1, (-1, 32 // bits))[..., order or slice(None)]
+    return (groups << torch.arange(0, 32, bits)).sum(-1).int()
+
+
+def as_stored(tensor, field, names):
+    """One matrix's codes, scales or zero points, as a checkpoint with such names has them."""
+    if tensor.dtype in (torch.float8_e8m0fnu, torch.float4_e2m1fn_x2):
+        return tensor.view(torch.uint8)
+    if names[field] == "weight_global_scale":
+        return 1 / tensor
+    if tensor.dtype == torch.int8 and names is not PLAIN:
+        tensor = in_words(tensor.int() + 128, 8)
+    if names is AWQ and field != "_scale":
+        numbers = tensor if field else unpack_nibbles(tensor)
+        return in_words(numbers.T, 4, [0, 2, 4, 6, 1, 3, 5, 7])
+    if field == "_zero_point":
+        return in_words(tensor.T, 4).T
+    return tensor.T if names in (AWQ, GPTQ) else tensor
 
 
 def checkpoint(problem, names=PLAIN):
@@ -89,10 +135,7 @@ def checkpoint(problem, names=PLAIN):
         for expert, down in enumerate(getattr(problem.pack, "w2" + ours)):
             gate, up = w13[expert].chunk(2) if w13.ndim > 1 else [w13[expert]] * 2
             for name, tensor in ("gate", gate), ("up", up), ("down", down):
-                if tensor.dtype in (torch.float8_e8m0fnu, torch.float4_e2m1fn_x2):
-                    tensor = tensor.view(torch.uint8)
-                is_reciprocal = theirs == "weight_global_scale"
-                yield f"{expert}.{name}_proj.{theirs}", 1 / tensor if is_reciprocal else tensor
+                yield f"{expert}.{name}_proj.{theirs}", as_stored(tensor, ours, names)
 
 
 def build(problem, t=None, quantization=None, **options):
@@ -114,7 +157,7 @@ def check(config, problem, runner, t):
     counts = torch.tensor([12, 5][:DP], dtype=torch.int32)
     with set_forward_context(None, config, num_tokens=len(t.topk_ids), num_tokens_across_dp=counts):
         y = runner(t.hidden_states, torch.zeros(len(t.topk_ids), problem.experts))
-    if problem.mode.format == "fp8_tensor" and problem.intermediate % 256:
+    if problem.mode.format in ("fp8_tensor", "fp8_channel") and problem.intermediate % 256:
         # A rank rounds its own activations, in other groups of 128 than the oracle's.
         exact = reference_forward(problem.pack, t.hidden_states, t.topk_ids, t.topk_weights)
         assert compare(y, exact).meets(ERROR_BOUNDS["fp8"])
@@ -142,7 +185,11 @@ def formats(config, **options):
         runner, t = serve(config, problem, quantization(), names, **options)
         experts = runner.routed_experts
         matrix = getattr(experts, f"w2_{names['']}")
-        assert bool(matrix.numel()) == experts.quant_method.in_place == ("4" not in name)
+        assert (
+            bool(matrix.numel())
+            == experts.quant_method.in_place
+            == name.startswith(("bf16", "fp8"))
+        )
         if not matrix.numel():
             packed_bytes = experts.quant_method.layer.describe()["packed_weight_bytes"]
             assert 1 <= sum(x.nbytes for x in experts.parameters()) / packed_bytes < 1.01
@@ -154,7 +201,7 @@ def formats(config, **options):
 
 def awkward_widths(config):
     """A rank has 176 columns of GLM-4.5-Air on 8 GPUs, and 192 of Qwen3-235B."""
-    for name, quantization, names in QUANTIZATIONS[:6]:
+    for name, quantization, names in QUANTIZATIONS[:7]:
         width = 384 if name == "fp8_block" else 352
         serve(config, Problem("cpu", name, intermediate=width), quantization(), names)
 
@@ -207,22 +254,24 @@ def refusals(config):
         def forward_modular(self, *_, **__):
             raise AssertionError
 
-    problem, by_token = Problem("cpu"), {"strategy": "token", "dynamic": True}
+    problem = Problem("cpu")
     options = config.additional_config["moe_ep"]
     for message, arguments in {
         r"layers.\d+.mlp.experts: its activation is 'gelu'": {"activation": "gelu"},
         "swiglu_alpha is 2.0, and not 1.702": {"activation": "swigluoai", "swiglu_alpha": 2.0},
         "situ_beta is 2.0, and not 4.0": {"activation": "situ", "activation_situ_beta": 2.0},
         "Own's own way to run the experts": {"routed_experts_cls": Own},
-        "a scale for each channel": {"quantization": fp8_compressed("channel", by_token)},
-        "not symmetric INT4": {"quantization": int4(symmetric=False)},
+        "asymmetric INT8": {"quantization": integers(num_bits=8, symmetric=False)},
+        "INT4 groups are of 16": {"quantization": integers(group_size=16)},
         r"blocks are \[64, 64\]": {"quantization": Fp8Config(True, weight_block_size=[64, 64])},
     }.items():
         with pytest.raises(MoEEpConfigError, match=f"{message}.*leave_to_vllm"):
             build(problem, **arguments)
-        with mock.patch.dict(options, leave_to_vllm=True):
-            method = build(problem, **arguments).routed_experts.quant_method
+    with mock.patch.dict(options, leave_to_vllm=True):
+        method = build(problem, activation="gelu").routed_experts.quant_method
         assert type(method).__module__.startswith("vllm.")
+        with pytest.raises(NotImplementedError, match="No WNA16 MoE backend"):  # On this host.
+            build(problem, quantization=integers(group_size=16))
     with (
         mock.patch.dict(options, weight_fromat="fp8_block"),
         pytest.raises(MoEEpConfigError, match="'weight_fromat'; did you mean 'weight_format'"),

@@ -28,7 +28,7 @@ _ENVIRONMENT = {
 # Engines that share a GPU cannot measure its memory, and so are told how much to take.
 _ARGUMENTS = """--host 127.0.0.1 --served-model-name model --skip-tokenizer-init
     --api-server-count 1 --max-model-len 1024 --max-num-batched-tokens 512 --max-num-seqs 64
-    --no-enable-prefix-caching --kv-cache-memory-bytes 512M --gpu-memory-utilization 0.01
+    --no-enable-prefix-caching --kv-cache-memory-bytes 128M --gpu-memory-utilization 0.01
     --disable-custom-all-reduce"""
 _BY_DEVICE = {
     "cuda": "--worker-cls vllm_workers.OneGpuWorker --cudagraph-capture-sizes 1 2 4 16 64",
@@ -58,8 +58,8 @@ class Server:
             "PYTHONPATH": os.pathsep.join(str(path) for path in paths if path),
             "TIKTOKEN_ENCODINGS_BASE": str(folder),  # Or gpt-oss would download a vocabulary.
         }
-        if device == "cpu":
-            environment["VLLM_WORKER_MULTIPROC_METHOD"] = "fork"  # It saves most of the start.
+        if device == "cpu":  # These save most of the start.
+            environment |= {"VLLM_WORKER_MULTIPROC_METHOD": "fork", "TORCHDYNAMO_DISABLE": "1"}
         command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", str(model)]
         command += f"--port {self._port} {_ARGUMENTS} {_BY_DEVICE[device]} {arguments}".split()
         self._log, self._is_ready = folder / "server.log", False

@@ -7,11 +7,18 @@ from vllm.v1.worker.gpu_worker import Worker
 
 
 class Informant(Worker):
+    def __init__(self, *arguments, **keywords):
+        super().__init__(*arguments, **keywords)
+        if self.vllm_config.additional_config.get("host_each"):
+            os.environ["MOE_EP_HOST"] = f"host{self.parallel_config.data_parallel_index}"
+
     def facts(self):
         balancer = getattr(getattr(self.model_runner, "eplb", None), "state", None)
         models = balancer.model_states.values() if balancer else ()
         return {
             "pid": os.getpid(),
+            "model_bytes": self.model_runner.model_memory_usage,
+            "parameter_bytes": sum(x.nbytes for x in self.get_model().parameters()),
             "placement": [model.physical_to_logical_map.tolist() for model in models],
         }
 

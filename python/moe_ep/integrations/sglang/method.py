@@ -21,11 +21,11 @@ from moe_ep.formats import quantize
 from moe_ep.integrations.engines import (
     FP8_BLOCK,
     IN_PLACE_FORMATS,
+    INTEGER_FORMATS,
+    UNGROUPED_FORMATS,
     UnservedError,
-    make_room,
-    pack_of,
-    release_weights,
 )
+from moe_ep.integrations.parameters import hand_over, make_room, pack_of, with_integers_in_order
 from moe_ep.integrations.serving import (
     asks_to_own,
     build_layer,
@@ -88,7 +88,8 @@ class Serving(FusedMoEMethodBase):
         if getattr(self.stock, "load_up_proj_weight_first", False):
             self.stock.load_up_proj_weight_first = False  # Its global scales stay gate first.
         if not self.in_place and not self._is_quantized_later(layer):
-            self._make_room(layer)  # Here, the memory saver sees it.
+            shape = packed_shape(self._labelled_pack(layer), self.options.kernel)
+            self.room = make_room(layer, shape)  # Here, the memory saver sees it.
 
     def create_moe_runner(self, layer: Any, moe_runner_config: Any) -> None:
         """Without a runner, SGLang routes before it calls the experts."""
@@ -119,9 +120,9 @@ class Serving(FusedMoEMethodBase):
         )
         del pack
         if not self.in_place:
-            room = self._make_room(experts)
-            release_weights(experts, room, to_host=self.options.keep_host_copy)
-            self.layer.move_weights_into(room)
+            self.room = hand_over(
+                experts, self.layer, self.room, to_host=self.options.keep_host_copy
+            )
             if not self.options.keep_host_copy:
                 _refuse_updates(experts, _FREED)
                 experts.register_state_dict_pre_hook(_refuse_to_save)
@@ -140,12 +141,6 @@ class Serving(FusedMoEMethodBase):
             y = y * self.scale
         return StandardCombineInput(y)
 
-    def _make_room(self, experts: Any) -> Tensor:
-        if self.room is None:
-            shape = packed_shape(self._labelled_pack(experts), self.options.kernel)
-            self.room = make_room(experts, shape)
-        return self.room
-
     def _is_quantized_later(self, experts: Any) -> bool:
         is_fp8 = self.weight_format == "fp8_tensor"
         return is_fp8 and experts.w2_weight.dtype == experts.params_dtype
@@ -153,7 +148,7 @@ class Serving(FusedMoEMethodBase):
     def _widen(self, experts: Any) -> int:
         """A width that the kernels take. SGLang's loaders fill what they add with zeros."""
         config, width = experts.moe_runner_config, experts.intermediate_size_per_partition
-        if self.weight_format in ("bf16", "fp8_tensor"):
+        if self.weight_format in UNGROUPED_FORMATS:
             width += padding_for(width, config.is_gated)
         elif self.weight_format == "mxfp4":
             width += -width % _MX_GROUP
@@ -168,9 +163,8 @@ class Serving(FusedMoEMethodBase):
     def _labelled_pack(self, experts: Any) -> MoEWeightPack:
         """The ids are those that `apply` passes on. Under EPLB they name SGLang's slots."""
         pack = pack_of(experts)
-        if self.weight_format == "int4":  # SGLang loads these transposed.
-            names = "w13", "w2", "w13_scale", "w2_scale"
-            pack = replace(pack, **{name: getattr(pack, name).mT.contiguous() for name in names})
+        if self.weight_format in INTEGER_FORMATS:
+            pack = with_integers_in_order(pack, self.weight_format, "gptq")
         return replace(
             pack,
             format=self.weight_format,

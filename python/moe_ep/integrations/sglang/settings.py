@@ -94,9 +94,6 @@ def require_settings(options: Options, *, in_place: bool) -> None:
     unsupported = {
         f"--moe-runner-backend {runner}": runner != RUNNER,
         f"--moe-a2a-backend {all_to_all}": all_to_all not in ("none", "deepep"),
-        "--moe-a2a-backend deepep across machines": (
-            dispatches() and parallel.nnodes > parallel.pp_size
-        ),
         "--moe-a2a-backend deepep without chunked prefill or the option max_tokens_per_rank": (
             dispatches() and not (max_prefill_buffer_tokens() or options.max_tokens_per_rank)
         ),

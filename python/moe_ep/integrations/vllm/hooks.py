@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import re
+import sys
 from collections import Counter
-from functools import cache, wraps
+from collections.abc import Callable
+from functools import cache, partial, wraps
 from typing import Any
 from weakref import WeakSet
 
@@ -38,7 +41,9 @@ def install() -> None:
     @wraps(build)
     def build_served(experts: Any, *arguments: Any, **keywords: Any) -> None:
         choose = experts._get_quant_method
-        vars(experts)["_get_quant_method"] = lambda *a, **k: _serve(choose(*a, **k), experts)
+        vars(experts)["_get_quant_method"] = lambda *a, **k: _serve(
+            partial(choose, *a, **k), experts
+        )
         build(experts, *arguments, **keywords)
         del vars(experts)["_get_quant_method"]
 
@@ -97,19 +102,43 @@ def _options(config: Any) -> tuple[dict[str, Any], bool]:
     return options, leaves
 
 
-def _serve(method: Any, experts: Any) -> Any:
+def _serve(choose: Callable[[], Any], experts: Any) -> Any:
     config = get_current_vllm_config()
     options, leaves = _options(config)
+    try:
+        method, failure = choose(), None
+    except (NotImplementedError, ValueError) as error:
+        method, failure = _without_a_kernel(choose), error
     try:
         method = take_over(method, experts, config, options)
     except UnservedError as reason:
         if not leaves:
             raise _refusal(experts.layer_name, str(reason)) from None
+        if failure is not None:
+            raise failure from None
         experts.moe_ep_reason = str(reason)
     else:
         _methods.add(method)
         _poll_before_answering()
     return method
+
+
+def _without_a_kernel(choose: Callable[[], Any]) -> Any:
+    """vLLM's methods fail if none of its own kernels takes the layer, and we need none of them."""
+    selectors = [
+        (module, name, selector)
+        for path, module in list(sys.modules.items())
+        if path.startswith("vllm.model_executor.layers.") and ".oracle." not in path
+        for name, selector in vars(module).items()
+        if re.fullmatch(r"select_\w+_moe_backend", name)
+    ]
+    for module, name, _ in selectors:
+        setattr(module, name, lambda *_, **__: (None, None))
+    try:
+        return choose()
+    finally:
+        for module, name, selector in selectors:
+            setattr(module, name, selector)
 
 
 def _refusal(what: str, reason: str) -> MoEEpConfigError:

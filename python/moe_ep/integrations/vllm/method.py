@@ -20,9 +20,15 @@ from moe_ep.formats import quantize
 from moe_ep.integrations.engines import (
     FP8_BLOCK,
     IN_PLACE_FORMATS,
+    INTEGER_FORMATS,
+    UNGROUPED_FORMATS,
+)
+from moe_ep.integrations.parameters import (
+    hand_over,
     make_room,
     pack_of,
-    release_weights,
+    release_sources,
+    with_integers_in_order,
 )
 from moe_ep.integrations.serving import (
     asks_to_own,
@@ -36,6 +42,7 @@ from moe_ep.integrations.vllm.support import (
     dispatches,
     format_of,
     formula_of,
+    integer_layout,
     require_features,
 )
 from moe_ep.modes.mega_layer import MoEEpMegaLayer
@@ -104,7 +111,7 @@ class Serving(FusedMoEMethodBase):
     def create_weights(self, layer: Any, *arguments: Any, **keywords: Any) -> None:
         super().create_weights(layer, *arguments, **keywords)
         if not self.in_place and not self.uses_meta_device and not self._padding(layer):
-            self._make_room(layer)
+            self.room = make_room(layer, packed_shape(self._labelled_pack(layer), self.options))
 
     def get_fused_moe_quant_config(self, layer: Any) -> None:
         return None
@@ -122,11 +129,10 @@ class Serving(FusedMoEMethodBase):
             built = self._build(layer)
             object.__setattr__(self, "layer", built)  # Some methods are modules.
             if not self.in_place:
-                built.move_weights_into(self._make_room(layer))
-        elif not self.in_place:
+                self.room = hand_over(layer, built, self.room)
+        elif self.room is not None:
             self.layer.update_weights(self._labelled_pack(layer))
-        if self.room is not None:
-            release_weights(layer, self.room)
+            release_sources(layer, self.room)
 
     def apply(
         self, layer: Any, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, *_: Any, **__: Any
@@ -157,17 +163,15 @@ class Serving(FusedMoEMethodBase):
         pack = self._labelled_pack(experts)
         return build_layer(bootstrap, *sizes, pack, self.options, in_place=self.in_place)
 
-    def _make_room(self, experts: Any) -> Tensor:
-        if self.room is None:
-            self.room = make_room(experts, packed_shape(self._labelled_pack(experts), self.options))
-        return self.room
-
     def _labelled_pack(self, experts: Any) -> MoEWeightPack:
         """The ids are those that `apply` passes on. Under EPLB they name vLLM's slots."""
         count = experts.local_num_experts
         first = get_ep_group().rank_in_group * count if dispatches(self.moe) else 0
+        pack = pack_of(experts)
+        if self.weight_format in INTEGER_FORMATS:
+            pack = with_integers_in_order(pack, self.weight_format, integer_layout(self))
         return replace(
-            pack_of(experts),
+            pack,
             format=self.weight_format,
             expert_ids=tuple(range(first, first + count)),
             w13_order=self.order,
@@ -175,8 +179,7 @@ class Serving(FusedMoEMethodBase):
         )
 
     def _padding(self, experts: Any) -> int:
-        """Only weights without groups of scales can be widened."""
-        if self.weight_format not in ("bf16", "fp8_tensor") and not self.uses_meta_device:
+        if self.weight_format not in UNGROUPED_FORMATS and not self.uses_meta_device:
             return 0
         return padding_for(pack_of(experts).w2.shape[2], self.moe.is_act_and_mul)
 
@@ -187,7 +190,10 @@ class Serving(FusedMoEMethodBase):
         if not (extra := self._padding(experts)):
             return
         replace_parameter(experts, "w2_weight", with_zeros(pack.w2, 2, extra))
-        for name, rows in ("w13_weight", pack.w13), ("w13_bias", pack.w13_bias):
+        by_row = {"w13_weight": pack.w13, "w13_bias": pack.w13_bias}
+        if self.weight_format == "fp8_channel":
+            by_row["w13_weight_scale"] = pack.w13_scale
+        for name, rows in by_row.items():
             if rows is not None:
                 shape = (1, width, -1) if self.order == "interleaved" else (-1, width, 1)
                 padded = with_zeros(rows.unflatten(1, shape), 2, extra)

@@ -8,7 +8,7 @@ import torch
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.model_loader.reload.direct import direct_reload_enabled
 
-from moe_ep.integrations.engines import UnservedError, fp8_format
+from moe_ep.integrations.engines import UnservedError, fp8_format, integer_format
 from moe_ep.weights import Formula
 
 # vLLM's methods whose parameters, as loaded, are a pack in checkpoint layout.
@@ -17,16 +17,24 @@ _FORMATS = {
     "Fp8MoEMethod": "fp8",
     "Fp8PerTensorOnlineMoEMethod": "fp8",
     "Fp8PerBlockOnlineMoEMethod": "fp8",
+    "Fp8PtpcOnlineMoEMethod": "fp8_channel",
     "ModelOptFp8MoEMethod": "fp8",
     "CompressedTensorsW8A8Fp8MoEMethod": "fp8",
+    "ModelOptMxFp8FusedMoE": "mxfp8",
+    "CompressedTensorsW8A8Mxfp8MoEMethod": "mxfp8",
     "GptOssMxfp4MoEMethod": "mxfp4",
     "Mxfp4MoEMethod": "mxfp4",
     "PackedMxfp4MoEMethod": "mxfp4",
     "CompressedTensorsW4A4Mxfp4MoEMethod": "mxfp4",
+    "CompressedTensorsW4A8Mxfp4MoEMethod": "mxfp4",
     "ModelOptNvFp4FusedMoE": "nvfp4",
     "CompressedTensorsW4A4Nvfp4MoEMethod": "nvfp4",
-    "CompressedTensorsWNA16MoEMethod": "int4",
+    "CompressedTensorsW8A8Int8MoEMethod": "int8",
+    "CompressedTensorsWNA16MoEMethod": "int",
+    "AutoAWQMoEMethod": "int",
+    "AutoGPTQMoEMethod": "int",
 }
+_INTEGER_LAYOUTS = {"AutoAWQMoEMethod": "awq", "AutoGPTQMoEMethod": "gptq"}
 # vLLM's name, and ours with the order of w13 and the only constants that we compute it with.
 _OAI = {"swiglu_alpha": (None, 1.702), "swiglu_beta": (None, 1.0)}
 _SITU = {"activation_situ_beta": (4.0,), "activation_situ_linear_beta": (25.0,)}
@@ -47,17 +55,21 @@ def format_of(method: Any) -> str:
     if getattr(method, "requantization_source", None) is not None:
         raise UnservedError("it is requantised from another quantised format")
     scheme = getattr(method, "weight_quant", None)  # That of compressed-tensors.
-    if _FORMATS[name] == "int4" and (
-        (method.num_bits, method.symmetric) != (4, True)
-        or method.group_size not in (32, 128)
-        or method.weight_quant.actorder in ("group", "dynamic")
-    ):
-        raise UnservedError(
-            f"its weights are {scheme}, and not symmetric INT4 in groups of 32 or 128"
-        )
-    if _FORMATS[name] != "fp8":
+    if _FORMATS[name] == "fp8":
+        return fp8_format(getattr(method, "weight_block_size", None), scheme)
+    if _FORMATS[name] != "int":
         return _FORMATS[name]
-    return fp8_format(getattr(method, "weight_block_size", None), scheme)
+    if scheme is None:
+        config = method.quant_config
+        is_awq = integer_layout(method) == "awq"
+        return integer_format(config.weight_bits, config.group_size, has_zero_points=is_awq)
+    if scheme.actorder in ("group", "dynamic"):
+        raise UnservedError(f"its columns are reordered, with actorder={scheme.actorder}")
+    return integer_format(scheme.num_bits, scheme.group_size, has_zero_points=not scheme.symmetric)
+
+
+def integer_layout(method: Any) -> str:
+    return _INTEGER_LAYOUTS.get(type(method).__name__, "compressed")
 
 
 def formula_of(experts: Any) -> tuple[Formula, str]:
@@ -87,7 +99,7 @@ def require_features(experts: Any, config: Any, options: dict[str, Any], *, in_p
             getattr(kind, name) is not getattr(RoutedExperts, name)
             for name in ("forward_modular", "forward_monolithic", "_get_quant_method")
         ),
-        f"the dtype {moe.in_dtype}": moe.in_dtype != torch.bfloat16,
+        f"the dtype {moe.in_dtype}, in place of --dtype bfloat16,": moe.in_dtype != torch.bfloat16,
         "LoRA": moe.is_lora_enabled,
         "dual-batch overlap": config.parallel_config.use_ubatching,
         "elastic expert parallelism": config.parallel_config.enable_elastic_ep,
