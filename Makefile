@@ -18,7 +18,12 @@ endif
 SOURCES := CMakeLists.txt \
            $(shell find cmake include src python -name __pycache__ -prune -o -print)
 
-.PHONY: setup run test lint format clean
+# The engines stay out of .venv, whose transformers is older than theirs.
+VLLM ?= 0.36.0
+ENGINES := build/engines-$(VLLM)
+ENGINE_TESTS := $(addprefix tests/python/test_,vllm.py vllm_serve.py sglang.py)
+
+.PHONY: setup engines run test test-engines lint format clean
 
 setup: $(READY)
 
@@ -27,6 +32,12 @@ run: $(READY)
 
 test: $(READY)
 	tests/run_tests.sh all
+
+engines: $(ENGINES)/.installed
+
+test-engines: $(READY) engines
+	PYTHONDONTWRITEBYTECODE= PYTHONPATH="$(CURDIR)/$(ENGINES)$${PYTHONPATH:+:$$PYTHONPATH}" \
+	    "$(PYTHON)" -m pytest $(ENGINE_TESTS) -k '$(ONLY)'
 
 lint: $(READY)
 	scripts/lint.sh
@@ -42,6 +53,12 @@ clean:
 	python3 -m venv .venv
 	.venv/bin/python -m pip install --quiet "pip>=25.1"
 	.venv/bin/python -m pip install --no-compile --group dev
+	touch $@
+
+$(ENGINES)/.installed: pyproject.toml | $(READY)
+	rm -rf $(ENGINES)
+	"$(PYTHON)" -m pip install --quiet --no-compile --no-deps --target $(ENGINES) \
+	    --group engines vllm==$(VLLM)
 	touch $@
 
 # The stamp bears the time at which the build began, so an edit made meanwhile still counts.

@@ -60,4 +60,4 @@ def test_the_transformers_line(stand_in):
 
 def test_the_vllm_command_is_that_of_the_manual():
     (command,) = re.findall(r"^MOE_EP_VLLM.*", (ROOT / "README.md").read_text(), re.MULTILINE)
-    assert command in (ROOT / "docs" / "frameworks.md").read_text()
+    assert command in (ROOT / "docs" / "serving.md").read_text()

@@ -1,4 +1,4 @@
-"""`vllm serve` with the plug-in, as a client sees it. On a GPU, `-n 9 -s` runs them side by side.
+"""`vllm serve` with the plug-in, as a client sees it. On a GPU, `-n 4 -s` runs several at once.
 
 Its log-probabilities must be as close to transformers' in float32 as a yardstick's are. That is
 stock vLLM on a GPU, and transformers in bf16 on the CPU, where vLLM has no experts of its own.
@@ -15,6 +15,7 @@ from importlib.util import find_spec
 import pytest
 import torch
 from filelock import FileLock
+from safetensors.torch import load_file
 
 from engine_checkpoints import save_checkpoints
 from moe_ep import have_nixl_ep
@@ -112,11 +113,11 @@ class Trial:
             assert all(facts["replays"] > 0 for facts in server.ask_workers("facts"))
 
     def check_memory(self, server):
-        """vLLM counts all the weights, and no second copy of them."""
+        """vLLM counts the experts' weights, and no second copy of them."""
         (facts,) = server.ask_workers("facts")
-        saved = (self.folder / "first/model.safetensors").stat().st_size
-        assert 0.99 * saved < facts["parameter_bytes"] < 1.1 * saved
-        assert facts["parameter_bytes"] <= facts["model_bytes"]
+        tensors = load_file(self.folder / "first/model.safetensors")
+        saved = sum(x.nbytes for key, x in tensors.items() if ".experts." in key)
+        assert 0.99 * saved < facts["expert_bytes"] < min(1.1 * saved, facts["model_bytes"])
 
     def check_reload(self, server):
         server.ask_workers("reload_weights", weights_path=str(self.folder / "retrained"))

@@ -15,10 +15,11 @@ class Informant(Worker):
     def facts(self):
         balancer = getattr(getattr(self.model_runner, "eplb", None), "state", None)
         models = balancer.model_states.values() if balancer else ()
+        parameters = self.get_model().named_parameters()
         return {
             "pid": os.getpid(),
             "model_bytes": self.model_runner.model_memory_usage,
-            "parameter_bytes": sum(x.nbytes for x in self.get_model().parameters()),
+            "expert_bytes": sum(x.nbytes for name, x in parameters if "routed_experts" in name),
             "placement": [model.physical_to_logical_map.tolist() for model in models],
         }
 

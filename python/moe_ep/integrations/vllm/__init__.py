@@ -1,4 +1,4 @@
-"""The entry point that vLLM calls in each of its processes. docs/frameworks.md describes it."""
+"""The entry point that vLLM calls in each of its processes. docs/serving.md describes it."""
 
 from __future__ import annotations
 
