@@ -3,6 +3,7 @@
 
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 #include <unistd.h>
 
@@ -16,6 +17,7 @@
 
 #include "bindings.h"
 #include "records.h"
+#include "relay/survey.h"
 #include "transports/nccl/gather.h"
 #include "world/rendezvous.h"
 #include "world/waiting.h"
@@ -100,6 +102,14 @@ std::vector<std::string> all_gather(const Bootstrap& bootstrap, const std::strin
   return texts;
 }
 
+auto survey(const Bootstrap& bootstrap, std::optional<int> gpu) {
+  std::vector<std::tuple<int, std::string, double, double>> rows;
+  for (const relay::Reach& each : relay::survey(bootstrap, device_at(gpu))) {
+    rows.emplace_back(each.peer, each.path, each.latency_us, each.gb_per_s);
+  }
+  return rows;
+}
+
 /// Python runs signal handlers only on its main thread, and only when asked.
 void raise_pending_signal() {
   if (gettid() != getpid() || !nb::is_alive()) return;
@@ -121,6 +131,7 @@ void bind_world(nb::module_& module) {
       .def_static("for_threads", &create_thread_ranks, nb::arg("gpus"), Unlocked())
       .def("for_rank", &for_rank, nb::arg("config"), nb::arg("stream"), nb::arg("timeout_s"))
       .def("all_gather", &all_gather, Unlocked())
+      .def("survey", &survey, nb::arg("gpu").none(), Unlocked())
       .def_ro("world_size", &Bootstrap::world_size)
       .def_ro("rank", &Bootstrap::rank)
       .def_prop_ro("stream",

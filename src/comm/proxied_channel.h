@@ -60,12 +60,30 @@ MOE_EP_HD void put_and_signal(const Link& link, int port, const Put& put, int fl
   signal(link, kFirstPort + port, flag, epoch, payload);
 }
 
+/// For a notice that numbers all ranks, and not those of one host.
+MOE_EP_HD Awaited among_all(Awaited awaited) {
+  return static_cast<Awaited>(static_cast<uint32_t>(awaited) | kAmongAllRanks);
+}
+
 /// The end of a wait for a peer behind the proxy.
 struct Heard {
   uint64_t flag = 0;      ///< As last read.
   uint64_t word = 0;      ///< `Put::word`, if the flag came.
   uint64_t notice = 0;    ///< If it did not: the peer's or the proxy's notice, or 0.
   bool by_proxy = false;  ///< If it did not: this rank's own proxy is at fault.
+
+  /// For a flag that did not come. Neither a peer that made another call is masked, nor one that
+  /// this rank has been unable to hear.
+  [[nodiscard]] MOE_EP_HD bool may_be_masked() const {
+    const auto awaited = static_cast<uint32_t>(FailureNotice::decode(notice).awaited);
+    return notice == 0 ? !by_proxy : !is_mismatch(static_cast<Awaited>(awaited & ~kAmongAllRanks));
+  }
+
+  /// The peer's notice if it left one, or else one of these.
+  [[nodiscard]] MOE_EP_HD FailureNotice blame(FailureNotice peer, FailureNotice proxy) const {
+    if (notice != 0) return FailureNotice::decode(notice);
+    return by_proxy ? proxy : peer;
+  }
 };
 
 /// Acquires a flag and its put, unless the rank has failed, the peer leaves a notice, or it has
@@ -93,16 +111,6 @@ MOE_EP_HD Heard await_port(const Link& link, int port, int index, uint32_t epoch
   if (has_reached(heard.flag, epoch))
     heard.word = link.channel.ports[port].words[index][epoch & 1U];
   return heard;
-}
-
-/// For a notice that numbers all ranks, and not those of one host.
-MOE_EP_HD Awaited among_all(Awaited awaited) {
-  return static_cast<Awaited>(static_cast<uint32_t>(awaited) | kAmongAllRanks);
-}
-
-MOE_EP_HD Awaited cause_in(uint64_t notice) {
-  const auto awaited = static_cast<uint32_t>(FailureNotice::decode(notice).awaited);
-  return static_cast<Awaited>(awaited & ~kAmongAllRanks);
 }
 
 }  // namespace moe_ep::comm

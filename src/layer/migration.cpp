@@ -8,13 +8,11 @@
 
 #include "core/cuda_device.h"
 #include "core/text.h"
+#include "layer/expert_mail.h"
 #include "layer/placement.h"
-#include "world/symmetric_memory.h"
 
 namespace moe_ep::layer {
 namespace {
-
-constexpr int kInboxExperts = 2;
 
 /// The slots of a rank that receive an expert, in the order of its inbox.
 std::vector<size_t> arrivals(std::span<const int32_t> now, std::span<const int32_t> next) {
@@ -25,30 +23,23 @@ std::vector<size_t> arrivals(std::span<const int32_t> now, std::span<const int32
   return slots;
 }
 
-/// Copies this rank's part of the step's arrivals, and returns the number of all. An expert comes
-/// from its first holder after the receiver, which spreads the work over replicas.
-int send_arrivals(const Placement& next, std::span<std::byte* const> inboxes,
-                  const Migration::Site& site) {
+/// An expert comes from its first holder after the receiver, which spreads the work over replicas.
+std::vector<Parcel> parcels_for(const Placement& next, const Migration::Site& site) {
   const Placement& now = site.slots.placement();
   const int ranks = static_cast<int>(now.size());
-  int count = 0;
+  std::vector<Parcel> parcels;
   for (int receiver = 0; receiver < ranks; ++receiver) {
-    std::byte* to = inboxes[receiver];
-    for (const size_t slot : arrivals(now[receiver], next[receiver])) {
+    for (int place = 0; const size_t slot : arrivals(now[receiver], next[receiver])) {
       const auto slot_on = [&](int rank) {
         return std::ranges::find(now[rank], next[receiver][slot]) - now[rank].begin();
       };
       int holder = receiver;
       while (slot_on(holder) == std::ssize(now[holder])) holder = (holder + 1) % ranks;
-      if (holder == site.rank) {
-        gpu::copy(site.device, to, site.experts + (slot_on(holder) * site.expert_bytes),
-                  site.expert_bytes, site.stream);
-      }
-      to += site.expert_bytes;
-      ++count;
+      parcels.push_back(
+          {holder, receiver, place++, site.experts + (slot_on(holder) * site.expert_bytes)});
     }
   }
-  return count;
+  return parcels;
 }
 
 [[noreturn]] void throw_called_off() {
@@ -85,17 +76,15 @@ void Migration::settle(world::Rendezvous& rendezvous, const Site& site) {
 int Migration::move_to(const Placement& target, world::Rendezvous& rendezvous, const Site& site) {
   Placement next = step_towards(site.slots.placement(), target, kInboxExperts);
   if (next == site.slots.placement()) return 0;
-  const auto inboxes = std::make_shared<world::SymmetricMemory>(
-      rendezvous, world::Allocation{.device = site.device,
-                                    .bytes = kInboxExperts * site.expert_bytes,
-                                    .stream = site.stream,
-                                    .what = "the room for experts that move"});
-  const world::Buffer inbox(inboxes, inboxes->peers()[site.rank]);
+  const auto mail = ExpertMail::make(rendezvous, site.device, site.expert_bytes);
+  const world::Buffer inbox = mail->inbox();
   const std::string name = rendezvous.all_gather(world::random_token(), "its inbox").front();
   int moved = 0;
   for (int step = 0; next != site.slots.placement(); ++step) {
     if (step > 0) rendezvous.barrier("that its inbox is free");
-    moved += send_arrivals(next, inboxes->peers(), site);
+    const std::vector<Parcel> parcels = parcels_for(next, site);
+    mail->deliver(parcels, rendezvous);
+    moved += static_cast<int>(parcels.size());
     vote(concat("moe_ep/v2/migration/", name, "/", step, "/"), {next, inbox}, rendezvous, site);
     take_step(site);
     next = step_towards(next, target, kInboxExperts);

@@ -84,9 +84,9 @@ Rebalancing MegaLayer::rebalance(const Bootstrap& bootstrap, const RebalanceOpti
              ". Pass the group's bootstrap.");
     }
     if (!self.workspace) refuse("rebalance was called before the layer connected. Call warmup.");
-    if (self.across) {
-      refuse("rebalance was called on a layer that spans hosts, between which it cannot move ",
-             "weights. Use plan_placement with current, set_placement and update_weights.");
+    if (spec.geometry.world_size > protocol::kMaxRanks) {
+      refuse("rebalance was called on ", spec.geometry.world_size, " ranks, but it plans for at ",
+             "most ", protocol::kMaxRanks, ". Pass a placement of your own to set_placement.");
     }
     if (self.config.weights_in_place) {
       refuse("rebalance was called on a layer with weights_in_place, which holds no weights to ",

@@ -164,16 +164,14 @@ struct Exchange {
     heard = comm::await_port(link, partner.port, round % kDepth, epoch, timeout_ns);
     if (comm::has_reached(heard.flag, epoch)) return true;
     if (comm::has_failed(link)) return false;
-    Awaited what = round == 0 ? Awaited::kRouting : Awaited::kRows;
-    if (kind == Kind::kResults) what = Awaited::kResults;
-    comm::FailureNotice notice{comm::among_all(what), partner.rank, rank()};
-    if (heard.notice != 0) notice = comm::FailureNotice::decode(heard.notice);
-    if (heard.notice == 0 && heard.by_proxy) {
-      notice = {Awaited::kProxy, host.rank, host.rank};
-    } else if (host.masks_ranks() && !comm::is_mismatch(comm::cause_in(heard.notice))) {
+    if (host.masks_ranks() && heard.may_be_masked()) {
       comm::mask(tables.counters->masked, partner.rank);
       return false;
     }
+    Awaited what = round == 0 ? Awaited::kRouting : Awaited::kRows;
+    if (kind == Kind::kResults) what = Awaited::kResults;
+    const comm::FailureNotice notice = heard.blame({comm::among_all(what), partner.rank, rank()},
+                                                   {Awaited::kProxy, host.rank, host.rank});
     comm::give_up(link, notice, tables.counters->finished_epoch + 1,
                   ceil_div<uint32_t>(comm::progress_of(heard.flag) / 2, tables.plan.rounds));
     return false;

@@ -1,4 +1,5 @@
 // A kernel for each step of a call across hosts.
+#include "relay/bounce.h"
 #include "relay/exchange.h"
 #include "relay/rows.h"
 #include "transports/launcher.cuh"
@@ -13,5 +14,6 @@ MOE_EP_INSTANTIATE(relay::Gather)
 MOE_EP_INSTANTIATE(relay::Scatter)
 MOE_EP_INSTANTIATE(relay::Exchange)
 MOE_EP_INSTANTIATE(relay::Finish)
+MOE_EP_INSTANTIATE(relay::Bounce)
 
 }  // namespace moe_ep::transports

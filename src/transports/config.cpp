@@ -31,6 +31,9 @@ void validate_fleet(const FleetParams& params, const FleetOptions& options, int 
   constexpr int kMaxDtypeBytes = 8;
   const bool peer = options.transport == TransportKind::kPeer;
   check_range("world_size", world_size, peer ? protocol::kMaxRanks : protocol::kMaxExperts);
+  if (options.transport == TransportKind::kNixlEp) {
+    check_range("With nixl_ep, world_size", world_size, comm::kMaxRanksInAll);
+  }
   check_range("num_experts", params.num_experts, protocol::kMaxExperts);
   check_range("max_tokens_per_rank", params.max_tokens_per_rank, protocol::kMaxTokensPerRank);
   check_width("token_hidden_size", params.token_hidden_size,

@@ -64,7 +64,7 @@ void FleetState::run(const char* function, Stream stream, Call call) {
   if (capturing && !transport_->is_queued()) {
     refuse(function, " is being captured in a CUDA graph, but backend ", spec_.options.transport,
            " waits for the host in the ", spec_.shape.layout,
-           " layout. Use the backend \"peer\", or call it outside the capture.");
+           " layout. Use the backend \"peer\" or \"nixl_ep\", or call it outside the capture.");
   }
   if (!capturing) order_.before_call(stream);
   was_captured_ |= capturing;
@@ -242,7 +242,7 @@ void FleetState::wait() {
 }
 
 void FleetState::await(const char* function, Stream stream) {
-  if (spec_.options.transport == TransportKind::kPeer) {  // The others' waits let Ctrl-C in.
+  if (spec_.options.transport != TransportKind::kNcclEp) {  // Its own wait lets Ctrl-C in.
     order_.before_call(stream);
     world::await_stream(spec_.device, stream);
   }

@@ -1,6 +1,7 @@
 // A kernel for each of a fleet's steps.
 #include "transports/all_to_all/steps.h"
 #include "transports/launcher.cuh"
+#include "transports/nixl/steps.h"
 #include "transports/peer/masked_steps.h"
 #include "transports/steps/send.h"
 
@@ -29,7 +30,8 @@ namespace moe_ep::transports {
   APPLY(all_to_all::Announce)          \
   APPLY(all_to_all::Admit)             \
   APPLY(all_to_all::Unpack)            \
-  APPLY(all_to_all::Seal)
+  APPLY(all_to_all::Seal)              \
+  APPLY(nixl::WireStep)
 
 #define MOE_EP_INSTANTIATE(Step) template void launch_on_gpu(const Step&, int, Stream);
 MOE_EP_FOR_EACH_STEP(MOE_EP_INSTANTIATE)

@@ -207,7 +207,7 @@ def out_of_step(job):
 
 def _graph(job, layer, t, expected):
     graph = torch.cuda.CUDAGraph()
-    if job.transport == "nixl_ep" or (job.transport, job.layout) == ("nccl_ep", "high_throughput"):
+    if (job.transport, job.layout) == ("nccl_ep", "high_throughput"):
         with torch.cuda.graph(graph):
             t.hidden_states.neg()
             refused(layer, t, naming="peer")

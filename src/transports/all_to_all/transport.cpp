@@ -1,7 +1,8 @@
 // Ranks that reach each other by all-to-all exchanges over a wire.
 //
-// If its exchanges can be queued, the low-latency layouts send boxes of a fixed size, and the host
-// never waits. Otherwise the headers go first, and the host then sends the records in use alone.
+// NIXL's wire reads the counts on the device, and sends the records in use alone. NCCL takes sizes
+// from the host: the low-latency layouts send boxes of a fixed size, so that the host never waits,
+// and for high throughput the headers go first.
 #include "transports/transport.h"
 
 #include <algorithm>
@@ -54,17 +55,22 @@ class AllToAllTransport final : public Transport {
     delivery_ = world::allocate(spec.request(delivery_bytes_, 0));
     records_ = world::allocate_mapped_host(spec.device, 2 * ranks_ * sizeof(int));
     const size_t stride = buffer_bytes_ / ranks_;
-    outbox_ = world::allocate(spec.request(buffer_bytes_, 0));
-    inbox_ = world::allocate(spec.request(buffer_bytes_, 0));
-    boxes_ = {{stride, {outbox_.get()}}, inbox_.get(), stride};
-    clear_headers(spec.stream);
+    if (is_nccl()) {
+      outbox_ = world::allocate(spec.request(buffer_bytes_, 0));
+      inbox_ = world::allocate(spec.request(buffer_bytes_, 0));
+    }
     wire_ = make_wire(rendezvous);
+    std::byte* const own = wire_->own_boxes();
+    boxes_ = {{stride, {is_nccl() ? outbox_.get() : own}},
+              is_nccl() ? inbox_.get() : own + buffer_bytes_,
+              stride};
+    clear_headers(spec.stream);
   }
 
   [[nodiscard]] world::Buffer delivery() const override { return delivery_; }
   [[nodiscard]] size_t bytes() const override { return all_to_all_transport_bytes(spec_.shape); }
   [[nodiscard]] bool is_queued() const override {
-    return wire_->is_queued() && spec_.shape.layout != DispatchLayout::kHighThroughput;
+    return !is_nccl() || spec_.shape.layout != DispatchLayout::kHighThroughput;
   }
 
   void dispatch(const Round& round, Half half, Stream stream) override {
@@ -74,6 +80,7 @@ class AllToAllTransport final : public Transport {
     const Columns records = as_records(round.shape, round.delivered);
     const all_to_all::Admit admit{{round, boxes_, signature, received_records()}};
     if (half != Half::kReceive) {
+      wire_->await_outbox(Awaited::kRouting, stream);
       launch_mark(launcher_, round, stream);
       launcher_.run(all_to_all::Announce{{round, boxes_, signature, sent_records()}}, stream);
       launch_send(launcher_, round, boxes_.outgoing, records, false, stream);
@@ -87,11 +94,11 @@ class AllToAllTransport final : public Transport {
       begin(round, records.values.stride, sent_records(), received_records(), stream);
     }
     if (half == Half::kSend) return;
-    wire_->finish(stream);
-    // A rank may have been masked between its header and its records.
-    if (is_queued() || spec_.options.masks_ranks) launcher_.run(admit, stream);
-    launcher_.run_wide(all_to_all::Unpack{round, boxes_, records}, stream,
-                       expected_pieces(round, row_bytes));
+    wire_->receive(stream, [&] {
+      if (is_queued()) launcher_.run(admit, stream);
+      launcher_.run_wide(all_to_all::Unpack{round, boxes_, records}, stream,
+                         expected_pieces(round, row_bytes));
+    });
   }
 
   void combine(const Round& round, const Results& results, Half half, Stream stream) override {
@@ -101,22 +108,26 @@ class AllToAllTransport final : public Transport {
             capture_bit(stream),
         results};
     if (half != Half::kReceive) {
+      wire_->await_outbox(Awaited::kResults, stream);
       launcher_.run(seal, stream);
       launch_return(launcher_, round, results, boxes_.outgoing, header_bytes_, /*as_records=*/true,
                     stream);
       begin(round, results.row_bytes, received_records(), sent_records(), stream);
     }
     if (half == Half::kSend) return;
-    wire_->finish(stream);
-    const Sources sources{boxes_.to(round.rank) + header_bytes_,
-                          {boxes_.stride, {boxes_.inbox + header_bytes_}}};
-    launch_sum(launcher_, round, results, sources, stream);
-    seal.checks = true;
-    launcher_.run(seal, stream);
+    wire_->receive(stream, [&] {
+      const Sources sources{boxes_.to(round.rank) + header_bytes_,
+                            {boxes_.stride, {boxes_.inbox + header_bytes_}}};
+      launch_sum(launcher_, round, results, sources, stream);
+      seal.checks = true;
+      launcher_.run(seal, stream);
+    });
   }
 
   void throw_if_failed() override { wire_->throw_if_failed(); }
-  void announce_restart(int /*rank*/, Stream /*stream*/) override { wire_->announce_restart(); }
+
+  /// The proxy passes on what the fleet has recorded, and NCCL cannot.
+  void announce_restart(int /*rank*/, Stream /*stream*/) override {}
 
   void restart(world::Rendezvous& rendezvous, bool captured) override {
     if (!wire_->restart(rendezvous)) replace_failed_wire(rendezvous, captured);
@@ -126,22 +137,23 @@ class AllToAllTransport final : public Transport {
   void synchronize(Stream stream) override { wire_->synchronize(stream); }
 
  private:
+  [[nodiscard]] bool is_nccl() const { return spec_.options.transport == TransportKind::kNcclEp; }
+
   /// Beside a signature. NCCL requires that a call be captured on every rank, or on none.
   [[nodiscard]] uint32_t capture_bit(Stream stream) const {
-    return gpu::is_capturing(spec_.device, stream) ? 1U << 31 : 0;
+    return is_nccl() && gpu::is_capturing(spec_.device, stream) ? 1U << 31 : 0;
   }
 
   [[nodiscard]] std::unique_ptr<Wire> make_wire(world::Rendezvous& rendezvous) const {
-    const WireSpec wire{spec_.device,  spec_.options,          outbox_.get(),      inbox_.get(),
-                        buffer_bytes_, &spec_.failure->masked, spec_.tables.masked};
-    return spec_.options.transport == TransportKind::kNcclEp ? make_nccl_wire(rendezvous, wire)
-                                                             : make_nixl_wire(rendezvous, wire);
+    const WireSpec wire{spec_.device,  spec_.options, outbox_.get(),       inbox_.get(),
+                        buffer_bytes_, spec_.failure, spec_.tables.failed, spec_.tables.masked};
+    return is_nccl() ? make_nccl_wire(rendezvous, wire) : make_nixl_wire(rendezvous, wire);
   }
 
   void clear_headers(Stream stream) const {
     const uint32_t no_signature = 0;
     for (size_t source = 0; source < ranks_; ++source) {
-      gpu::copy(spec_.device, inbox_.get() + source * boxes_.stride, &no_signature,
+      gpu::copy(spec_.device, boxes_.inbox + source * boxes_.stride, &no_signature,
                 sizeof(no_signature), stream);
     }
   }
@@ -175,6 +187,9 @@ class AllToAllTransport final : public Transport {
   /// all that there could be.
   void begin(const Round& round, size_t record_bytes, const int* out, const int* in,
              Stream stream) {
+    if (!is_nccl()) {
+      return wire_->begin({boxes_.stride, {}, {}, header_bytes_, record_bytes, out}, stream);
+    }
     const auto sizes = [&](const int* counts) {
       std::vector<size_t> bytes(ranks_, header_bytes_);
       for (size_t peer = 0; record_bytes > 0 && peer < ranks_; ++peer) {

@@ -93,8 +93,6 @@ class NcclWire final : public Wire {
     });
   }
 
-  [[nodiscard]] bool is_queued() const override { return true; }
-
   void throw_if_failed() override { watchdog_.throw_if_failed(); }
 
   void begin(const Exchange& exchange, Stream stream) override {

@@ -80,19 +80,20 @@ std::string choose_interface(world::Rendezvous& rendezvous) {
   return best == own.end() ? "" : best->name;
 }
 
-/// A container may see the machine's adapters without having been given their device files.
-bool has_rdma() {
+/// Those whose first port is active, which is the one that NIXL takes. A container may see the
+/// machine's adapters without having been given their device files.
+std::vector<std::string> list_adapters() {
+  constexpr int kActive = 4;
+  std::vector<std::string> adapters;
   std::error_code missing;
-  if (!fs::exists("/dev/infiniband", missing)) return false;
+  if (!fs::exists("/dev/infiniband", missing)) return adapters;
   for (const auto& adapter : fs::directory_iterator("/sys/class/infiniband", missing)) {
-    for (const auto& port : fs::directory_iterator(adapter.path() / "ports", missing)) {
-      constexpr int kActive = 4;
-      if (int state = 0; std::ifstream(port.path() / "state") >> state && state == kActive) {
-        return true;
-      }
+    if (int state = 0;
+        std::ifstream(adapter.path() / "ports/1/state") >> state && state == kActive) {
+      adapters.push_back(adapter.path().filename());
     }
   }
-  return false;
+  return adapters;
 }
 
 /// Why an RDMA adapter cannot use this GPU's memory, or nothing.
@@ -141,24 +142,25 @@ Network choose_network(world::Rendezvous& rendezvous, Device device) {
   }
   world::require_same(rendezvous, {{"MOE_EP_PROXY_MEMORY", memory.empty() ? "unset" : memory}});
   const std::string devices = variable("UCX_NET_DEVICES");
-  const std::string transports = variable("UCX_TLS");
-  const bool asks_for_tcp = transports.starts_with("tcp") ||
-                            (!devices.empty() && devices != "all" && !devices.ends_with(":1") &&
-                             if_nametoindex(devices.c_str()) != 0);
+  const bool asks_for_tcp = variable("UCX_TLS").starts_with("tcp") ||
+                            if_nametoindex(devices.substr(0, devices.find(',')).c_str()) != 0;
 
   Network network;
   std::string obstacle;
-  std::string path = "RDMA";
+  std::string path;
   if (share_loopback(rendezvous)) {
     obstacle = "all ranks are on one machine";
     network.ucx_setting = "NET_DEVICES=lo";
     path = "TCP on lo";
   } else {
+    const std::vector<std::string> adapters = list_adapters();
     const char* own = asks_for_tcp ? "has been told by UCX's variables to use TCP" : "";
-    obstacle = first_obstacle(rendezvous, has_rdma() ? own : "has no active RDMA adapter");
+    obstacle = first_obstacle(rendezvous, adapters.empty() ? "has no active RDMA adapter" : own);
     const std::string interface = choose_interface(rendezvous);
     if (obstacle.empty()) {
-      if (devices.empty()) network.ucx_setting = "TLS=^tcp";
+      network.ucx_setting = "TLS=^cuda_ipc";  // It would make CUDA calls on the proxy's thread.
+      if (devices.empty()) network.adapters = join(adapters);
+      path = "RDMA on " + join(adapters);
     } else {
       if (!interface.empty()) network.ucx_setting = "NET_DEVICES=" + interface;
       path = interface.empty() ? "TCP" : "TCP on " + interface;

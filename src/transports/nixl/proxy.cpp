@@ -95,7 +95,7 @@ void Proxy::start(world::Rendezvous& rendezvous) {
   std::fill_n(own.ports, spec_.peers.size(), comm::Port{});
   const Block block{network_.uses_device_memory ? spec_.block.device : Device{},
                     reinterpret_cast<uintptr_t>(block_.get()), spec_.block.bytes};
-  agent_.emplace(concat("rank ", rank_), network_.ucx_setting);
+  agent_.emplace(concat("rank ", rank_), network_.ucx_setting, network_.adapters);
   agent_->expose(block);
   const std::vector<std::string> cards = rendezvous.all_gather(
       concat(block.address, " ", block.device.index, "\n", agent_->metadata()), "its NIXL agent");
@@ -110,6 +110,7 @@ void Proxy::start(world::Rendezvous& rendezvous) {
     agent_->notify(peer.name, Message{Message::Kind::kHeartbeat, 0, 1}.text());
   }
   own.state->has_stopped = 0;
+  is_failure_old_ = comm::is_recorded(*spec_.failure);
   order_ = Order::kRun;
   thread_ = std::thread(&Proxy::run, this);
   try {
@@ -227,7 +228,9 @@ bool Proxy::serve(size_t port, bool beats, bool closes) {
   if (peer.is_broken || peer.was_left) return false;
   try {
     // Read first, so that the signals which came before it are seen below.
-    const bool has_failed = comm::is_recorded(*spec_.failure);
+    const bool is_recorded = comm::is_recorded(*spec_.failure);
+    is_failure_old_ &= is_recorded;
+    const bool has_failed = is_recorded && !is_failure_old_;
     bool is_active = send_signals(port);
     is_active |= std::erase_if(peer.transfers, [&](const Object& transfer) {
                    return agent_->is_done(transfer, peer.name);

@@ -41,6 +41,8 @@ class Proxy {
   ~Proxy();
 
   [[nodiscard]] comm::ProxiedChannel channel() const;
+  /// That of the channel. A copy keeps it valid.
+  [[nodiscard]] const world::Buffer& block() const { return block_; }
   [[nodiscard]] const Network& network() const { return network_; }
 
   /// Ends the thread's sleep. Without this it finds a signal within `kLongestSleep`.
@@ -99,6 +101,7 @@ class Proxy {
   std::optional<Agent> agent_;
   std::vector<Peer> peers_;
   std::map<std::string, size_t> port_of_;
+  bool is_failure_old_ = false;  ///< It is from before `start`, and about to be cleared.
 };
 
 }  // namespace moe_ep::transports::nixl
