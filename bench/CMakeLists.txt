@@ -1,3 +1,5 @@
-add_executable(link_bench link.cpp)
-target_link_libraries(link_bench PRIVATE moe_ep_internal)
-target_link_options(link_bench PRIVATE -static-libstdc++ -static-libgcc)
+foreach(name IN ITEMS link proxy)
+  add_executable(${name}_bench ${name}.cpp)
+  target_link_libraries(${name}_bench PRIVATE moe_ep_internal)
+  target_link_options(${name}_bench PRIVATE -static-libstdc++ -static-libgcc)
+endforeach()

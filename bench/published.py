@@ -51,6 +51,10 @@ def compare(constants: dict[str, float]) -> list[Series]:
         sites = (Deployment(gpus, tokens, tokens, link_gb_per_s=link) for gpus in published)
         scenarios = (Scenario(replace(_V3, top_k=top_k), "fp8_block", site) for site in sites)
         predicted = [each.predict(constants, *path)[f"{step}_link_us"] for each in scenarios]
+        if path[0] == "nixl_ep":  # It uses the network within a host too, where DeepEP has NVLink.
+            near = (Deployment.gpus_per_node - 1) * Deployment.network_gb_per_s / link
+            shares = (max(near, gpus - Deployment.gpus_per_node) / (gpus - 1) for gpus in published)
+            predicted = [us * share for us, share in zip(predicted, shares, strict=True)]
         return Series(name, "GPUs", tuple(published), tuple(published.values()), predicted)
 
     h200 = constants | {

@@ -1,6 +1,6 @@
 """Runs four thread ranks for very many steps, then builds and destroys them again and again.
 
-python -m bench.soak [--steps N] [--cycles N]
+python -m bench.soak [--steps N] [--cycles N] [--hosts aabb]
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -70,14 +70,17 @@ class Subject:
     every route on one expert. The bits are those of one rank, checked against the reference.
     """
 
-    def __init__(self, path: str, weight_format: Format, device: torch.device) -> None:
-        self.device = device
+    def __init__(
+        self, path: str, weight_format: Format, device: torch.device, hosts: str = "aaaa"
+    ) -> None:
+        self.device, self._hosts = device, hosts
         self._build = partial(
             build_layer,
             transport=None if path == "mega" else "peer",
             activation_format=weight_format.activations,
             timeout_s=TIMEOUT_S[device.type],
             max_sms=6,
+            batch_invariant=len(set(hosts)) > 1,  # A host's sum would round once more.
         )
         self._shards = [
             random_weights(SHAPE, weight_format, local_experts(SHAPE, rank, RANKS), device)
@@ -102,6 +105,7 @@ class Subject:
     def start(self, bootstrap: BootstrapConfig) -> tuple[Layer, torch.Tensor]:
         """This rank's layer, and its output for the pool's first tokens. Collective."""
         most = max(TOKEN_COUNTS)
+        bootstrap = replace(bootstrap, host=self._hosts[bootstrap.rank])
         layer = self._build(bootstrap, SHAPE, self._shards[bootstrap.rank], most)
         y = layer(rows_of(self.pool, slice(most)))
         layer.check()
@@ -232,11 +236,12 @@ def main(argv: list[str] | None = None) -> int:
     parser.add_argument("--steps", type=count, default=10000)
     parser.add_argument("--cycles", type=count, default=100)
     parser.add_argument("--path", choices=("mega", "split"), default="mega")
+    parser.add_argument("--hosts", choices=("aaaa", "aabb", "aaab", "abcd"), default="aaaa")
     parser.add_argument("--format", choices=FORMATS, default="bf16")
     parser.add_argument("--device", choices=("cpu", "cuda"), default=usual)
     args = parser.parse_args(argv)
     torch.manual_seed(0)
-    subject = Subject(args.path, FORMATS[args.format], torch.device(args.device))
+    subject = Subject(args.path, FORMATS[args.format], torch.device(args.device), args.hosts)
     print(f"{args.path} path, {args.format}, {RANKS} ranks on {args.device}", flush=True)
     parts = ((soak, args.steps), (cycle, args.cycles))
     return min(1, sum(not part(subject, size) for part, size in parts if size))

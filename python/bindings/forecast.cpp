@@ -58,6 +58,10 @@ nb::dict to_record(const layer::Forecast& forecast) {
   record["combine_us"] = forecast.combine_us;
   record["dispatch_link_us"] = forecast.dispatch_link_us;
   record["combine_link_us"] = forecast.combine_link_us;
+  if (!forecast.path) {
+    record["dispatch_network_bytes"] = forecast.dispatch_network_bytes;
+    record["combine_network_bytes"] = forecast.combine_network_bytes;
+  }
   record["packed_weight_bytes"] = forecast.packed_weight_bytes;
   record["workspace_bytes"] = forecast.workspace_bytes;
   record["fleet_bytes"] = forecast.fleet_bytes;

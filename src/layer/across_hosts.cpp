@@ -55,7 +55,7 @@ AcrossHosts::AcrossHosts(world::Rendezvous& rendezvous, world::Rendezvous& mates
       rank_(spec.rank),
       workers_(world::share_of_device(rendezvous, spec.device)),
       all_layers_(rendezvous),
-      relay_(rendezvous, spec, hosts, failure_.get()) {
+      relay_(rendezvous, mates, spec, hosts, failure_.get()) {
   failure_.set_mates(hosts.members(hosts.host_of(rank_)));
   if (!spec.geometry.masks_ranks) return;
   masks_.emplace(

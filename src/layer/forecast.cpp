@@ -7,6 +7,7 @@
 #include "core/limits.h"
 #include "layer/experts.h"
 #include "layer/recipe.h"
+#include "relay/relay.h"
 #include "transports/fleet_state.h"
 
 namespace moe_ep::layer {
@@ -17,6 +18,9 @@ namespace {
 constexpr double kNodeExchangeUs = 20;
 constexpr double kNetworkExchangeUs = 75;
 constexpr double kHostWaitUs = 20;
+// From a kernel's signal to its peer's, through both proxies. NIXL's notification follows a flush,
+// so the network is crossed three times, at an assumed 3 us each.
+constexpr double kProxyUs = 10 + 3 * 3;
 
 // What the first tile of every SM needs: about a patch of full blocks.
 constexpr double kFirstPulledRows = 1280;
@@ -50,17 +54,29 @@ kernels::KernelSpec spec_of(const Scenario& scenario) {
 
 std::string obstacle_of(const Scenario& scenario, const Path& path) {
   const Deployment& deployment = scenario.deployment;
-  if (!path || path->transport == TransportKind::kPeer) {
-    if (deployment.gpus > deployment.gpus_per_node) return "reaches the GPUs of one host only";
-    if (deployment.gpus > protocol::kMaxRanks) {
-      return concat("takes at most ", protocol::kMaxRanks, " ranks");
-    }
+  const bool is_peer = path && path->transport == TransportKind::kPeer;
+  if (is_peer && deployment.gpus > deployment.gpus_per_node) {
+    return "reaches the GPUs of one host only";
+  }
+  if ((!path || is_peer) &&
+      std::min(deployment.gpus, deployment.gpus_per_node) > protocol::kMaxRanks) {
+    return concat("takes at most ", protocol::kMaxRanks, " ranks on a host");
+  }
+  if (deployment.gpus > comm::kMaxRanksInAll &&
+      (!path || path->transport == TransportKind::kNixlEp)) {
+    return concat("takes at most ", comm::kMaxRanksInAll, " ranks");
   }
   if (path && path->layout == DispatchLayout::kExpertMajor && scenario.config.top_k > 1 &&
       scenario.config.route_weighting != RouteWeighting::kInCombine) {
     return "weights the inputs only with a top-k of 1";
   }
   return {};
+}
+
+world::Hosts hosts_of(const Deployment& deployment) {
+  std::vector<std::string> names(deployment.gpus);
+  for (int rank = 0; std::string& name : names) name = concat(rank++ / deployment.gpus_per_node);
+  return world::Hosts(names);
 }
 
 /// Times of the busiest rank, where each token picks its experts uniformly.
@@ -85,32 +101,53 @@ class Forecaster {
     const double mean = tokens_ * sizes_.top_k;
     routes_ = std::min(mean * site_.imbalance + luck * std::sqrt(mean * (1 - 1 / ranks)),
                        ranks * tokens_ * std::min<double>(sizes_.top_k, local));
-    double missed = 1;
-    for (int slot = 0; slot < sizes_.top_k; ++slot) {
-      missed *= std::max(0.0, 1 - local / (experts - slot));
-    }
-    visitors_ = ranks * tokens_ * std::min(1.0, (1 - missed) * routes_ / mean);
+    visitors_ = ranks * tokens_ * std::min(1.0, share_that_visits(1) * routes_ / mean);
   }
 
-  /// The GEMMs wait for all pushed rows, or for the first that are pulled. The rest travel beside
-  /// them, and share each direction of the link with the results.
   void time_mega(Forecast& result) const {
-    result.experts_us = kernel_us(routes_);
-    if (site_.gpus == 1) return;
-    const protocol::Layout layout = protocol::make_layout(sizes_);
-    const bool scaled = sizes_.activation_format == ActivationFormat::kFp8;
-    const bool pulls = site_.tokens > layout.push_tokens;
-    const double row_bytes = layout.row_bytes + (scaled ? 4.0 * layout.row_lines : 0);
-    const double rows = pulls ? routes_ : visitors_;
-    const double awaited_bytes = row_bytes * (pulls ? std::min(rows, kFirstPulledRows) : rows);
-    const double staged_bytes = pulls ? tokens_ * (result_bytes_ + row_bytes) : 0;
-    result.dispatch_link_us = link_us(rows * row_bytes);
-    result.combine_link_us = link_us(routes_ * result_bytes_);
-    result.dispatch_us = card_.mega_sync_us + staged_bytes / card_.copy_rate +
-                         std::max(link_us(awaited_bytes), awaited_bytes / card_.copy_rate);
-    const double hidden_us =
-        result.dispatch_link_us - link_us(awaited_bytes) + result.combine_link_us;
-    result.combine_us = beside(result.experts_us, hidden_us) - result.experts_us;
+    time_on_host(result, protocol::make_layout(sizes_), site_.tokens, tokens_, site_.gpus);
+  }
+
+  /// For a forecaster of one round's tokens. See relay/call.cpp: the first round's rows and the
+  /// last one's results cross the network alone, and the others beside the products.
+  void time_across_hosts(Forecast& result, const relay::Plan& plan, const world::Hosts& hosts,
+                         int64_t all_tokens) const {
+    const int rounds = plan.rounds_for(static_cast<int>(all_tokens));
+    const auto ranks_on = [&](int host) { return static_cast<int>(hosts.members(host).size()); };
+    double sent = 0;
+    for (int host = 0; host + 1 < hosts.count(); ++host) sent += share_that_visits(ranks_on(host));
+    // The last host is the emptiest, so its ranks relay the most.
+    const int mates = ranks_on(hosts.count() - 1);
+    const auto sources = static_cast<double>(
+        relay::Partners(hosts, hosts.members(hosts.count() - 1).front(), false).sources.size());
+    const double relayed = sources * share_that_visits(mates);
+    result.dispatch_network_bytes = sent * static_cast<double>(all_tokens) * plan.record.bytes;
+    result.combine_network_bytes = sent * static_cast<double>(all_tokens) * result_bytes_;
+    const double crossing = tokens_ * std::max(sent, relayed);
+    const double records_us = crossing * plan.record.bytes / site_.network_rate;
+    const double results_us = crossing * result_bytes_ / site_.network_rate;
+
+    // A round on the host. Its rows are staged if the fused kernel has room for many.
+    const protocol::Geometry host = relay::geometry_on(0, sizes_, plan, hosts);
+    const double rows = tokens_ * (share_that_visits(mates) + relayed);
+    Forecast round;
+    time_on_host(round, protocol::make_layout(host), host.max_tokens, rows, host.world_size);
+    // Pack, gather, scatter and sum each read a row and write it. A short launch costs a barrier's.
+    const double pack_us = tokens_ * (result_bytes_ + sent * plan.record.bytes) / card_.copy_rate;
+    const double sum_us = tokens_ * result_bytes_ * (2 + sent) / card_.copy_rate;
+    const double move_us = 2 * rows * result_bytes_ / card_.copy_rate + card_.meeting_us;
+    const double before_us = pack_us + 2 * card_.meeting_us + move_us + round.dispatch_us;
+    const double after_us = round.combine_us + move_us + sum_us + 2 * card_.meeting_us;
+    const double busy_us = before_us + round.experts_us + after_us;
+    const double idle_us = (plan.rounds - rounds) * 4 * card_.meeting_us;
+
+    result.experts_us = rounds * round.experts_us;
+    result.dispatch_link_us = rounds * records_us;
+    result.combine_link_us = rounds * results_us;
+    result.dispatch_us = rounds * before_us + kProxyUs + records_us;
+    result.combine_us = rounds * after_us + card_.meeting_us +
+                        (rounds - 1) * std::max(0.0, records_us + results_us - busy_us) +
+                        std::max(kProxyUs + results_us, idle_us);
   }
 
   /// Nothing overlaps. A launch of the experts walks `launch_rows` of the fleet's rows.
@@ -125,8 +162,13 @@ class Forecaster {
     const double sent =
         whole_slots ? 1.0 * shape.bucket_rows() * std::min(sizes_.top_k, shape.local_buckets())
                     : rows;
-    result.dispatch_link_us = link_us(sent * row_bytes);
-    result.combine_link_us = link_us(sent * result_bytes_);
+    // `nixl_ep` reaches even the ranks of its own host through the network.
+    const auto wire_us = [&](double bytes) {
+      if (transport != TransportKind::kNixlEp) return link_us(bytes);
+      return bytes * (site_.gpus - 1) / site_.gpus / site_.network_rate;
+    };
+    result.dispatch_link_us = wire_us(sent * row_bytes);
+    result.combine_link_us = wire_us(sent * result_bytes_);
 
     // `waits` are those of the host, each of which stalls the GPU.
     const auto step_us = [&](double bytes, double on_links, int exchanges, int waits) {
@@ -136,19 +178,54 @@ class Forecaster {
         return card_.step_us + meetings * card_.meeting_us + std::max(copy_us, on_links);
       }
       // Rows are copied once more, between a slot and their place.
-      const double latency_us =
-          site_.gpus > site_.gpus_per_node ? kNetworkExchangeUs : kNodeExchangeUs;
+      double latency_us = site_.gpus > site_.gpus_per_node ? kNetworkExchangeUs : kNodeExchangeUs;
+      if (transport == TransportKind::kNixlEp) latency_us = kProxyUs + 4 * card_.meeting_us;
       return 2 * card_.step_us + copy_us + 2 * bytes / card_.copy_rate + on_links +
              exchanges * latency_us + waits * kHostWaitUs;
     };
     const int counts_first = result.graphs ? 0 : 1;
-    const int wire_waits = transport == TransportKind::kNixlEp ? 1 : 0;
-    result.dispatch_us = step_us(rows * row_bytes, result.dispatch_link_us, 1 + counts_first,
-                                 counts_first + wire_waits);
-    result.combine_us = step_us(rows * result_bytes_, result.combine_link_us, 1, wire_waits);
+    result.dispatch_us =
+        step_us(rows * row_bytes, result.dispatch_link_us, 1 + counts_first, counts_first);
+    result.combine_us = step_us(rows * result_bytes_, result.combine_link_us, 1, 0);
   }
 
  private:
+  /// Of the tokens, to have a route to any of this many ranks.
+  [[nodiscard]] double share_that_visits(int ranks) const {
+    double missed = 1;
+    for (int choice = 0; choice < sizes_.top_k; ++choice) {
+      missed *= std::max(0.0, 1 - 1.0 * ranks * sizes_.slots() / (sizes_.num_experts - choice));
+    }
+    return 1 - missed;
+  }
+
+  /// A call of the fused kernel on `mates` ranks, which has room for `batch` tokens and uses
+  /// `used`.
+  ///
+  /// The GEMMs wait for all pushed rows, or for the first that are pulled. The rest travel beside
+  /// them, and share each direction of the link with the results.
+  void time_on_host(Forecast& result, const protocol::Layout& layout, int64_t batch, double used,
+                    int mates) const {
+    result.experts_us = kernel_us(routes_);
+    if (mates == 1) return;
+    const auto mates_us = [&](double bytes) {
+      return bytes * (mates - 1) / mates / site_.link_rate;
+    };
+    const bool scaled = sizes_.activation_format == ActivationFormat::kFp8;
+    const bool pulls = batch > layout.push_tokens;
+    const double row_bytes = layout.row_bytes + (scaled ? 4.0 * layout.row_lines : 0);
+    const double rows = pulls ? routes_ : visitors_;
+    const double awaited_bytes = row_bytes * (pulls ? std::min(rows, kFirstPulledRows) : rows);
+    const double staged_bytes = pulls ? used * (result_bytes_ + row_bytes) : 0;
+    result.dispatch_link_us = mates_us(rows * row_bytes);
+    result.combine_link_us = mates_us(routes_ * result_bytes_);
+    result.dispatch_us = card_.mega_sync_us + staged_bytes / card_.copy_rate +
+                         std::max(mates_us(awaited_bytes), awaited_bytes / card_.copy_rate);
+    const double hidden_us =
+        result.dispatch_link_us - mates_us(awaited_bytes) + result.combine_link_us;
+    result.combine_us = beside(result.experts_us, hidden_us) - result.experts_us;
+  }
+
   [[nodiscard]] double beside(double first, double second) const {
     const double longer = std::max(first, second);
     const double share = std::min(first, second) / longer;
@@ -202,9 +279,8 @@ Forecast forecast(const Scenario& scenario, const Path& path) {
   Forecast result{.path = path, .obstacle = obstacle_of(scenario, path)};
   if (!result.obstacle.empty()) return result;
 
-  result.graphs = !path || path->transport == TransportKind::kPeer ||
-                  (path->transport == TransportKind::kNcclEp &&
-                   path->layout != DispatchLayout::kHighThroughput);
+  result.graphs = !path || path->transport != TransportKind::kNcclEp ||
+                  path->layout != DispatchLayout::kHighThroughput;
   const Forecaster forecaster(scenario, spec);
   protocol::Geometry geometry = spec.geometry;
   if (path) {
@@ -214,11 +290,21 @@ Forecast forecast(const Scenario& scenario, const Path& path) {
     narrow_to_experts(geometry, shape);
     result.fleet_bytes = transports::fleet_bytes(shape, options);
     forecaster.time_split(result, shape, geometry.max_tokens);
-  } else {
+  } else if (deployment.gpus <= deployment.gpus_per_node) {
     forecaster.time_mega(result);
+  } else {
+    const world::Hosts hosts = hosts_of(deployment);
+    const relay::Plan plan(geometry, /*batch_invariant=*/false, hosts);
+    Scenario round = scenario;
+    round.deployment.tokens = plan.tokens_a_round(static_cast<int>(deployment.tokens));
+    Forecaster(round, spec).time_across_hosts(result, plan, hosts, deployment.tokens);
+    const int busiest = hosts.members(hosts.count() - 1).front();
+    const relay::Footprint footprint = relay::footprint_of(geometry, plan, hosts, busiest);
+    result.workspace_bytes = footprint.tables + footprint.boxes;
+    geometry = relay::geometry_on(hosts.count() - 1, geometry, plan, hosts);
   }
   const kernels::WorkspaceSize workspace = kernels::workspace_size(geometry);
-  result.workspace_bytes = workspace.shared + workspace.local;
+  result.workspace_bytes += workspace.shared + workspace.local;
   result.packed_weight_bytes = geometry.slots() * kernels::packed_expert_bytes(spec);
   result.total_bytes =
       deployment.layers * result.packed_weight_bytes + result.workspace_bytes + result.fleet_bytes;

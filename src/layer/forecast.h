@@ -55,6 +55,9 @@ struct Forecast {
   // The time that bytes spend on links, hidden or not.
   double dispatch_link_us = 0;
   double combine_link_us = 0;
+  // On the mega path: what the last GPU's tokens send to other hosts, and what comes back.
+  double dispatch_network_bytes = 0;
+  double combine_network_bytes = 0;
 
   // Of one GPU, as `describe` gives them.
   size_t packed_weight_bytes = 0;

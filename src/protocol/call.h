@@ -250,6 +250,13 @@ MOE_EP_HD int tokens_in_use(const AnyCall auto& call) {
   return call.row_map() == nullptr ? call.batch.num_tokens : call.row_map()[0];
 }
 
+/// A count of mapped rows by which all ranks leave a call out, as if it had not been launched.
+inline constexpr int32_t kSkipped = -1;
+
+MOE_EP_HD bool is_skipped(const AnyCall auto& call) {
+  return call.row_map() != nullptr && call.row_map()[0] == kSkipped;
+}
+
 /// One of the rank's own tokens, in `x` and `y`.
 MOE_EP_HD int row_of_token(const AnyCall auto& call, int token) {
   return call.row_map() == nullptr ? token : call.row_map()[token + 1];

@@ -201,6 +201,35 @@ struct Exchange {
     }
   }
 
+  [[nodiscard]] MOE_EP_HD uint32_t& rounds_in_use(int owner, int source) const {
+    return tables
+        .rounds_in_use[owner][(tables.counters->finished_epoch & 1U) * host.world_size() + source];
+  }
+
+  /// The first round's fused kernel releases this to the mates, and acquires theirs.
+  MOE_EP_HD void announce_rounds() const {
+    if (tables.plan.rounds == 1 || host.masks_ranks()) return;
+    int rounds = own_rounds;
+    MOE_EP_NO_UNROLL
+    for (int source = 0; source < tables.sources; ++source) {
+      rounds = larger(rounds, tables.arrivals[source].rounds);
+    }
+    MOE_EP_NO_UNROLL
+    for (int mate = 0; mate < host.world_size(); ++mate) {
+      comm::store_after_fence(rounds_in_use(mate, host.rank), static_cast<uint32_t>(rounds));
+    }
+  }
+
+  /// Whether no mate has rows for this round. With masks, mates may differ in whom they have heard.
+  [[nodiscard]] MOE_EP_HD bool is_idle_round() const {
+    if (receives == 0 || host.masks_ranks()) return false;
+    uint32_t rounds = 0;
+    for (int mate = 0; mate < host.world_size(); ++mate) {
+      rounds = larger(rounds, rounds_in_use(host.rank, mate));
+    }
+    return static_cast<uint32_t>(receives) >= rounds;
+  }
+
   MOE_EP_HD void lay_out_batch(const Link& link) const {
     const bool failed = comm::has_failed(link);
     tables.segments[tables.sources].rows =
@@ -208,7 +237,8 @@ struct Exchange {
     const int rows = transports::scan(
         tables.sources + 1, [&](int source) { return failed ? 0 : tables.segments[source].rows; },
         [&](int source, int earlier, int own) { tables.segments[source] = {earlier, own}; });
-    tables.row_map[0] = rows;
+    if (receives == 0) announce_rounds();
+    tables.row_map[0] = is_idle_round() ? protocol::kSkipped : rows;
     for (int end = rows * host.geometry.top_k; end % protocol::kGroupRoutes != 0; ++end) {
       tables.ids[end] = -1;
     }

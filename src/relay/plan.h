@@ -29,7 +29,7 @@ struct Record {
 /// The same on every rank.
 struct Plan {
   /// Every call has them all, since ranks do not know each other's tokens. Those that no token
-  /// needs do not use the network.
+  /// needs use no network, and without masks their launches end at once.
   int rounds = 1;
   int most_tokens = 0;   ///< Of one rank, in a round.
   int least_tokens = 0;  ///< A call with no more takes one round.

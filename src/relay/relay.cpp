@@ -11,6 +11,8 @@
 namespace moe_ep::relay {
 namespace {
 
+constexpr size_t kRoundsBytes = size_t{2} * comm::kMaxRanks * sizeof(uint32_t);
+
 struct TableBytes {
   size_t zeroed;
   size_t all;
@@ -37,6 +39,7 @@ TableBytes place_tables(Tables& tables, const protocol::Geometry& whole,
   take(tables.addresses, whole.world_size);
   take(tables.partners, tables.relays + tables.sources);
   take(tables.mates, host.world_size);
+  take(tables.rounds_in_use, host.world_size);
   take(tables.places, depth * plan.most_tokens * whole.top_k);
   take(tables.own_records, depth * plan.most_tokens * plan.own_record.bytes);
   take(tables.own_results, depth * plan.most_results * whole.hidden * 2);
@@ -92,11 +95,13 @@ kernels::KernelSpec Relay::spec_on_host(kernels::KernelSpec spec, const world::H
   return spec;
 }
 
-Relay::Relay(world::Rendezvous& rendezvous, const kernels::KernelSpec& spec,
-             const world::Hosts& hosts, comm::Failure& failure)
+Relay::Relay(world::Rendezvous& rendezvous, world::Rendezvous& among_mates,
+             const kernels::KernelSpec& spec, const world::Hosts& hosts, comm::Failure& failure)
     : device_(spec.device),
       hosts_(hosts),
-      gate_(rendezvous.bootstrap(), spec.device, spec.geometry.masks_ranks) {
+      gate_(rendezvous.bootstrap(), spec.device, spec.geometry.masks_ranks),
+      shared_(among_mates, {spec.device, kRoundsBytes, kRoundsBytes, rendezvous.bootstrap().stream,
+                            "the buffers for other hosts"}) {
   const protocol::Geometry& whole = spec.geometry;
   const Stream stream = rendezvous.bootstrap().stream;
   const Partners partners(hosts, spec.rank, whole.masks_ranks);
@@ -133,6 +138,10 @@ Relay::Relay(world::Rendezvous& rendezvous, const kernels::KernelSpec& spec,
   upload(tables_.addresses, list_addresses(hosts, whole.world_size, partners));
   upload(tables_.partners, listed);
   upload(tables_.mates, mates);
+  std::vector<uint32_t*> rounds_in_use;
+  for (std::byte* block : shared_.peers())
+    rounds_in_use.push_back(reinterpret_cast<uint32_t*>(block));
+  upload(tables_.rounds_in_use, rounds_in_use);
   upload(tables_.row_map, identity);
   reset_counters(stream);
 

@@ -7,6 +7,7 @@
 #include "relay/tables.h"
 #include "transports/nixl/proxy.h"
 #include "world/launch_gate.h"
+#include "world/symmetric_memory.h"
 
 namespace moe_ep::relay {
 
@@ -23,8 +24,8 @@ struct Footprint {
 class Relay {
  public:
   /// Collective. `failure` is that of the fused kernel's workspace, and outlives this.
-  Relay(world::Rendezvous& rendezvous, const kernels::KernelSpec& spec, const world::Hosts& hosts,
-        comm::Failure& failure);
+  Relay(world::Rendezvous& rendezvous, world::Rendezvous& among_mates,
+        const kernels::KernelSpec& spec, const world::Hosts& hosts, comm::Failure& failure);
 
   /// The spec of the fused kernel that runs the host's part of `spec`.
   [[nodiscard]] static kernels::KernelSpec spec_on_host(kernels::KernelSpec spec,
@@ -56,6 +57,7 @@ class Relay {
   world::LaunchGate gate_;
   Footprint footprint_;
   size_t zeroed_ = 0;
+  world::SymmetricMemory shared_;
   world::Buffer memory_;
   world::Buffer report_;
   Tables tables_;

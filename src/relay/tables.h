@@ -48,6 +48,9 @@ struct Tables {
   const Address* addresses = nullptr;  ///< [W]
   const Partner* partners = nullptr;   ///< [R + S]
   const int* mates = nullptr;
+  /// By mate, in its own memory: [2][mates], by the call's parity. The rounds that each has rows
+  /// in.
+  uint32_t* const* rounds_in_use = nullptr;
 
   protocol::Counters* counters = nullptr;   ///< Of the whole group: its calls, and its mask.
   comm::RankSet* masked_relays = nullptr;   ///< Bit i: `partners[i]` is masked.

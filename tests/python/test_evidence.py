@@ -6,9 +6,10 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from bench import balance, costs, in_place, soak
+from bench import balance, costs, hosts, in_place, soak
 from layer_problem import Problem
 from moe_ep.workload.formats import FORMATS
+from several_hosts import needs_nixl
 
 
 @pytest.mark.parametrize("path", ["mega", "split"])
@@ -70,3 +71,11 @@ def test_in_place(device, tmp_path, capsys):
     assert record["version"] == 1
     assert [cell.format for cell in stored] == ["bf16"] * 3 + ["fp8_block"]
     assert in_place.table(stored) in capsys.readouterr().out
+
+
+@needs_nixl
+def test_hosts(device, tmp_path):
+    path, sizes = tmp_path / "hosts.json", ["--shape", "128x128x4x2", "--tokens", "2", "--sms", "2"]
+    assert hosts.main([*sizes, "--calls", "1", "--device", device, "--json", str(path)]) == 0
+    (cell,) = json.loads(path.read_bytes())["cells"]
+    assert cell["ratio"] == cell["across"] / max(cell["products"], cell["transfers"])

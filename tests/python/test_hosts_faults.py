@@ -224,3 +224,22 @@ def test_the_variable_names_the_host_unless_the_bootstrap_does(monkeypatch):
 
     network = "NIXL over TCP on lo, as all ranks are on one machine."
     assert run_ranks(work, 4) == [(2, network)] * 4
+
+
+def test_rebalance_moves_experts_between_hosts(device):
+    sizes = {"experts": 24, "top_k": 4, "options": {"spare_slots": 1, "batch_invariant": True}}
+    problem = small(device, **sizes)
+    batches, load = problem.batches(), torch.tensor([900] * 12 + [10] * 12)
+
+    def work(bootstrap):
+        layer, t = problem.layer(bootstrap), batches[bootstrap.rank]
+        before = layer(t)
+        assert layer.rebalance(load)["moved"] >= 8
+        assert (layer.placement[2:] % 24 < 12).sum() >= 6
+        after = layer(t)
+        layer.check()
+        return before, after, layer
+
+    before, after, _ = zip(*run_on_hosts(work, "aabb", device), strict=True)
+    problem.assert_accurate(batches, after)
+    assert all(map(same_bits, before, after))

@@ -16,6 +16,7 @@ from moe_ep.planning.forecast import Calibration, Deployment, Scenario
 from moe_ep.planning.models import MODELS
 from moe_ep.workload.formats import FORMATS, random_weights
 from moe_ep.workload.shapes import Shape, build_layer, uniform_routing
+from several_hosts import needs_nixl, run_on_hosts
 
 CONSTANTS = {
     "launch_us": 20,
@@ -87,6 +88,19 @@ def test_memory_is_that_of_a_built_layer(device, name, activation, path):
     assert predicted["total_bytes"] == 7 * packed + workspace + fleet
 
 
+@needs_nixl
+@pytest.mark.parametrize(("hosts", "capacity"), [("aabb", 37), ("aaab", 3000)])
+def test_memory_across_hosts_is_that_of_a_built_layer(hosts, capacity):
+    shape = Shape("", 256, 128, 8, 3)
+    weights = random_weights(shape, FORMATS["fp8_block"], range(2), torch.device("cpu"))
+    built = run_on_hosts(
+        lambda bootstrap: build_layer(bootstrap, shape, weights, capacity).describe(), hosts, "cpu"
+    )
+    site = {"gpus": 4, "gpus_per_node": hosts.count("a"), "tokens": 5, "max_tokens": capacity}
+    predicted = predict(shape, "fp8_block", **site)
+    assert predicted["workspace_bytes"] == max(facts["workspace_bytes"] for facts in built)
+
+
 @pytest.mark.parametrize(("gpus", "per_node"), [(4, 8), (8, 8), (32, 8), (16, 6)])
 def test_link_times_follow_sampled_routing(gpus, per_node):
     tokens = 4096
@@ -101,7 +115,6 @@ def test_link_times_follow_sampled_routing(gpus, per_node):
     site = {"gpus": gpus, "gpus_per_node": per_node, "tokens": tokens}
     site |= {"link_gb_per_s": 100, "network_gb_per_s": 10}
     for path, rows in (
-        (("nixl_ep", "expert_major"), routes),
         (("nccl_ep", "high_throughput"), routes.clamp(max=1)),
         (("nccl_ep", "rank_major"), torch.ones_like(routes)),
         (("nccl_ep", "expert_major"), torch.full_like(routes, V3.top_k)),
@@ -109,8 +122,14 @@ def test_link_times_follow_sampled_routing(gpus, per_node):
         found = predict(V3, "bf16", *path, **site)
         assert found["dispatch_link_us"] == link_us(rows), path
         assert found["combine_link_us"] == link_us(rows), path
-    if gpus <= per_node:
-        found = predict(V3, "bf16", **site)
+    found = predict(V3, "bf16", "nixl_ep", "expert_major", **site)
+    far_us = 2 * V3.hidden * routes[:, :-1].sum().item() / 10e3
+    assert found["combine_link_us"] == pytest.approx(far_us, rel=0.04)
+    found = predict(V3, "bf16", **site)
+    if gpus > per_node:
+        visits = sum(routes[:, node == other].any(1).sum().item() for other in range(node[-1]))
+        assert found["combine_network_bytes"] == pytest.approx(2 * V3.hidden * visits, rel=0.02)
+    else:
         pulls = 2 * gpus > V3.top_k
         assert found["dispatch_link_us"] == link_us(routes if pulls else routes.clamp(max=1))
         assert found["combine_link_us"] == link_us(routes)
@@ -147,10 +166,9 @@ def test_recommendations_respect_reach_and_ranks(plan):
     assert one_node["recommended"]["backend"] == "mega"
     for each in clusters:
         blocked = [path["backend"] for path in each["paths"] if "obstacle" in path]
-        assert blocked == ["mega", "peer", "peer", "peer"]
+        assert blocked == ["peer", "peer", "peer"]
         assert each["recommended"]["us"] == min(path.get("us", 1e99) for path in each["paths"])
-        assert each["recommended_for_graphs"]["backend"] == "nccl_ep"
-        assert each["recommended_for_graphs"]["layout"] != "high_throughput"
+        assert each["recommended_for_graphs"] == each["recommended"]
     _, output, _ = plan("--model deepseek-v3 --gpus 64 128 --gpus-per-node 128")
     small, large = output.split("Predicted for ")[1:]
     assert "Cannot run" not in small
@@ -163,9 +181,9 @@ def test_memory_decides_what_is_recommended(plan):
     roomy, tight = (plan(f"{options} {gb} --json")[1]["plans"][0] for gb in (1000, 40))
     assert roomy["paths"][0]["total_bytes"] > 40e9 > tight["paths"][0]["total_bytes"]
     assert tight["recommended"]["layout"] == tight["paths"][0]["layout"]
-    status, output, _ = plan(f"{options} 10")
+    status, output, _ = plan(f"{options} 1")
     assert status == 1
-    assert "No path fits in 10 GB" in output
+    assert "No path fits in 1 GB" in output
     assert "Recommended" not in output
 
 

@@ -112,8 +112,15 @@ def _add_doctor(command: argparse.ArgumentParser) -> None:
         "--require",
         action="append",
         default=[],
-        choices=("cpu", "cuda", "peer", "nccl_ep", "nixl_ep", "nvshmem", "launcher"),
+        choices=("cpu", "cuda", "peer", "nccl_ep", "nixl_ep", "nvshmem", "launcher", "pairs"),
         help="exit with 1 unless this part is available; may be repeated",
+    )
+    command.add_argument(
+        "--timeout",
+        type=whole_number(1, 3600),
+        default=60,
+        metavar="S",
+        help="under a launcher, how long to wait for another rank (default: 60)",
     )
     command.add_argument("--json", action="store_true", help="print JSON instead of a table")
 

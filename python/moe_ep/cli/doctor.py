@@ -15,7 +15,9 @@ import rich.table
 import torch
 
 from moe_ep import BootstrapConfig, MoEEpConfigError, MoEEpTensors, MoEWeightPack, _core
-from moe_ep.console.terminal import make_console
+from moe_ep.console.ranks import Processes, find_processes
+from moe_ep.console.terminal import Table, make_console, print_table
+from moe_ep.core.bootstrap_utils import find_rendezvous, no_rendezvous
 from moe_ep.core.launcher import detect_launcher, spans_hosts
 from moe_ep.core.stores import has_master_address
 from moe_ep.reference import ERROR_BOUNDS
@@ -27,6 +29,15 @@ class _Finding:
     name: str
     available: bool
     detail: str
+
+
+@dataclass(frozen=True)
+class _Pair:
+    rank: int
+    peer: int
+    path: str
+    latency_us: float
+    gb_per_s: float
 
 
 def doctor(args: argparse.Namespace) -> int:
@@ -41,16 +52,25 @@ def doctor(args: argparse.Namespace) -> int:
         _check_library("nvshmem", _core.Library.NVSHMEM, can_run=gpus[0].available),
         _check("launcher", _describe_launcher),
     ]
+    pairs: list[_Pair] = []
+    if findings[-1].available and (processes := find_processes(args.timeout)):
+        gpu = int(gpus[0].name.partition(":")[2]) if gpus[0].available else None
+        findings.append(_check("pairs", partial(_test_pairs, processes, gpu, args.timeout, pairs)))
     versions = {
         "python": platform.python_version(),
         "torch": str(torch.__version__),
         "built_with_cuda": _core.WITH_CUDA,
     }
     if args.json:
-        print(json.dumps({"version": 1, **versions, "parts": list(map(asdict, findings))}))
+        records = {"parts": list(map(asdict, findings)), "pairs": list(map(asdict, pairs))}
+        print(json.dumps({"version": 1, **versions, **records}))
     else:
         _print_findings(findings)
+        if pairs:
+            _print_pairs(pairs)
     lacking = {finding.name.partition(":")[0] for finding in findings if not finding.available}
+    if not any(finding.name == "pairs" for finding in findings):
+        lacking.add("pairs")
     return 1 if lacking.intersection(args.require) else 0
 
 
@@ -69,6 +89,27 @@ def _print_findings(findings: list[_Finding]) -> None:
     with console.capture() as capture:
         console.print(table)
     print(*map(str.rstrip, capture.get().splitlines()), sep="\n")
+
+
+def _print_pairs(pairs: list[_Pair]) -> None:
+    rows = [
+        [str(p.rank), str(p.peer), p.path, f"{p.latency_us:,.1f}", f"{p.gb_per_s:,.2f}"]
+        for p in pairs
+    ]
+    header = ["From", "To", "Path", "Latency µs", "GB/s"]
+    print_table(make_console(), Table("Pairs of ranks", header, rows, labels=3))
+
+
+def _test_pairs(processes: Processes, gpu: int | None, timeout_s: float, pairs: list[_Pair]) -> str:
+    """Collective. On rank 0 it adds all ranks' figures to `pairs`."""
+    config = BootstrapConfig(processes.size, processes.rank, device=gpu)
+    rendezvous = find_rendezvous(config, timeout_s, last_chance=True)
+    if rendezvous is None:
+        raise no_rendezvous(config)
+    own = rendezvous.for_rank(config, 0, timeout_s).survey(gpu)
+    for rank, rows in enumerate(processes.gather(own, last=True)):
+        pairs.extend(_Pair(rank, *row) for row in rows)
+    return f"Bytes went to each of the {len(own)} other rank(s) and arrived intact"
 
 
 def _check(name: str, describe: Callable[[], str]) -> _Finding:
@@ -117,7 +158,7 @@ def _check_peer() -> _Finding:
     apart = [f"{a} and {b}" for a, b in pairs if not torch.cuda.can_device_access_peer(a, b)]
     detail = "Built in, for the ranks of one host"
     if apart:
-        detail += f". GPUs {', '.join(apart)} have no peer access: use nccl_ep between them"
+        detail += f". GPUs {', '.join(apart)} have no peer access: give their ranks different hosts"
     return _Finding("peer", True, detail)
 
 

@@ -163,6 +163,7 @@ class CpuKernel final : public Kernel {
               Stream /*stream*/) const override {
     Job job = job_;
     bind_call(job, workspace, weights, batch);
+    if (protocol::is_skipped(job.call)) return;
     world::Interruption interruption([&] { cancel(job.call); });
     std::vector<std::future<void>> others;
     others.reserve(job.call.workers);

@@ -53,6 +53,7 @@ MOE_EP_DEVICE void take_roles(const Params& params) {
 template <class Format, class Engine, class Emulator, Reach kReach>
 __global__ void __launch_bounds__(kThreads, 1)
     fused_moe(const __grid_constant__ ParamsOf<Format> params) {
+  if (protocol::is_skipped(protocol::within<kReach>(params.job.call))) return;
   take_roles<Format, Engine, Emulator, kReach>(params);
 }
 

@@ -105,16 +105,16 @@ Object transfer_list(const Block& block) {
 
 }  // namespace
 
-Agent::Agent(const std::string& name, const std::string& ucx_setting, const std::string& adapters) {
+Agent::Agent(const std::string& name, const std::string& ucx_settings,
+             const std::string& adapters) {
   // The wheel of NIXL 1.5.2 has its own libnl, yet its UCX also loads the system's through libefa,
   // where that exists. Loaded second, the system's binds to the wheel's and crashes at exit.
   [[maybe_unused]] static const void* const kLoadedFirst = dlopen("libefa.so.1", RTLD_NOW);
   const AgentConfig config;
   agent_ = make<"create_configured_agent", "destroy_agent">(name.c_str(), &config);
   const Object settings = make<"create_params", "destroy_params">();
-  call<"params_add">(settings.get(), "engine_config", ucx_setting.c_str());
+  call<"params_add">(settings.get(), "engine_config", ucx_settings.c_str());
   if (!adapters.empty()) call<"params_add">(settings.get(), "device_list", adapters.c_str());
-  // Shared memory cannot report a dead peer, so this also keeps UCX from taking it.
   call<"params_add">(settings.get(), "ucx_error_handling_mode", "peer");
   void* backend = nullptr;
   const int status = try_call<"create_backend">(agent_.get(), "UCX", settings.get(), &backend);

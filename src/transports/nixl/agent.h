@@ -32,7 +32,7 @@ struct Notification {
 class Agent {
  public:
   /// See `Network`. Throws NotBuiltError without NIXL.
-  Agent(const std::string& name, const std::string& ucx_setting, const std::string& adapters);
+  Agent(const std::string& name, const std::string& ucx_settings, const std::string& adapters);
 
   /// Makes `block` usable in transfers, for as long as the agent lives.
   void expose(const Block& block);

@@ -145,12 +145,13 @@ Network choose_network(world::Rendezvous& rendezvous, Device device) {
   const bool asks_for_tcp = variable("UCX_TLS").starts_with("tcp") ||
                             if_nametoindex(devices.substr(0, devices.find(',')).c_str()) != 0;
 
-  Network network;
+  // Within a machine UCX would write to a peer's memory itself, even once the peer has freed it.
+  Network network{.ucx_settings = "TLS=^sm"};
   std::string obstacle;
   std::string path;
   if (share_loopback(rendezvous)) {
     obstacle = "all ranks are on one machine";
-    network.ucx_setting = "NET_DEVICES=lo";
+    network.ucx_settings += ",NET_DEVICES=lo";
     path = "TCP on lo";
   } else {
     const std::vector<std::string> adapters = list_adapters();
@@ -158,11 +159,10 @@ Network choose_network(world::Rendezvous& rendezvous, Device device) {
     obstacle = first_obstacle(rendezvous, adapters.empty() ? "has no active RDMA adapter" : own);
     const std::string interface = choose_interface(rendezvous);
     if (obstacle.empty()) {
-      network.ucx_setting = "TLS=^cuda_ipc";  // It would make CUDA calls on the proxy's thread.
       if (devices.empty()) network.adapters = join(adapters);
       path = "RDMA on " + join(adapters);
     } else {
-      if (!interface.empty()) network.ucx_setting = "NET_DEVICES=" + interface;
+      if (!interface.empty()) network.ucx_settings += ",NET_DEVICES=" + interface;
       path = interface.empty() ? "TCP" : "TCP on " + interface;
     }
   }
@@ -174,6 +174,8 @@ Network choose_network(world::Rendezvous& rendezvous, Device device) {
 
   if (obstacle.empty()) obstacle = first_obstacle(rendezvous, gpudirect_obstacle(device));
   network.uses_device_memory = memory.empty() ? obstacle.empty() : memory == "device";
+  // That transport would make CUDA calls on the proxy's thread.
+  if (network.uses_device_memory && obstacle.empty()) network.ucx_settings = "TLS=^cuda_ipc";
   network.description += concat(
       " Rows pass through ", network.uses_device_memory ? "GPU memory" : "pinned host memory",
       !memory.empty()    ? ", as MOE_EP_PROXY_MEMORY says."

@@ -8,8 +8,8 @@
 namespace moe_ep::transports::nixl {
 
 struct Network {
-  std::string ucx_setting;  ///< One NAME=VALUE, or empty. UCX's own variables override it.
-  std::string adapters;     ///< As "mlx5_0, mlx5_1". If there are any, UCX uses no other device.
+  std::string ucx_settings;  ///< NAME=VALUE,... UCX's own variables override these.
+  std::string adapters;      ///< As "mlx5_0, mlx5_1". If there are any, UCX uses no other device.
   bool uses_device_memory = false;
   std::string description;  ///< Sentences that say both, and why.
 };

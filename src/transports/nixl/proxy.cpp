@@ -95,7 +95,7 @@ void Proxy::start(world::Rendezvous& rendezvous) {
   std::fill_n(own.ports, spec_.peers.size(), comm::Port{});
   const Block block{network_.uses_device_memory ? spec_.block.device : Device{},
                     reinterpret_cast<uintptr_t>(block_.get()), spec_.block.bytes};
-  agent_.emplace(concat("rank ", rank_), network_.ucx_setting, network_.adapters);
+  agent_.emplace(concat("rank ", rank_), network_.ucx_settings, network_.adapters);
   agent_->expose(block);
   const std::vector<std::string> cards = rendezvous.all_gather(
       concat(block.address, " ", block.device.index, "\n", agent_->metadata()), "its NIXL agent");
