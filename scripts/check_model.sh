@@ -36,6 +36,16 @@ expect no_hang one_offer_set
 expect no_hang ignores_flags
 expect fresh_values one_value_set
 
+compile hosts.pml
+expect holds
+expect holds faults
+expect holds restarts
+expect sound_output flag_first
+expect no_hang early_reuse
+expect sound_output stale_flags
+expect no_hang faults no_deadline
+expect no_false_alarm restarts notice_first
+
 compile mega.pml
 expect holds
 expect holds masks
