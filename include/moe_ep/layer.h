@@ -33,6 +33,7 @@ struct LayerInfo {
   ActivationKind activation = ActivationKind::kSwiglu;
   int workers = 0;                 ///< SMs on the GPU, threads on the CPU.
   Knobs knobs;                     ///< Those that are not left to the kernel.
+  int shared_slots = 0;            ///< Those that the shared expert fills.
   size_t packed_weight_bytes = 0;  ///< This rank's experts in the kernel's layout.
   size_t workspace_bytes = 0;      ///< Shared with like layers.
   size_t peak_build_bytes = 0;     ///< The most that construction held at once, the source aside.
@@ -73,6 +74,13 @@ struct SavedWeights {
 [[nodiscard]] size_t packed_expert_bytes(const FleetParams& fleet, const WeightPack& weights,
                                          const MegaConfig& config);
 
+/// The slots that a shared expert, a pack of one, would fill in a layer of these routed experts:
+/// its width over theirs. 0 if it needs a layer of its own, as it would be rounded further there,
+/// has another formula, or has no room beside `config.top_k` routes. Reads no values.
+[[nodiscard]] int shared_expert_slots(const Bootstrap& bootstrap, const FleetParams& fleet,
+                                      const WeightPack& weights, const MegaConfig& config,
+                                      const WeightPack& shared);
+
 /// One rank's part of a layer. Every rank builds its layers, and calls them, in the same order.
 /// Ranks that call different layers all fail. Threads take turns at a layer, and a forked process
 /// is refused.
@@ -80,13 +88,18 @@ class MegaLayer {
  public:
   /// Collective. If any rank's arguments are bad, or differ from the others', every rank throws.
   /// The layer keeps its own copy of the weights.
+  ///
+  /// Every rank runs a `shared` expert on its own tokens. Its n `shared_expert_slots` have the ids
+  /// E to E + n - 1, so a token takes it by n more routes, which `top_k` counts. Placements, the
+  /// load, and the functions that update, save and read weights know only the routed experts.
   MegaLayer(const Bootstrap& bootstrap, const FleetParams& fleet, const WeightPack& weights,
-            const MegaConfig& config);
+            const MegaConfig& config, const WeightPack* shared = nullptr);
 
   /// The half of construction that needs no other rank: it validates, and packs the weights. The
   /// bootstrap need not be able to reach the other ranks yet. Call `connect` before `forward`.
   [[nodiscard]] static MegaLayer prepare(const Bootstrap& bootstrap, const FleetParams& fleet,
-                                         const WeightPack& weights, const MegaConfig& config);
+                                         const WeightPack& weights, const MegaConfig& config,
+                                         const WeightPack* shared = nullptr);
 
   /// The collective half of construction. The rank and world size are those given to `prepare`.
   /// Unlike the constructor, it throws if some ranks could fold their MXFP8 scales and others not.
@@ -164,7 +177,7 @@ class MegaLayer {
                              const TensorView& output, Stream stream = nullptr,
                              const CallExtras& extras = {}, const TuneOptions& options = {});
 
-  // The next seven wait for queued calls and for their stream. They change the layer in place, so
+  // The next eight wait for queued calls and for their stream. They change the layer in place, so
   // graphs that hold it follow.
 
   /// Not collective. Writes the experts of `weights` to `slots`, or without these to the rank's
@@ -172,6 +185,9 @@ class MegaLayer {
   /// would. A refusal changes nothing.
   void update_weights(const WeightPack& weights, std::span<const int> slots = {},
                       Stream stream = nullptr);
+
+  /// Likewise for the shared expert, in the format and the width that it was built with.
+  void update_shared_expert(const WeightPack& shared, Stream stream = nullptr);
 
   /// Collective: all ranks pass the same, between the same two calls. Callers keep their expert
   /// ids. A slot whose expert changes needs `update_weights`, just before or after; until then
@@ -201,7 +217,8 @@ class MegaLayer {
 
   /// Not collective, and before any capture. Moves the packed weights into `storage`, dense uint8
   /// [slots, bytes] on the layer's device, and frees the layer's own. The caller keeps it alive.
-  /// Each row is a whole expert, and calls read whatever the rows hold then.
+  /// A shared expert's slots come last. Each row is a whole expert, and calls read whatever the
+  /// rows hold then.
   void move_weights_into(const TensorView& storage, Stream stream = nullptr);
 
   /// For each of the E experts, the routes that this rank has computed since the last reset.

@@ -2,6 +2,7 @@
 #pragma once
 
 // IWYU pragma: begin_exports
+#include "moe_ep/block.h"
 #include "moe_ep/config.h"
 #include "moe_ep/emulation.h"
 #include "moe_ep/errors.h"

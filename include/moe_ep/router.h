@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <string_view>
 
@@ -50,9 +51,67 @@ class Router {
   void weigh(const TensorView& logits, const TensorView& topk_ids, const TensorView& topk_weights,
              Stream stream = nullptr) const;
 
+  [[nodiscard]] const RouterConfig& config() const { return config_; }
+
  private:
   RouterConfig config_;
   Device device_;
+};
+
+/// bf16 or float32, with any strides, and on the host or the router's device.
+struct RouterWeights {
+  TensorView weight;                          ///< [E, H]
+  std::optional<TensorView> logit_bias;       ///< [E]
+  std::optional<TensorView> correction_bias;  ///< [E]. It counts in the choice alone.
+  std::optional<TensorView> shared_gate;      ///< [1, H]. Its sigmoid weights the shared expert.
+};
+
+/// What a caller may pass in place of a router's own steps.
+struct GivenRouting {
+  /// float32 [T, `product_columns`]: the tokens times `weight`, and then times `shared_gate`.
+  std::optional<TensorView> products;
+  std::optional<TensorView> logits;        ///< float32 [T, E]. Its rows may be padded.
+  std::optional<TensorView> topk_ids;      ///< int32 or int64 [T, K]. The router weights them,
+  std::optional<TensorView> topk_weights;  ///< unless this float32 [T, K] comes with them.
+};
+
+/// What a layer takes: int32 and float32, with a row for each token.
+struct Routes {
+  TensorView topk_ids;
+  TensorView topk_weights;
+};
+
+/// A router with its weights, of which it keeps an exact copy. A token's bits depend on no other
+/// token. Calls neither allocate nor wait, and involve no other rank. Those on different streams
+/// take turns; graphs that hold one router must not run at once.
+class BlockRouter {
+ public:
+  /// For up to this many tokens, `route` computes the products in its own launch.
+  static constexpr int kFewTokens = 16;
+
+  /// `shared_slots` are those of the layer that takes its routes.
+  BlockRouter(const RouterConfig& config, const RouterWeights& weights, int shared_slots,
+              Device device, Stream stream = nullptr);
+
+  /// E, and one for a gate, rounded up to a multiple of 8.
+  [[nodiscard]] int product_columns() const;
+
+  /// Writes the products of `hidden_states`, which is bf16 [T, H] and aligned to 16 bytes.
+  void multiply(const TensorView& hidden_states, const TensorView& products,
+                Stream stream = nullptr) const;
+
+  /// Whether `route` reads the products.
+  [[nodiscard]] bool needs_products(const GivenRouting& given) const;
+
+  /// One launch. Writes `routes`, [T, K + `shared_slots`], and any `shared` ones, [T, 1], for a
+  /// shared expert in a layer of its own. Past `kFewTokens`, products that it needs must be given.
+  void route(const TensorView& hidden_states, const GivenRouting& given, const Routes& routes,
+             const std::optional<Routes>& shared = {}, Stream stream = nullptr) const;
+
+ private:
+  struct State;
+
+  std::shared_ptr<State> state_;
 };
 
 }  // namespace moe_ep

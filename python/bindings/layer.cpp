@@ -45,7 +45,7 @@ class Layer {
  public:
   Layer(const Bootstrap& bootstrap, nb::handle fleet_params, nb::handle weights,
         nb::handle kernel_config, bool connect, bool masks_ranks, nb::handle capacity,
-        bool weights_in_place) {
+        bool weights_in_place, nb::handle shared_expert) {
     const FleetParams fleet = to_fleet_params(fleet_params);
     Lender lender;
     MegaConfig config = to_mega_config(kernel_config, lender);
@@ -53,10 +53,13 @@ class Layer {
     config.weights_in_place = weights_in_place;
     config.capacity = to_capacity(capacity);
     const BorrowedPack source = borrow_pack(weights);
+    const BorrowedPack beside =
+        shared_expert.is_none() ? BorrowedPack{} : borrow_pack(shared_expert);
+    const WeightPack* shared = shared_expert.is_none() ? nullptr : &beside.pack;
     const nb::gil_scoped_release unlocked;
     layer_ = std::make_unique<MegaLayer>(
-        connect ? MegaLayer(bootstrap, fleet, source.pack, config)
-                : MegaLayer::prepare(bootstrap, fleet, source.pack, config));
+        connect ? MegaLayer(bootstrap, fleet, source.pack, config, shared)
+                : MegaLayer::prepare(bootstrap, fleet, source.pack, config, shared));
   }
   Layer(const Layer&) = delete;
   Layer& operator=(const Layer&) = delete;
@@ -162,6 +165,11 @@ class Layer {
     use([&] { layer_->update_weights(source.pack, chosen, to_stream(stream)); });
   }
 
+  void update_shared_expert(nb::handle weights, uintptr_t stream) {
+    const BorrowedPack source = borrow_pack(weights);
+    use([&] { layer_->update_shared_expert(source.pack, to_stream(stream)); });
+  }
+
   void move_weights_into(nb::handle storage, uintptr_t stream) {
     const BorrowedTensor place = borrow_tensor(storage, "storage");
     use([&] { layer_->move_weights_into(place.view, to_stream(stream)); });
@@ -246,10 +254,11 @@ void bind_layer(nb::module_& module) {
   bind_saved_weights(layer);
   layer
       .def(nb::init<const Bootstrap&, nb::handle, nb::handle, nb::handle, bool, bool, nb::handle,
-                    bool>(),
+                    bool, nb::handle>(),
            nb::arg("bootstrap"), nb::arg("fleet_params"), nb::arg("weights"),
            nb::arg("kernel_config"), nb::arg("connect"), nb::arg("masks_ranks") = false,
-           nb::arg("capacity") = nb::none(), nb::arg("weights_in_place") = false)
+           nb::arg("capacity") = nb::none(), nb::arg("weights_in_place") = false,
+           nb::arg("shared_expert") = nb::none())
       .def_static("abandon", &MegaLayer::abandon, nb::arg("bootstrap"), nb::arg("reason"),
                   nb::call_guard<nb::gil_scoped_release>())
       .def("connect", &Layer::connect, nb::arg("bootstrap"))
@@ -262,6 +271,7 @@ void bind_layer(nb::module_& module) {
       .def("set_knobs", &Layer::set_knobs)
       .def("tune", &Layer::tune)
       .def("update_weights", &Layer::update_weights, nb::arg(), nb::arg().none(), nb::arg())
+      .def("update_shared_expert", &Layer::update_shared_expert)
       .def("move_weights_into", &Layer::move_weights_into, nb::arg().none(), nb::arg())
       .def("set_placement", &Layer::set_placement)
       .def("rebalance", &Layer::rebalance, nb::arg(), nb::arg().none(), nb::arg())
@@ -285,6 +295,18 @@ void bind_layer(nb::module_& module) {
                return packed_expert_bytes(to_fleet_params(fleet_params), borrow_pack(weights).pack,
                                           to_mega_config(kernel_config, lender));
              });
+  module.def(
+      "shared_expert_slots",
+      [](int rank, int world_size, nb::handle capacity, nb::handle fleet_params, nb::handle weights,
+         nb::handle kernel_config, nb::handle shared) {
+        Lender lender;
+        MegaConfig config = to_mega_config(kernel_config, lender);
+        config.capacity = to_capacity(capacity);
+        return shared_expert_slots({.world_size = world_size, .rank = rank},
+                                   to_fleet_params(fleet_params), borrow_pack(weights).pack, config,
+                                   borrow_pack(shared).pack);
+      },
+      nb::arg(), nb::arg(), nb::arg().none(), nb::arg(), nb::arg(), nb::arg(), nb::arg());
   module.def(
       "validate_config",
       [](nb::handle fleet_params, nb::handle kernel_config, nb::handle world_size,

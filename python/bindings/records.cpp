@@ -157,6 +157,7 @@ nb::dict to_facts(const LayerInfo& info) {
   facts["activation"] = name_of(info.activation);
   facts["workers"] = info.workers;
   facts["knobs"] = info.knobs;
+  facts["shared_slots"] = info.shared_slots;
   facts["packed_weight_bytes"] = info.packed_weight_bytes;
   facts["workspace_bytes"] = info.workspace_bytes;
   facts["peak_build_bytes"] = info.peak_build_bytes;

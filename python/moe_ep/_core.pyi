@@ -97,7 +97,9 @@ class MegaLayer(Collective, _HoldsWeights):
         masks_ranks: bool = False,
         capacity: int | None = None,
         weights_in_place: bool = False,
+        shared_expert: MoEWeightPack | None = None,
     ) -> None: ...
+    def update_shared_expert(self, weights: MoEWeightPack, stream: int, /) -> None: ...
     @staticmethod
     def abandon(bootstrap: Bootstrap, reason: str) -> None: ...
     def connect(self, bootstrap: Bootstrap) -> None: ...
@@ -244,6 +246,44 @@ class Router:
         ids_given: bool = False,
     ) -> None: ...
 
+FEW_TOKENS: int
+
+class BlockRouter:
+    def __init__(
+        self,
+        rule: Router,
+        weight: Tensor,
+        logit_bias: Tensor | None,
+        correction_bias: Tensor | None,
+        shared_gate: Tensor | None,
+        shared_slots: int,
+        stream: int,
+        /,
+    ) -> None: ...
+    def product_columns(self) -> int: ...
+    def multiply(self, x: Tensor, products: Tensor, stream: int, /) -> None: ...
+    def route(
+        self,
+        x: Tensor,
+        products: Tensor | None,
+        logits: Tensor | None,
+        topk_ids: Tensor | None,
+        topk_weights: Tensor | None,
+        outputs: list[Tensor],
+        stream: int,
+        /,
+    ) -> None: ...
+
+def shared_expert_slots(
+    rank: int,
+    world_size: int,
+    capacity: int | None,
+    fleet_params: FleetParams,
+    weights: MoEWeightPack,
+    kernel_config: AutoMegaMoeConfig,
+    shared: MoEWeightPack,
+    /,
+) -> int: ...
 def fork_depth() -> int: ...
 def validate_fleet(params: FleetParams, options: FleetOptions, world_size: int, /) -> None: ...
 

@@ -27,15 +27,15 @@ struct Candidates {
   /// Keys order as their scores do. NaN is the highest, so that it reaches the token's weights.
   MOE_EP_HD static uint32_t key_of(float score) {
     const uint32_t bits = formats::float_bits(score + 0.0F);  // -0 becomes 0.
-    if ((bits & ~kSign) > 0x7f800000U) return ~0U;
-    return (bits & kSign) != 0 ? ~bits : bits | kSign;
+    const uint32_t key = bits ^ ((0 - (bits >> 31)) | kSign);
+    return (bits & ~kSign) > 0x7f800000U ? ~0U : key;
   }
   MOE_EP_HD static float score_of(uint32_t key) {
     return formats::bits_float((key & kSign) != 0 ? key & ~kSign : ~key);
   }
 
-  /// Calls `body(key, index)` for this lane's candidates, in ascending order. A run of slots has
-  /// no branch, so that its loads go out together.
+  /// Calls `body(key, index)` for this lane's slots, in ascending order. A run of them has no
+  /// branch, so that their work overlaps, and it may go on past `count`, where keys are `kOut`.
   template <class Body>
   MOE_EP_HD void for_each(Body body) {
     constexpr int kRun = smaller(kSlots, 8);
@@ -44,10 +44,18 @@ struct Candidates {
       if (first * Lanes::kCount >= count) break;
       MOE_EP_UNROLL
       for (int i = 0; i < kRun; ++i) {
-        const int index = (first + i) * Lanes::kCount + Lanes::index();
-        if (index < count) body(keys[first + i], index);
+        body(keys[first + i], (first + i) * Lanes::kCount + Lanes::index());
       }
     }
+  }
+
+  /// Replaces each candidate's score by `change(score, index)`.
+  template <class Change>
+  MOE_EP_HD void map(Change change) {
+    for_each([&](uint32_t& key, int index) {
+      const uint32_t changed = key_of(change(score_of(key), smaller(index, count - 1)));
+      key = changed & (index < count ? ~0U : kOut);
+    });
   }
 
   /// The first of the highest among those that `admits(index)`.
@@ -55,7 +63,8 @@ struct Candidates {
   MOE_EP_HD Best best(Admits admits) {
     Best own{kOut, 0};
     for_each([&](uint32_t key, int index) {
-      if (key > own.key && admits(index)) own = {key, index};
+      const uint32_t admitted = admits(index) ? key : kOut;
+      own = {larger(admitted, own.key), admitted > own.key ? index : own.index};
     });
     const uint32_t key = highest(own.key);
     return {key,
@@ -84,27 +93,130 @@ struct ChooseExperts {
   static constexpr int kMaxExperts = 1024;
   static constexpr int kMaxGroups = 32;
 
+  /// float32, a row for each token.
+  struct Rows {
+    const float* first = nullptr;
+    int64_t stride = 0;
+  };
+  /// Some columns of the routes that a layer takes.
+  struct Columns {
+    int32_t* ids = nullptr;
+    float* weights = nullptr;
+    int stride = 0;
+  };
+
   RouterConfig rule;
   int tokens = 0;
-  const float* logits = nullptr;
-  int64_t logits_stride = 0;
-  const float* bias = nullptr;  ///< May be null.
-  bool ids_given = false;
-  int32_t* ids = nullptr;
-  float* weights = nullptr;
+  Rows products;  ///< Of the router's matrix: the experts', and then the gate's. May be null.
+  bool has_gate = false;
+  // Each of these may be null.
+  const float* logit_bias = nullptr;  ///< For the products.
+  const float* bias = nullptr;
+  Rows logits;  ///< In place of the products.
+  const void* given_ids = nullptr;
+  bool ids_are_int64 = false;
+  const float* given_weights = nullptr;
+
+  Columns routed;        ///< Its ids may be null.
+  int shared_slots = 0;  ///< The ids from `num_experts` on that the layer would take for experts.
+  Columns shared;
+  int shared_columns = 0;
+  int first_shared_id = 0;
 
   template <class Block>
   MOE_EP_HD void operator()(const Block& block) const {
-    transports::for_each_token_piece(
-        block, tokens, 1, [&](int token, int /*piece*/) { route<typename Block::Lanes>(token); });
+    transports::for_each_token_piece(block, tokens, 1, [&](int token, int /*piece*/) {
+      route<typename Block::Lanes, kMaxExperts>(token, products.first + token * products.stride);
+    });
+  }
+
+  /// By one warp. `own` is the token's row of products. A rehearsal runs the code, and writes
+  /// nothing.
+  template <class Lanes, int kCapacity>
+  MOE_EP_HD void route(int64_t token, const float* own, bool rehearses = false) const {
+    const bool is_given = logits.first != nullptr;
+    const Logits row{is_given ? logits.first + token * logits.stride : own,
+                     is_given ? nullptr : logit_bias};
+    const auto for_each_choice = [](int count, auto body) {
+      if constexpr (Lanes::kCount == 1) {
+        for (int choice = 0; choice < count; ++choice) body(choice, choice);
+      } else if (Lanes::index() < count) {
+        body(Lanes::index(), 0);
+      }
+    };
+    transports::ByChoice<Lanes, int> ids{};
+    transports::ByChoice<Lanes, float> weights{};
+    if (given_ids != nullptr) {
+      for_each_choice(rule.top_k, [&](int choice, int i) {
+        const int64_t position = token * rule.top_k + choice;
+        ids.at[i] = given_id(position);
+        if (given_weights != nullptr) weights.at[i] = given_weights[position];
+      });
+    }
+    if (given_weights == nullptr) {
+      Candidates<Lanes, kCapacity> experts{rule.num_experts, {}};
+      const Softmax softmax = rank(row, experts);
+      const int picks = given_ids != nullptr ? 0 : rehearses ? 1 : rule.top_k;
+      MOE_EP_NO_UNROLL
+      for (int choice = 0; choice < picks; ++choice) {
+        const int id = experts.take();
+        if (choice % Lanes::kCount == Lanes::index()) ids.at[Lanes::kCount == 1 ? choice : 0] = id;
+      }
+      float sum = 0;
+      for_each_choice(rule.top_k, [&](int /*choice*/, int i) {
+        const int id = ids.at[i];
+        weights.at[i] = id == -1 ? 0 : NAN;
+        if (id >= 0 && id < rule.num_experts) weights.at[i] = score(rule.scoring, row[id], softmax);
+        sum += weights.at[i];
+      });
+      const float divisor = rule.renormalize ? sum_of_lanes<Lanes>(sum) + rule.epsilon : 1;
+      for_each_choice(rule.top_k, [&](int /*choice*/, int i) {
+        weights.at[i] = weights.at[i] / divisor * rule.scale;
+      });
+    }
+    const float gate = has_gate ? sigmoid(own[rule.num_experts]) : 1;
+    for_each_choice(rehearses ? 0 : rule.top_k, [&](int choice, int i) {
+      if (routed.ids != nullptr) routed.ids[token * routed.stride + choice] = ids.at[i];
+      routed.weights[token * routed.stride + choice] = weights.at[i];
+    });
+    for_each_choice(rehearses ? 0 : shared_columns, [&](int column, int /*i*/) {
+      shared.ids[token * shared.stride + column] = first_shared_id + column;
+      shared.weights[token * shared.stride + column] = gate;
+    });
   }
 
  private:
   /// What softmax needs of a whole row.
   struct Softmax {
     float highest = 0;
-    float sum = 1;
+    float inverse_sum = 1;
   };
+
+  struct Logits {
+    const float* row;
+    const float* bias;
+
+    MOE_EP_HD float operator[](int id) const { return row[id] + (bias != nullptr ? bias[id] : 0); }
+  };
+
+  /// One that is no routed expert's stays out of the layer's range.
+  [[nodiscard]] MOE_EP_HD int given_id(int64_t position) const {
+    const int64_t id = ids_are_int64 ? static_cast<const int64_t*>(given_ids)[position]
+                                     : static_cast<const int32_t*>(given_ids)[position];
+    const int64_t least = id < rule.num_experts ? INT32_MIN : rule.num_experts + shared_slots;
+    return static_cast<int>(smaller<int64_t>(larger(id, least), INT32_MAX));
+  }
+
+  /// Of 1 or more. On the GPU it is within two units in the last place, and has no branch.
+  MOE_EP_HD static float reciprocal(float value) {
+#ifdef __CUDA_ARCH__
+    return __fdividef(1, value);
+#else
+    return 1 / value;
+#endif
+  }
+
+  MOE_EP_HD static float sigmoid(float logit) { return reciprocal(1 + expf(-logit)); }
 
   /// Every lane gets the same bits.
   template <class Lanes>
@@ -116,15 +228,15 @@ struct ChooseExperts {
     return value;
   }
 
-  [[nodiscard]] MOE_EP_HD float score(float logit, Softmax softmax) const {
+  [[nodiscard]] MOE_EP_HD static float score(Scoring scoring, float logit, Softmax softmax) {
     constexpr float kLinearFrom = 20;  // Softplus is its argument in fp32 from here on.
-    if (rule.scoring == Scoring::kSoftmax) return expf(logit - softmax.highest) / softmax.sum;
-    if (rule.scoring == Scoring::kSigmoid) return 1 / (1 + expf(-logit));
+    if (scoring == Scoring::kSoftmax) return expf(logit - softmax.highest) * softmax.inverse_sum;
+    if (scoring == Scoring::kSigmoid) return sigmoid(logit);
     return sqrtf(logit > kLinearFrom ? logit : log1pf(expf(logit)));
   }
 
-  template <class Lanes>
-  MOE_EP_HD void keep_best_groups(Candidates<Lanes, kMaxExperts>& experts) const {
+  template <class Lanes, int kCapacity>
+  MOE_EP_HD void keep_best_groups(Candidates<Lanes, kCapacity>& experts) const {
     using Groups = Candidates<Lanes, kMaxGroups>;
     const int size = rule.num_experts / rule.num_groups;
     Groups groups{rule.num_groups, {}};
@@ -144,57 +256,45 @@ struct ChooseExperts {
     uint32_t kept = 0;
     MOE_EP_NO_UNROLL
     for (int i = 0; i < rule.top_groups; ++i) kept |= 1U << groups.take();
+    constexpr int kShift = 20;
+    static_assert(kMaxExperts * kMaxExperts <= 1 << kShift, "An id's group would be inexact.");
+    const int inverse_size = ceil_div(1 << kShift, size);
     experts.for_each([&](uint32_t& key, int id) {
-      if ((kept >> (id / size) & 1) == 0) key = Groups::kOut;
+      const int group = (id * inverse_size >> kShift) % kMaxGroups;
+      if ((kept >> group & 1) == 0) key = Groups::kOut;
     });
   }
 
-  template <class Lanes>
-  MOE_EP_HD void route(int64_t token) const {
-    using Experts = Candidates<Lanes, kMaxExperts>;
-    const float* row = logits + token * logits_stride;
-    Experts experts{rule.num_experts, {}};
-    experts.for_each([&](uint32_t& key, int id) { key = Experts::key_of(row[id]); });
+  /// Gives each expert the key by which it is chosen.
+  template <class Lanes, int kCapacity>
+  MOE_EP_HD Softmax rank(Logits row, Candidates<Lanes, kCapacity>& experts) const {
+    using Experts = Candidates<Lanes, kCapacity>;
+    experts.map([&](float /*none*/, int id) { return row[id]; });
 
     Softmax softmax;
     if (rule.scoring == Scoring::kSoftmax) {
       softmax.highest = Experts::score_of(experts.best([](int /*id*/) { return true; }).key);
       float sum = 0;
-      experts.for_each(
-          [&](uint32_t key, int /*id*/) { sum += expf(Experts::score_of(key) - softmax.highest); });
-      softmax.sum = sum_of_lanes<Lanes>(sum);
+      experts.for_each([&](uint32_t key, int /*id*/) {
+        sum += expf(key == Experts::kOut ? -INFINITY : Experts::score_of(key) - softmax.highest);
+      });
+      softmax.inverse_sum = reciprocal(sum_of_lanes<Lanes>(sum));
     }
 
     // Without a bias or groups, the logits decide: they still differ where their scores saturate.
     const bool grouped = rule.top_groups < rule.num_groups;
     if (bias != nullptr || grouped) {
-      experts.for_each([&](uint32_t& key, int id) {
-        const float offset = bias != nullptr ? bias[id] : 0;
-        key = Experts::key_of(score(Experts::score_of(key), softmax) + offset);
-      });
+      const auto score_by = [&](Scoring scoring) {  // Each call has a constant, and so no branch.
+        experts.map([&](float logit, int id) {
+          return score(scoring, logit, softmax) + (bias != nullptr ? bias[id] : 0);
+        });
+      };
+      if (rule.scoring == Scoring::kSoftmax) score_by(Scoring::kSoftmax);
+      if (rule.scoring == Scoring::kSigmoid) score_by(Scoring::kSigmoid);
+      if (rule.scoring == Scoring::kSqrtSoftplus) score_by(Scoring::kSqrtSoftplus);
     }
     if (grouped) keep_best_groups(experts);
-
-    // From here on, a lane reads only the ids and weights that it wrote itself.
-    int32_t* own_ids = ids + token * rule.top_k;
-    float* own_weights = weights + token * rule.top_k;
-    MOE_EP_NO_UNROLL
-    for (int choice = 0; !ids_given && choice < rule.top_k; ++choice) {
-      const int id = experts.take();
-      if (choice % Lanes::kCount == Lanes::index()) own_ids[choice] = id;
-    }
-    float sum = 0;
-    for (int choice = Lanes::index(); choice < rule.top_k; choice += Lanes::kCount) {
-      const int id = own_ids[choice];
-      float weight = id == -1 ? 0 : NAN;
-      if (id >= 0 && id < rule.num_experts) weight = score(row[id], softmax);
-      own_weights[choice] = weight;
-      sum += weight;
-    }
-    const float divisor = rule.renormalize ? sum_of_lanes<Lanes>(sum) + rule.epsilon : 1;
-    for (int choice = Lanes::index(); choice < rule.top_k; choice += Lanes::kCount) {
-      own_weights[choice] = own_weights[choice] / divisor * rule.scale;
-    }
+    return softmax;
   }
 };
 

@@ -186,6 +186,7 @@ world::Fields shared_fields(const Recipe& recipe) {
       {"token_hidden_size", concat(geometry.hidden)},
       {"intermediate_size", concat(geometry.intermediate)},
       {"top_k", concat(geometry.top_k)},
+      {"the shared expert's slots", concat(recipe.shared_slots)},
       {"spare_slots", concat(requested_spare_slots(geometry))},
       {"the topology capacity", concat(geometry.world_size + geometry.absent_ranks)},
       {"fault tolerance", geometry.masks_ranks ? "on" : "off"},

@@ -14,14 +14,23 @@ void require_equal(const char* field, const T& of_layer, const T& of_weights) {
          " in the weights. Build the layer with the weights' setting, or correct the pack.");
 }
 
+float clamp_of(const Formula& formula) {
+  return formula.clamp.value_or(formula.activation == ActivationKind::kSwigluOai ? kUsualOaiClamp
+                                                                                 : INFINITY);
+}
+
 }  // namespace
+
+bool has_activation(const kernels::KernelSpec& spec, const WeightPack& weights) {
+  return !weights.formula || (weights.formula->activation == spec.activation &&
+                              clamp_of(*weights.formula) == spec.clamp.value_or(INFINITY));
+}
 
 void require_formula(const kernels::KernelSpec& spec, const WeightPack& weights) {
   if (!weights.formula) return;
   const Formula& formula = *weights.formula;
-  const float usual = formula.activation == ActivationKind::kSwigluOai ? kUsualOaiClamp : INFINITY;
   require_equal("activation", spec.activation, formula.activation);
-  require_equal("clamp", spec.clamp.value_or(INFINITY), formula.clamp.value_or(usual));
+  require_equal("clamp", spec.clamp.value_or(INFINITY), clamp_of(formula));
   require_equal("apply_weight_on_input", spec.route_weighting == RouteWeighting::kOnInput,
                 formula.apply_weight_on_input);
 }

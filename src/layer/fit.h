@@ -8,6 +8,9 @@
 
 namespace moe_ep::layer {
 
+/// False if the pack names another activation or clamp than the spec's.
+[[nodiscard]] bool has_activation(const kernels::KernelSpec& spec, const WeightPack& weights);
+
 /// Throws ConfigError if the pack names another formula than the layer's.
 void require_formula(const kernels::KernelSpec& spec, const WeightPack& weights);
 

@@ -30,19 +30,20 @@ size_t packed_expert_bytes(const FleetParams& fleet, const WeightPack& weights,
 }
 
 MegaLayer::MegaLayer(const Bootstrap& bootstrap, const FleetParams& fleet,
-                     const WeightPack& weights, const MegaConfig& config)
+                     const WeightPack& weights, const MegaConfig& config, const WeightPack* shared)
     : lock_(std::make_shared<CallLock>()) {
   layer::Workspace::Acquired acquired;
   world::Rendezvous::run(bootstrap, kConstruction, [&](world::Rendezvous& rendezvous) {
-    state_ = std::make_unique<State>(bootstrap, fleet, weights, config);
+    state_ = std::make_unique<State>(bootstrap, fleet, weights, config, shared);
     acquired = state_->join(rendezvous, &weights);
   });
   state_->adopt(acquired, bootstrap.stream);
 }
 
 MegaLayer MegaLayer::prepare(const Bootstrap& bootstrap, const FleetParams& fleet,
-                             const WeightPack& weights, const MegaConfig& config) {
-  return MegaLayer(std::make_unique<State>(bootstrap, fleet, weights, config));
+                             const WeightPack& weights, const MegaConfig& config,
+                             const WeightPack* shared) {
+  return MegaLayer(std::make_unique<State>(bootstrap, fleet, weights, config, shared));
 }
 
 void MegaLayer::connect(const Bootstrap& bootstrap) {
@@ -270,6 +271,15 @@ void MegaLayer::update_weights(const WeightPack& weights, std::span<const int> s
   const bool is_update = self.slots.renew(chosen);
   self.slots.mark_written(chosen, weights, stream);
   if (self.workspace && is_update) self.workspace->count(&comm::History::updates, stream);
+}
+
+void MegaLayer::update_shared_expert(const WeightPack& shared, Stream stream) {
+  const auto turn = take_turn("update_shared_expert");
+  State& self = state("update_shared_expert");
+  const gpu::DeviceGuard guard(self.spec.device);
+  self.wait("update_shared_expert", stream);
+  layer::write_shared(self.recipe, self.config, shared, self.experts, stream);
+  if (self.workspace) self.workspace->count(&comm::History::updates, stream);
 }
 
 void MegaLayer::set_placement(const Bootstrap& bootstrap, const Placement& placement) {

@@ -15,6 +15,7 @@
 #include "layer/fit.h"
 #include "layer/migration.h"
 #include "layer/packed_experts.h"
+#include "layer/shared_experts.h"
 #include "layer/slots.h"
 #include "layer/tuning.h"
 #include "layer/workspace.h"
@@ -24,17 +25,23 @@ namespace moe_ep {
 
 struct MegaLayer::State {
   State(const Bootstrap& bootstrap, const FleetParams& fleet, const WeightPack& weights,
-        const MegaConfig& options)
+        const MegaConfig& options, const WeightPack* shared)
       : config(options),
         recipe(layer::resolve(bootstrap, fleet, weights, options)),
         limits{fleet, options.top_k, spec.device, layer::token_codes(spec.emulation)} {
     const gpu::DeviceGuard guard(spec.device);
     gpu::refuse_capture("Building a layer", spec.device, bootstrap.stream);
+    if (shared != nullptr) {
+      recipe.shared_slots = layer::require_shared_slots(recipe, config, *shared);
+      recipe.shared_given = layer::given_fields(*shared);
+      layer::require_room_for_shared(recipe);
+    }
     load_kernel(gpu::processor_count(spec.device));  // First, to refuse a GPU that has none.
     constants = {spec, std::exchange(config.emulation.constants, {}), bootstrap.stream};
-    slots = {spec.geometry, spec.rank, spec.device, bootstrap.stream};
+    slots = {spec.geometry, spec.rank, spec.device, bootstrap.stream, 0, recipe.shared_slots};
     layer::require_fit(spec, slots, weights);
     pack(weights, bootstrap.stream);
+    if (shared != nullptr) layer::write_shared(recipe, config, *shared, experts, bootstrap.stream);
     bad_id = std::make_shared<comm::BadIdRecord>(spec.device, spec.geometry.num_experts);
   }
 
@@ -45,9 +52,10 @@ struct MegaLayer::State {
         limits(earlier.limits),
         knobs(earlier.knobs),
         constants(earlier.constants.regrouped(spec, bootstrap.stream)),
-        slots(spec.geometry, spec.rank, spec.device, bootstrap.stream),
+        slots(spec.geometry, spec.rank, spec.device, bootstrap.stream, 0, recipe.shared_slots),
         bad_id(earlier.bad_id),
         counts_load(earlier.counts_load) {
+    layer::require_room_for_shared(recipe);
     experts = layer::carry_over(recipe, earlier.experts, slots.inherit(earlier.slots, 0),
                                 bootstrap.stream);
     peak_bytes = experts.bytes + experts.scratch_bytes;
@@ -68,7 +76,8 @@ struct MegaLayer::State {
 
   void load_kernel(int worker_share) {
     spec.workers = layer::choose_workers(spec.device, config.max_sms, worker_share);
-    kernel = across ? across->relay().make_kernel(spec) : kernels::make_kernel(spec);
+    const kernels::KernelSpec launched = layer::launch_spec(recipe);
+    kernel = across ? across->relay().make_kernel(launched) : kernels::make_kernel(launched);
     default_tiling = kernel->tiling();
     turn(knobs);
   }
@@ -112,9 +121,10 @@ struct MegaLayer::State {
     if (recipe.may_expand) follow_expanded_rank(rendezvous, weights);
     const world::Hosts hosts = world::Hosts::gather(rendezvous);
     layer::require_supported_on(hosts, spec);
+    const kernels::KernelSpec launched = layer::launch_spec(recipe);
     layer::Workspace::Acquired acquired =
-        hosts.count() == 1 ? layer::Workspace::acquire(rendezvous, spec)
-                           : layer::AcrossHosts::acquire(rendezvous, spec, hosts);
+        hosts.count() == 1 ? layer::Workspace::acquire(rendezvous, launched)
+                           : layer::AcrossHosts::acquire(rendezvous, launched, hosts);
     across = std::dynamic_pointer_cast<layer::AcrossHosts>(acquired.item);
     id = acquired.item->enrol(rendezvous);
     name = rendezvous.all_gather(world::random_token(), "a name for its layer").front();
@@ -136,16 +146,20 @@ struct MegaLayer::State {
     gpu::synchronize(spec.device, stream);
   }
 
+  [[nodiscard]] bool follows_placements() const {
+    return layer::launch_spec(recipe).may_remap() || across;
+  }
+
   /// Throws ConfigError if a graph holds a kernel that would not follow a placement.
   void require_movable(const char* function) const {
-    if (!was_captured || spec.may_remap() || across) return;
+    if (!was_captured || follows_placements()) return;
     refuse(function, " was called on a layer that a graph has captured with fixed experts. ",
            "Build it with spare_slots, or call ", function, " once before the capture.");
   }
 
   /// Makes later calls follow the slots' placement.
   void follow_placement(Stream stream) {
-    const bool has_kernel = spec.may_remap() || across;
+    const bool has_kernel = follows_placements();
     spec.has_placement = true;
     if (!has_kernel) load_kernel(spec.workers);
     if (workspace) workspace->expect_placements(stream);

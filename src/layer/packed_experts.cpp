@@ -12,6 +12,7 @@
 #include "formats/pack.h"
 #include "layer/emulation.h"
 #include "layer/fit.h"
+#include "layer/shared_experts.h"
 
 namespace moe_ep::layer {
 namespace {
@@ -162,7 +163,7 @@ std::optional<Objection> pack(const Recipe& recipe, const WeightPack& source,
 }
 
 void allocate_slots(const Recipe& recipe, PackedExperts& packed, Stream stream) {
-  packed.bytes = recipe.spec.geometry.slots() * kernels::packed_expert_bytes(recipe.spec);
+  packed.bytes = launch_spec(recipe).geometry.slots() * kernels::packed_expert_bytes(recipe.spec);
   packed.memory = world::allocate({.device = recipe.spec.device,
                                    .bytes = packed.bytes,
                                    .zeroed = packed.bytes,  // The padding is saved too.
@@ -260,8 +261,8 @@ void move_experts(const kernels::KernelSpec& spec, const TensorView& storage, Pa
     refuse("move_weights_into was called on a layer with weights_in_place, which holds none. ",
            "Leave the call out.");
   }
-  const Shape shape{spec.geometry.slots(),
-                    static_cast<int64_t>(kernels::packed_expert_bytes(spec))};
+  const auto expert_bytes = static_cast<int64_t>(kernels::packed_expert_bytes(spec));
+  const Shape shape{static_cast<int64_t>(packed.bytes) / expert_bytes, expert_bytes};
   if (storage.dtype != DType::kUInt8 || shape_of(storage) != shape ||
       storage.device != spec.device) {
     refuse("storage is ", storage.dtype, " ", shape_of(storage), " on ", storage.device,
@@ -281,13 +282,14 @@ void move_experts(const kernels::KernelSpec& spec, const TensorView& storage, Pa
 
 LayerInfo describe(const Recipe& recipe, const kernels::Kernel& kernel,
                    const PackedExperts& experts) {
-  const kernels::WorkspaceSize workspace = kernels::workspace_size(recipe.spec.geometry);
+  const kernels::WorkspaceSize workspace = kernels::workspace_size(launch_spec(recipe).geometry);
   LayerInfo info{.kernel = kernel.name(),
                  .device = recipe.spec.device,
                  .weight_format = recipe.spec.weight_format,
                  .activation_format = recipe.spec.geometry.activation_format,
                  .activation = recipe.spec.activation,
                  .workers = recipe.spec.workers,
+                 .shared_slots = recipe.shared_slots,
                  .packed_weight_bytes = experts.bytes,
                  .workspace_bytes = workspace.shared + workspace.local};
   const WeightFormat format = recipe.spec.weight_format;

@@ -74,6 +74,13 @@ Encoding keep_encoding(const kernels::KernelSpec& spec, const WeightPack& layout
 
 }  // namespace
 
+GivenFields given_fields(const WeightPack& weights) {
+  GivenFields given{};
+  std::ranges::transform(formats::kOptionalFields, given.begin(),
+                         [&](const auto& field) { return (weights.*field.view).has_value(); });
+  return given;
+}
+
 ActivationFormat activations_for(WeightFormat weights, const MegaConfig& config) {
   if (const auto rounding = config.emulation.activations; rounding != ActivationRounding::kNone) {
     if (runs_with(weights, ActivationFormat::kBf16)) return ActivationFormat::kBf16;
@@ -93,11 +100,10 @@ Recipe make_recipe(const kernels::KernelSpec& spec, const WeightPack& weights,
   const ActivationFormat activations = activations_for(format, config);
   Recipe recipe{.spec = spec,
                 .source_format = source_format,
+                .given = given_fields(weights),
                 .may_expand = format == WeightFormat::kBf16In12Bits ||
                               (format == WeightFormat::kMxfp8 && !config.activation_format &&
                                activations == ActivationFormat::kFp8)};
-  std::ranges::transform(formats::kOptionalFields, recipe.given.begin(),
-                         [&](const auto& field) { return (weights.*field.view).has_value(); });
   WeightPack layout = weights;
   if (tensors_of(format) != tensors_of(source_format)) {
     Quantization& target = recipe.conversion.emplace(tensors_of(format));

@@ -11,12 +11,17 @@
 
 namespace moe_ep::layer {
 
+/// Which of `formats::kOptionalFields` a pack has.
+using GivenFields = std::array<bool, formats::kOptionalFields.size()>;
+[[nodiscard]] GivenFields given_fields(const WeightPack& weights);
+
 struct Recipe {
   kernels::KernelSpec spec;
   WeightFormat source_format = WeightFormat::kBf16;
   std::optional<Quantization> conversion;  ///< Empty: the weights are packed as they are given.
-  /// Which of `formats::kOptionalFields` the first pack had.
-  std::array<bool, formats::kOptionalFields.size()> given{};
+  GivenFields given{};                     ///< Of the first pack.
+  int shared_slots = 0;                    ///< They follow the geometry's. See shared_experts.h.
+  GivenFields shared_given{};
 
   /// For bf16 in 12 bits, and MXFP8 with no activation format asked for. The values of every rank's
   /// weights then decide the encoding.

@@ -9,13 +9,12 @@
 #include "core/limits.h"
 #include "core/text.h"
 #include "layer/choose_experts.h"
+#include "layer/router_checks.h"
 #include "protocol/geometry.h"
 #include "transports/launcher.h"
 
 namespace moe_ep {
-namespace {
-
-using layer::ChooseExperts;
+namespace layer {
 
 void check_rule(const RouterConfig& rule) {
   check_range("num_experts", rule.num_experts, ChooseExperts::kMaxExperts);
@@ -43,22 +42,31 @@ void check_router_tensor(const char* name, const TensorView& view, DType dtype, 
   check_dense(name, view, std::array{dtype}, device, "router");
 }
 
-void check_logits(const TensorView& logits, int num_experts, Device device) {
+ChooseExperts::Rows check_logits(const char* name, const TensorView& view, int columns,
+                                 Device device) {
   constexpr int64_t kMaxTokens = int64_t{1} << 30;
-  if (logits.ndim != 2 || logits.shape[0] < 0 || logits.shape[0] > kMaxTokens ||
-      logits.shape[1] != num_experts) {
-    refuse("logits has shape ", shape_of(logits), ". Pass a tensor of shape [tokens, ", num_experts,
+  if (view.ndim != 2 || view.shape[0] < 0 || view.shape[0] > kMaxTokens ||
+      view.shape[1] != columns) {
+    refuse(name, " has shape ", shape_of(view), ". Pass a tensor of shape [tokens, ", columns,
            "], with at most ", kMaxTokens, " tokens.");
   }
-  TensorView unpadded = logits;
-  if (logits.strides[0] > num_experts) unpadded.strides[0] = num_experts;
-  check_dense("logits", unpadded, std::array{DType::kFloat32}, device, "router");
+  TensorView unpadded = view;
+  if (view.strides[0] > columns) unpadded.strides[0] = columns;
+  check_dense(name, unpadded, std::array{DType::kFloat32}, device, "router");
+  return {static_cast<const float*>(view.data), view.strides[0]};
 }
+
+}  // namespace layer
+
+namespace {
+
+using layer::check_router_tensor;
+using layer::ChooseExperts;
 
 void run_router(ChooseExperts step, Device device, const TensorView& logits,
                 const std::optional<TensorView>& bias, const TensorView& ids,
                 const TensorView& weights, Stream stream) {
-  check_logits(logits, step.rule.num_experts, device);
+  step.logits = layer::check_logits("logits", logits, step.rule.num_experts, device);
   const Shape routes{logits.shape[0], step.rule.top_k};
   check_router_tensor("topk_ids", ids, DType::kInt32, routes, device);
   check_router_tensor("topk_weights", weights, DType::kFloat32, routes, device);
@@ -72,11 +80,9 @@ void run_router(ChooseExperts step, Device device, const TensorView& logits,
   if (logits.shape[0] == 0) return;
 
   step.tokens = static_cast<int>(logits.shape[0]);
-  step.logits = static_cast<const float*>(logits.data);
-  step.logits_stride = logits.strides[0];
   step.bias = bias ? static_cast<const float*>(bias->data) : nullptr;
-  step.ids = static_cast<int32_t*>(ids.data);
-  step.weights = static_cast<float*>(weights.data);
+  step.routed = {step.given_ids == nullptr ? static_cast<int32_t*>(ids.data) : nullptr,
+                 static_cast<float*>(weights.data), step.rule.top_k};
   const gpu::DeviceGuard guard(device);
   transports::Launcher(device).run_wide(step, stream, step.tokens);
 }
@@ -84,7 +90,7 @@ void run_router(ChooseExperts step, Device device, const TensorView& logits,
 }  // namespace
 
 Router::Router(const RouterConfig& config, Device device) : config_(config), device_(device) {
-  check_rule(config);
+  layer::check_rule(config);
   gpu::require_device(device);
   const gpu::DeviceGuard guard(device);
   transports::Launcher(device).load<ChooseExperts>();
@@ -98,8 +104,8 @@ void Router::route(const TensorView& logits, const std::optional<TensorView>& bi
 
 void Router::weigh(const TensorView& logits, const TensorView& topk_ids,
                    const TensorView& topk_weights, Stream stream) const {
-  run_router({.rule = config_, .ids_given = true}, device_, logits, {}, topk_ids, topk_weights,
-             stream);
+  run_router({.rule = config_, .given_ids = topk_ids.data}, device_, logits, {}, topk_ids,
+             topk_weights, stream);
 }
 
 }  // namespace moe_ep

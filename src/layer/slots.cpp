@@ -33,20 +33,24 @@ void require_an_id_for_each(const WeightPack& weights) {
 }  // namespace
 
 Slots::Slots(const protocol::Geometry& geometry, int rank, Device device, Stream stream,
-             int first_expert)
+             int first_expert, int shared)
     : geometry_(geometry),
       rank_(rank),
       device_(device),
       placement_(first_placement()),
       first_expert_(first_expert),
+      shared_(shared),
       contents_(geometry.slots()),
       load_(geometry.num_experts),
-      table_offset_(round_up(geometry.slots() * sizeof(uint64_t), alignof(PlacementTable))) {
+      table_offset_(
+          round_up((geometry.slots() + shared) * sizeof(uint64_t), alignof(PlacementTable))) {
   for (int slot = 0; slot < geometry.slots(); ++slot) contents_[slot] = {placement_[rank][slot]};
   const size_t zeroed = table_offset_ + sizeof(PlacementTable);
-  memory_ = world::allocate(
-      {device, zeroed + geometry.num_experts * sizeof(Choices), zeroed, stream, "the placement"});
-  if (geometry.spare_slots > 0 || geometry.absent_ranks > 0) upload(stream);
+  memory_ = world::allocate({device, zeroed + (geometry.num_experts + shared) * sizeof(Choices),
+                             zeroed, stream, "the placement"});
+  if (geometry.spare_slots > 0 || geometry.absent_ranks > 0 ||
+      (shared > 0 && geometry.world_size > 1))
+    upload(stream);
 }
 
 ExpertRange Slots::first_share(int rank) const {
@@ -76,6 +80,7 @@ std::vector<int> Slots::inherit(const Slots& earlier, int shift) {
     }
   }
   find_first_stale();
+  for (int i = 0; i < shared_; ++i) sources.push_back(earlier.geometry_.slots() + i);
   return sources;
 }
 
@@ -162,12 +167,15 @@ void Slots::place_filled(const Placement& placement, Stream stream) {
 }
 
 void Slots::upload(Stream stream) {
-  std::vector<std::vector<uint16_t>> holders(geometry_.num_experts);
+  std::vector<std::vector<uint16_t>> holders(geometry_.num_experts + shared_);
   uint16_t slot = 0;
-  for (const auto& row : placement_) {
-    for (const int32_t expert : row) {
+  for (int holder = 0; holder < geometry_.world_size; ++holder) {
+    for (const int32_t expert : placement_[holder]) {
       if (expert >= 0) holders[expert].push_back(slot);
       ++slot;
+    }
+    for (int i = 0; i < shared_; ++i, ++slot) {
+      if (holder == rank_) holders[geometry_.num_experts + i].push_back(slot);
     }
   }
   std::vector<Choices> choices(holders.size());

@@ -20,8 +20,9 @@ class Slots {
 
   /// Each rank starts with its share of the experts, in order, and then its spare slots.
   /// The split path's experts are numbered from 0 in `geometry`, and from `first_expert` in packs.
+  /// Only the table and `inherit` know of the `shared` slots that follow a rank's others.
   Slots(const protocol::Geometry& geometry, int rank, Device device, Stream stream,
-        int first_expert = 0);
+        int first_expert = 0, int shared = 0);
 
   /// For new slots: the slot of `earlier` that holds each one's expert, or -1, which leaves it
   /// stale. `shift` turns an id here into one there.
@@ -109,6 +110,7 @@ class Slots {
   bool is_settled_ = true;
   bool demands_ids_ = false;
   int first_expert_ = 0;
+  int shared_ = 0;
   std::vector<Content> contents_;
   int first_stale_ = -1;
   bool has_open_ = false;

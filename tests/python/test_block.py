@@ -1,5 +1,6 @@
 """A loaded block's arguments, formats, refusals, and its place in torch."""
 
+import copy
 import json
 import shutil
 
@@ -11,7 +12,9 @@ from manual import examples
 from moe_ep import (
     BootstrapConfig,
     MoEEpConfigError,
+    MoEEpRoutingError,
     MoEEpTransportError,
+    MoEWeightPack,
     load_block,
     run_ranks,
 )
@@ -79,6 +82,25 @@ def test_routing_is_returned_and_taken(qwen, device):
     assert_close(block(x, logits=logits), expected)
     assert_close(block(x, logits=logits, topk_ids=ids), expected)
     assert_close(block(x, topk_ids=ids, topk_weights=weights), expected)
+
+
+@pytest.mark.parametrize(("options", "slots"), [({}, 3), ({"combine_dtype": "fp8"}, 0)])
+def test_the_shared_expert_runs_in_either_launch_and_can_be_updated(qwen, device, options, slots):
+    block = load_block(*qwen[:2], max_tokens_per_rank=300, device=device, **options)
+    assert block.experts.describe()["shared_slots"] == slots
+    assert (block.shared_experts is None) == (slots > 0)
+    own = copy.deepcopy(qwen[2])
+    shared = own.shared_expert
+    shared.down_proj.weight.neg_()
+    w13 = torch.cat([shared.gate_proj.weight, shared.up_proj.weight])
+    block.update_shared_expert(
+        MoEWeightPack(w13[None].to(device), shared.down_proj.weight[None].to(device))
+    )
+    for x in tokens(1, 2), tokens(1, 40), tokens(1, 300):
+        assert_close(block(x.to(device)), own_result(own, x), 1e-2 if slots else 7e-2)
+    with pytest.raises(MoEEpRoutingError):
+        block(x.to(device), topk_ids=torch.full((1, 300, TOP_K), EXPERTS, device=device))
+        block.check()
 
 
 def test_nan_stays_in_its_token(deepseek, device):

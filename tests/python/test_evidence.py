@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from bench import balance, costs, hosts, in_place, soak
+from bench import balance, block, costs, hosts, in_place, soak
 from layer_problem import Problem
 from moe_ep.workload.formats import FORMATS
 from several_hosts import needs_nixl
@@ -79,3 +79,12 @@ def test_hosts(device, tmp_path):
     assert hosts.main([*sizes, "--calls", "1", "--device", device, "--json", str(path)]) == 0
     (cell,) = json.loads(path.read_bytes())["cells"]
     assert cell["ratio"] == cell["across"] / max(cell["products"], cell["transfers"])
+
+
+def test_block(tmp_path, capsys):
+    path = tmp_path / "block.json"
+    sizes = ["--shape", "64x32x4x2", "--tokens", "1", "20"]
+    assert block.main([*sizes, "--device", "cpu", "--json", str(path)]) == 0
+    stored = [block.Cell(**cell) for cell in json.loads(path.read_bytes())["cells"]]
+    assert [cell.tokens for cell in stored] == [1, 20]
+    assert block.table(stored) in capsys.readouterr().out

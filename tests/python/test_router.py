@@ -138,3 +138,89 @@ def test_bad_tensors():
     ]:
         with pytest.raises(MoEEpConfigError, match=message):
             _core.Router(None, 8, 2, "softmax").route(**good | {name: tensor}, stream=0)
+
+
+class Whole:
+    """A router with weights, a gate and two shared slots."""
+
+    def __init__(self, name, device, hidden, dtype=torch.bfloat16):
+        self.experts, self.top_k, self.scoring, biased, self.rule = RULES[name]
+        generator = torch.Generator().manual_seed(0)
+        rows = torch.randn(self.experts + 1, hidden, generator=generator) / hidden**0.5
+        self.rows = rows.to(device, dtype)
+        offsets, bias = (torch.randn(2, self.experts, generator=generator) / 8).to(device)
+        self.offsets, self.bias = offsets, bias if biased else None
+        self.x = torch.randn(70, hidden, generator=generator).to(device, torch.bfloat16)
+        rule = _core.Router(self.x.device.index, *RULES[name][:3], **self.rule)
+        weights = self.rows[:-1], self.offsets, self.bias, self.rows[-1:]
+        self.core = _core.BlockRouter(rule, *weights, 2, 0)
+
+    def route(self, x, ids=None):
+        products, stream = None, torch.cuda.current_stream().cuda_stream if x.is_cuda else 0
+        if len(x) > _core.FEW_TOKENS:
+            products = x.new_empty(len(x), self.core.product_columns(), dtype=torch.float32)
+            self.core.multiply(x, products, stream)
+        routes = [
+            x.new_empty(len(x), self.top_k + 2, dtype=t) for t in (torch.int32, torch.float32)
+        ]
+        self.core.route(x, products, None, ids, None, routes, stream)
+        return routes
+
+
+@pytest.mark.parametrize(
+    ("name", "hidden", "dtype"),
+    [
+        ("qwen2", 2048, torch.bfloat16),
+        ("qwen3.5", 96, torch.float32),
+        ("deepseek_v3", 7168, torch.bfloat16),
+        ("deepseek_v4", 2080, torch.float32),
+        ("smallest", 32, torch.bfloat16),
+    ],
+)
+def test_a_router_with_weights_gives_a_token_the_same_bits_in_any_batch(
+    device, name, hidden, dtype
+):
+    router = Whole(name, device, hidden, dtype)
+    ids, weights = (each.cpu() for each in router.route(router.x))
+    logits = (router.x.double() @ router.rows.double().T).cpu()
+    arguments = logits[:, :-1] + router.offsets.cpu(), router.bias, router.top_k, router.scoring
+    expected_ids, expected, clear = reference(*arguments, **router.rule)
+    assert clear.float().mean() > 0.9
+    assert torch.equal(ids[clear, :-2].long(), expected_ids[clear])
+    assert (ids[:, -2:] == router.experts + torch.arange(2)).all()
+    expected = torch.cat([expected, logits[:, -1:].sigmoid().expand(-1, 2)], 1)
+    torch.testing.assert_close(weights[clear].double(), expected[clear], rtol=5e-5, atol=0)
+    router.x[30, 5] = torch.nan
+    for first, end in (0, 1), (1, 17), (20, 29), (25, 35), (3, 20), (69, 70), (5, 5):
+        own_ids, own_weights = (each.cpu() for each in router.route(router.x[first:end]))
+        clean = torch.arange(first, end) != 30
+        assert torch.equal(own_ids[clean], ids[first:end][clean])
+        assert torch.equal(own_weights[clean], weights[first:end][clean])
+
+
+def test_a_given_id_never_becomes_a_shared_expert(device):
+    router = Whole("qwen2", device, 64)
+    given = torch.tensor([[59, 60, 61, -1], [62, 2**32, -(2**32), -2]], device=device)
+    ids, _ = router.route(router.x[:2], given)
+    assert ids.tolist() == [[59, 62, 62, -1, 60, 61], [62, 2**31 - 1, -(2**31), -2, 60, 61]]
+
+
+@pytest.mark.gpu
+def test_streams_and_graphs_take_turns_at_a_router():
+    router = Whole("deepseek_v3", "cuda", 2048)
+    expected, static = router.route(router.x), router.x[:3].clone()
+    graph, streams = torch.cuda.CUDAGraph(), [torch.cuda.Stream() for _ in range(3)]
+    with torch.cuda.graph(graph):
+        replayed = router.route(static)
+    found = []
+    for first in range(60):
+        with torch.cuda.stream(streams[first % 3]):
+            found.append((first, router.route(router.x[first : first + 3])))
+    torch.cuda.synchronize()
+    for first in range(60):
+        static.copy_(router.x[first : first + 3])
+        graph.replay()
+        found.append((first, [each.clone() for each in replayed]))
+    for first, routes in found:
+        for own, whole in zip(routes, expected, strict=True):
+            assert torch.equal(own, whole[first : first + 3])

@@ -96,7 +96,7 @@ def call_operator_with_weights(number: int, t: MoEEpTensors, weights: MoEWeightP
 
 def _forward(*arguments: Any) -> Tensor:
     *tensors, number, _ = arguments
-    return _layer_of(number)._forward(MoEEpTensors(*tensors))
+    return layer_of(number)._forward(MoEEpTensors(*tensors))
 
 
 def _forward_with_weights(x: Tensor, ids: Tensor, route_weights: Tensor, *arguments: Any) -> Tensor:
@@ -108,10 +108,11 @@ def _forward_with_weights(x: Tensor, ids: Tensor, route_weights: Tensor, *argume
         w13_order=order,
         formula=None if activation is None else Formula(activation, clamp, on_input),
     )
-    return _layer_of(number)._forward(TensorsWithWeights(x, ids, route_weights, weights=weights))
+    return layer_of(number)._forward(TensorsWithWeights(x, ids, route_weights, weights=weights))
 
 
-def _layer_of(number: int) -> Any:
+def layer_of(number: int) -> Any:
+    """What `register_layer` gave that number."""
     if (layer := _layers.get(number)) is None:
         raise MoEEpConfigError(
             "A compiled graph calls a layer that this process does not have; keep the layer alive, "

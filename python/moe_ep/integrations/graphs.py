@@ -20,6 +20,9 @@ _capture = threading.local()
 class WatchedLayer(MoEEpMegaLayer):
     """A graph that captures it keeps it alive, and polls it after each replay."""
 
+    companions: tuple[object, ...] = ()
+    """What else such a graph reads, and so must live as long."""
+
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
         super().__init__(*arguments, **keywords)
         _watch_graphs()

@@ -53,6 +53,7 @@ _IN_TURN = (
     "rebalance",
     "resynchronize",
     "set_placement",
+    "update_shared_expert",
     "update_topology",
     "update_weights",
 )

@@ -7,6 +7,7 @@ from typing import Any
 
 from moe_ep.backends.split.configs import NcclEpConfig, no_kernel
 from moe_ep.options import AutoMegaMoeConfig as AutoMegaMoeConfig
+from moe_ep.weights import MoEWeightPack
 
 
 @dataclass
@@ -20,6 +21,9 @@ class MegaConfig:
         transformed_weights: A preprocessor's result, in place of the layer's `weights`.
         weights_in_place: The layer keeps no weights. Each call passes `weights=`, which the kernel
             reads where they lie. For bf16, and for e4m3 with float32 scales.
+        shared_expert: A pack of one expert that every rank runs on its own tokens, n times as wide
+            as the routed ones. A token takes it by routes to the ids E to E + n - 1, which `top_k`
+            counts. For `AutoMegaMoeConfig`.
     """
 
     megakernel: Any
@@ -27,6 +31,7 @@ class MegaConfig:
     preprocess_weights: bool = True
     transformed_weights: Any = None
     weights_in_place: bool = field(default=False, kw_only=True)
+    shared_expert: MoEWeightPack | None = field(default=None, kw_only=True)
 
 
 @dataclass

@@ -164,6 +164,15 @@ class MoEEpMegaLayer(LayerBase):
         alias = storage.detach() if isinstance(storage, TorchTensor) else storage
         core.move_weights_into(alias, own_stream or current_stream(gpu))
 
+    def update_shared_expert(self, weights: MoEWeightPack) -> None:
+        """As `update_weights`, for the config's `shared_expert`, in its format and width."""
+        core, gpu, own_stream = self._experts_for("update_shared_expert")
+        assert isinstance(core, _core.MegaLayer)
+        require_type("weights", weights, MoEWeightPack)
+        _await_tensors(weights)
+        stream = own_stream or current_stream(gpu)
+        core.update_shared_expert(self._as_at_construction(weights), stream)
+
     @property
     def placement(self) -> Tensor:
         """int32 [W, slots] on the CPU: the expert in each slot of each rank, or -1."""
@@ -309,6 +318,15 @@ class MoEEpMegaLayer(LayerBase):
                     "transformed_weights; use AutoMegaMoeConfig with a MoEWeightPack."
                 )
             kernel.layer_options = kernel.layer_options._replace(weights_in_place=True)
+        if (shared := backend.shared_expert) is not None:
+            require_type("shared_expert", shared, MoEWeightPack)
+            if type(kernel) is not FusedKernel:
+                raise MoEEpConfigError(
+                    f"shared_expert is given, which the kernel {kernel.kernel_name()!r} does not "
+                    "take; use AutoMegaMoeConfig."
+                )
+            _await_tensors(shared)
+            kernel.layer_options = kernel.layer_options._replace(shared_expert=shared)
         self._requirements = kernel.runtime_requirements(bootstrap)
         self._start_runtime()
         kernel.validate_init(bootstrap, fleet_params)
@@ -380,6 +398,11 @@ class MoEEpMegaLayer(LayerBase):
     def _require_alive(self, method: str) -> None:
         if self._destroyed:
             raise MoEEpConfigError(f"{method} was called on a destroyed layer; build a new one.")
+
+
+def _await_tensors(weights: MoEWeightPack) -> None:
+    if (gpu := _core.gpu_of(weights)) is not None:
+        _core.synchronize(gpu, current_stream(gpu))  # They were made on that stream.
 
 
 def _choose_gpu(bootstrap: BootstrapConfig, weights: Any) -> int | None:

@@ -73,6 +73,7 @@ class FusedKernel(MegaKernelBackend):
         self._packing_began = True
         timeout_s = construction_timeout(self._config)
         self._experts = PackedExperts(*arguments, timeout_s, self.layer_options)
+        self.layer_options = self.layer_options._replace(shared_expert=None)  # It has been copied.
         return self._experts
 
     def validate_transformed_weights(

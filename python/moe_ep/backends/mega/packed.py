@@ -34,6 +34,7 @@ class LayerOptions(NamedTuple):
     fault_tolerance: FleetAlgoKnobFaultTolerance = NO_MASKING
     capacity: int | None = None
     weights_in_place: bool = False
+    shared_expert: MoEWeightPack | None = None
 
 
 def construction_timeout(config: object) -> float:
@@ -90,7 +91,7 @@ class PackedExperts:
         self.gpu, self._must_connect = member.gpu, not member.can_join
         choices = bool(layer.fault_tolerance.enabled), layer.capacity, layer.weights_in_place
         self.core = _core.MegaLayer(
-            place, fleet_params, weights, options, member.can_join, *choices
+            place, fleet_params, weights, options, member.can_join, *choices, layer.shared_expert
         )
         if warning := self.core.describe()["warning"]:
             warn_caller(warning)

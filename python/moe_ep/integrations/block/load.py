@@ -1,4 +1,4 @@
-"""Builds one rank's part of a block."""
+"""Reads one rank's part of a block."""
 
 from __future__ import annotations
 
@@ -19,14 +19,10 @@ from moe_ep.checkpoint.model_config import read_model_config
 from moe_ep.checkpoint.quantization import Quantization
 from moe_ep.checkpoint.routers import read_rule
 from moe_ep.checkpoint.settings import Settings
-from moe_ep.config import BootstrapConfig, FleetParams, require_integer, require_type
+from moe_ep.config import BootstrapConfig, require_integer, require_type
 from moe_ep.core.bootstrap_utils import default_bootstrap
 from moe_ep.core.torch_support import require_torch, torch
 from moe_ep.errors import MoEEpConfigError
-from moe_ep.modes.config import MegaConfig
-from moe_ep.modes.mega_layer import MoEEpMegaLayer
-from moe_ep.options import AutoMegaMoeConfig
-from moe_ep.weights import MoEWeightPack
 
 if TYPE_CHECKING:
     from moe_ep.integrations.block.module import MoEBlock
@@ -64,9 +60,7 @@ def load_block(
     """
     require_torch("load_block")  # These modules need it, and the package does not.
     from moe_ep.checkpoint.block_parts import PartReader
-    from moe_ep.integrations.block.module import MoEBlock
-    from moe_ep.integrations.block.router import Router
-    from moe_ep.integrations.graphs import WatchedLayer
+    from moe_ep.integrations.block.build import build_block
     from moe_ep.integrations.serving import check_options
 
     bootstrap = default_bootstrap() if bootstrap is None else bootstrap
@@ -91,15 +85,12 @@ def load_block(
         _core.validate_config(sizes, replace(kernel, w13_order="gate_up"), bootstrap.world_size)
         reader = PartReader(checkpoint, settings, find_block(checkpoint, layer, mtp), target)
         parts = reader.read(rule, replace(config, top_k=kernel.top_k), ignore_keys)
-        router = Router(rule, parts, kernel.top_k, max_tokens_per_rank)
-        shared = _shared_layer(parts.shared, bootstrap, sizes, kernel) if parts.shared else None
         place = bootstrap.rank, bootstrap.world_size, target
         pack = load_experts(checkpoint, layer, *place, mtp=mtp, ignore_keys=ignore_keys)
     except Exception as error:
         tell_peers(bootstrap, SimpleNamespace(**options), str(error))
         raise
-    experts = WatchedLayer(bootstrap, sizes, pack, MegaConfig(kernel), fleet_knobs=fleet_knobs)
-    return MoEBlock(router, experts, shared, parts.latent, rule.combine, bootstrap.stream)
+    return build_block(rule, parts, pack, bootstrap, sizes, kernel, fleet_knobs)
 
 
 def _choose_device(bootstrap: BootstrapConfig, device: Any) -> Any:
@@ -116,24 +107,3 @@ def _choose_device(bootstrap: BootstrapConfig, device: Any) -> Any:
             "rank's GPU, or leave it out."
         )
     return target
-
-
-def _shared_layer(
-    pack: MoEWeightPack, bootstrap: BootstrapConfig, routed: FleetParams, like: AutoMegaMoeConfig
-) -> MoEEpMegaLayer:
-    """A lone rank with one expert. No option rounds it further than its checkpoint does."""
-    assert pack.formula is not None
-    width = pack.w13.shape[1] // (1 if pack.formula.activation == "relu2" else 2)
-    kernel = AutoMegaMoeConfig(
-        width,
-        1,
-        batch_invariant=like.batch_invariant,
-        max_sms=like.max_sms,
-        timeout_s=like.timeout_s,
-    )
-    sizes = FleetParams(1, routed.max_tokens_per_rank, pack.w2.shape[1])
-    alone = BootstrapConfig(1, 0, bootstrap.stream, device=bootstrap.device)
-    try:
-        return MoEEpMegaLayer(alone, sizes, pack, MegaConfig(kernel))
-    except MoEEpConfigError as error:
-        raise type(error)(f"The shared expert: {error}") from error

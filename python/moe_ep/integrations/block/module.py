@@ -13,6 +13,7 @@ from moe_ep.integrations.block.router import Router
 from moe_ep.integrations.graphs import WatchedLayer
 from moe_ep.modes.mega_layer import MoEEpMegaLayer
 from moe_ep.tensors import MoEEpTensors, Tensor
+from moe_ep.weights import MoEWeightPack
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 _INTEGERS = (torch.int32, torch.int64)
@@ -23,7 +24,7 @@ class MoEBlock(torch.nn.Module):
 
     Attributes:
         experts: The layer of the routed experts, for `rebalance`, `update_weights` and the like.
-        shared_experts: A layer of this rank alone, or None.
+        shared_experts: A layer of this rank alone, or None if they run in `experts`' launch.
         hidden_size: H.
         device: Where its tokens must be.
     """
@@ -34,15 +35,16 @@ class MoEBlock(torch.nn.Module):
         experts: WatchedLayer,
         shared_experts: MoEEpMegaLayer | None,
         latent: tuple[Tensor, Tensor] | None,
-        combine: str,
+        averages: bool,
         stream: int,
     ) -> None:
         super().__init__()
         self.experts, self.shared_experts = experts, shared_experts
         self.hidden_size, self.device = router.hidden_size, router.device
-        self._router, self._averages, self._stream = router, combine == "average", int(stream)
+        self._router, self._averages, self._stream = router, averages, int(stream)
         self._latent = latent and [weight.bfloat16() for weight in latent]
         self._layers = [layer for layer in (experts, shared_experts) if layer is not None]
+        experts.companions = router, shared_experts
 
     def forward(
         self,
@@ -73,8 +75,17 @@ class MoEBlock(torch.nn.Module):
             y, ids, weights = self._run(*arguments)
         if not return_routing:
             return y
-        shape = *x.shape[:-1], self._router.top_k
-        return y, ids.reshape(shape), weights.reshape(shape)
+        top_k = self._router.top_k
+        return y, *(
+            each[:, :top_k].contiguous().view(*x.shape[:-1], top_k) for each in (ids, weights)
+        )
+
+    def update_shared_expert(self, weights: MoEWeightPack) -> None:
+        """Replaces its weights by a pack of one, in its format. Not collective; graphs follow."""
+        if self.shared_experts is None:
+            self.experts.update_shared_expert(weights)
+        else:
+            self.shared_experts.update_weights(weights)
 
     def warmup(self) -> None:
         """Connects, runs a token that goes to no routed expert, and checks. Collective."""
@@ -110,7 +121,7 @@ class MoEBlock(torch.nn.Module):
         try:
             self._check("x", x, (torch.bfloat16,), getattr(x, "shape", ())[:-1], self.hidden_size)
             tokens = x.reshape(-1, self.hidden_size)
-            own_logits, ids, weights = self._route(tokens, x.shape[:-1], *routing)
+            ids, weights, *shared_routes = self._route(tokens, x.shape[:-1], *routing)
             inputs = _project(tokens, self._latent[0]) if self._latent else tokens
         except Exception:
             self.experts.count_refusal()  # Or the peers would take the next call for this one.
@@ -119,9 +130,9 @@ class MoEBlock(torch.nn.Module):
         if self._latent:
             y = _project(y, self._latent[1])
         if self.shared_experts is not None:
-            routes = self._router.route_shared(tokens.shape[0], own_logits)
-            y = y + self.shared_experts(MoEEpTensors(tokens, *routes))
-            y = y / 2 if self._averages else y
+            y = y + self.shared_experts(MoEEpTensors(tokens, *shared_routes))
+        if self._averages:
+            y = y / 2
         return y.view(x.shape), ids, weights
 
     def _route(
@@ -132,8 +143,7 @@ class MoEBlock(torch.nn.Module):
         logits: Tensor | None,
         ids: Tensor | None,
         weights: Tensor | None,
-    ) -> tuple[Tensor | None, Tensor, Tensor]:
-        """The router's own logits where they are needed, and the routing, a row for each token."""
+    ) -> list[Tensor]:
         router = self._router
         if weights is not None and (ids is None or logits is not None):
             raise MoEEpConfigError(
@@ -142,7 +152,7 @@ class MoEBlock(torch.nn.Module):
             )
         if logits is not None:
             self._check("logits", logits, _FLOATS, batch, router.num_experts)
-            logits = logits.reshape(-1, router.num_experts).float().contiguous()
+            logits = logits.reshape(-1, router.num_experts).float()
         if ids is not None:
             self._check("topk_ids", ids, _INTEGERS, batch, router.top_k)
             ids = ids.reshape(-1, router.top_k)
@@ -150,12 +160,10 @@ class MoEBlock(torch.nn.Module):
             self._check("input_ids", input_ids, _INTEGERS, batch)
             assert input_ids is not None
             ids = router.look_up(input_ids.reshape(-1))
-        needs_own = router.gates_shared or (logits is None and weights is None)
-        own = router.logits(tokens) if needs_own else None
-        if weights is None:
-            return own, *router.route(own if logits is None else logits, ids)
-        self._check("topk_weights", weights, _FLOATS, batch, router.top_k)
-        return own, ids, weights.reshape(-1, router.top_k).float()
+        if weights is not None:
+            self._check("topk_weights", weights, _FLOATS, batch, router.top_k)
+            weights = weights.reshape(-1, router.top_k).float()
+        return router.route(tokens, logits, ids, weights)
 
     def _check(
         self, name: str, value: Any, dtypes: tuple[Any, ...], batch: tuple[int, ...], *last: int

@@ -1,8 +1,7 @@
-"""A block's router: one matmul of torch's for the logits, and one launch of the core's rule."""
+"""A block's router: the core's, with torch's matmul for many tokens."""
 
 from __future__ import annotations
 
-from functools import cache
 from typing import Any
 
 import torch
@@ -10,65 +9,80 @@ import torch
 from moe_ep import _core
 from moe_ep.checkpoint.block_parts import BlockParts
 from moe_ep.checkpoint.routers import BlockRule
+from moe_ep.core.calls import TOKEN_ALIGNMENT, dense
+from moe_ep.core.custom_op import layer_of, register_layer
 from moe_ep.core.torch_support import current_stream
 from moe_ep.modes.base import needs_operator
+from moe_ep.options import AutoMegaMoeConfig
 from moe_ep.tensors import MoEEpTensors, Tensor
 
-_ROW_MULTIPLE = 8  # cuBLAS's fast kernels need rows of logits that are aligned.
-
-_core_router = cache(_core.Router)
+_MOST_OWN_TOKENS = 256  # Past these, cuBLAS multiplies faster than the core.
 
 
 class Router:
     """Its tensors are no module's buffers, so that casting a model does not round them.
 
     Attributes:
-        weight: A row for each expert, then the shared expert's gate if there is one, then zeros.
         table: Each token's experts, or None. Its last row is for tokens out of range.
     """
 
-    def __init__(self, rule: BlockRule, parts: BlockParts, top_k: int, max_tokens: int) -> None:
+    def __init__(
+        self, rule: BlockRule, parts: BlockParts, kernel: AutoMegaMoeConfig, shared_slots: int
+    ) -> None:
         self.num_experts, self.hidden_size = parts.router.shape
-        self.top_k, self.device = top_k, parts.router.device
-        self.gates_shared = parts.shared_gate is not None
-        weight = torch.cat([x for x in (parts.router, parts.shared_gate) if x is not None])
-        if not (weight.is_cuda and weight.dtype == torch.bfloat16):
-            weight = weight.float()
-        self.weight = torch.nn.functional.pad(weight, (0, 0, 0, -len(weight) % _ROW_MULTIPLE))
-        self.logit_bias, self.correction_bias = (
-            None if x is None else x.float() for x in (parts.logit_bias, parts.correction_bias)
-        )
+        self.top_k, self.device = kernel.top_k, parts.router.device
+        self._columns = self.top_k + shared_slots
+        self._shared_apart = parts.shared is not None and not shared_slots
+        self._gated = parts.shared_gate is not None
         self.table = parts.table
         if self.table is not None:
             self.table = torch.nn.functional.pad(self.table, (0, 0, 0, 1), value=self.num_experts)
+
+        gpu = self.device.index
         groups = rule.num_groups, rule.top_groups, rule.group_top_k
         weighting = rule.renormalize, rule.epsilon, rule.scale
-        self._rule = self.num_experts, top_k, rule.scoring, *groups, *weighting
-        self._gate_rule = 1, 1, "sigmoid", 1, 1, 1, False, 0.0, 1.0
-        for each in self._rule, self._gate_rule:
-            _core_router(self.device.index, *each)  # Checks the rule, and loads its kernel.
-        self._zeros = torch.zeros(max_tokens, 1, dtype=torch.int32, device=self.device)
-        self._ones = torch.ones(max_tokens, 1, dtype=torch.float32, device=self.device)
+        choice = _core.Router(gpu, self.num_experts, self.top_k, rule.scoring, *groups, *weighting)
+        given = parts.router, parts.logit_bias, parts.correction_bias, parts.shared_gate
+        weight, offsets, bias, gate = (None if x is None else x.float() for x in given)
+        stream = current_stream(gpu)
+        self._core = _core.BlockRouter(choice, weight, offsets, bias, gate, shared_slots, stream)
+        self._product_columns = self._core.product_columns()
+        self._number = register_layer(self)
 
-    def logits(self, x: Tensor) -> Tensor:
-        """float32, with a column for each row of `weight`."""
-        run = torch.ops.moe_ep.logits.default if _is_traced(x) else _logits
-        return run(x.detach(), self.weight, self.logit_bias)
+        # cuBLAS sums in an order that depends on the batch, and is fast only in bf16.
+        self._matrix = None
+        if gpu is not None and not kernel.batch_invariant:
+            rows = torch.cat([x for x in (parts.router, parts.shared_gate) if x is not None])
+            if torch.equal(rows.bfloat16().float(), rows.float()):
+                padding = 0, 0, 0, self._product_columns - len(rows)
+                self._matrix = torch.nn.functional.pad(rows.bfloat16(), padding).T
 
-    def route(self, logits: Tensor, ids: Tensor | None) -> tuple[Tensor, Tensor]:
-        """Each token's experts, unless `ids` has them, and their weights."""
-        run = torch.ops.moe_ep.route.default if _is_traced(logits) else _route
-        own = logits.detach()[:, : self.num_experts]
-        chosen, weights = run(own, self.correction_bias, ids, *self._rule)
-        return chosen if ids is None else ids, weights
+    def route(self, x: Tensor, *given: Tensor | None) -> list[Tensor]:
+        """The layer's ids and weights, and then those for a shared expert's own layer.
 
-    def route_shared(self, tokens: int, logits: Tensor) -> tuple[Tensor, Tensor]:
-        """Likewise for the shared expert. `logits` are this router's own, if it has a gate."""
-        if not self.gates_shared:
-            return self._zeros[:tokens], self._ones[:tokens]
-        run = torch.ops.moe_ep.route.default if _is_traced(logits) else _route
-        ids, weights = run(logits.narrow(1, self.num_experts, 1), None, None, *self._gate_rule)
-        return ids, weights
+        `given` are logits, ids and weights, each of which may be None.
+        """
+        if not needs_operator(MoEEpTensors(x, None, None)):
+            return self.launch(x, *given)
+        tensors = (None if each is None else each.detach() for each in (x, *given))
+        shape = self._columns, self._shared_apart
+        routes: list[Tensor] = torch.ops.moe_ep.route.default(*tensors, self._number, *shape)
+        return routes
+
+    def launch(
+        self, x: Tensor, logits: Tensor | None, ids: Tensor | None, weights: Tensor | None
+    ) -> list[Tensor]:
+        """As `route`, unseen by torch."""
+        x, products, stream = dense(x, TOKEN_ALIGNMENT), None, current_stream(self.device.index)
+        if len(x) > _core.FEW_TOKENS and (self._gated or (logits is None and weights is None)):
+            if self._matrix is not None and len(x) > _MOST_OWN_TOKENS:
+                products = torch.mm(x.detach(), self._matrix, out_dtype=torch.float32)
+            else:
+                products = x.new_empty(len(x), self._product_columns, dtype=torch.float32)
+                self._core.multiply(x, products, stream)
+        routes = _empty_routes(x, self._columns, self._shared_apart)
+        self._core.route(x, products, dense(logits), dense(ids), dense(weights), routes, stream)
+        return routes
 
     def look_up(self, input_ids: Tensor) -> Tensor:
         """A token that is out of range gets ids that the layer reports."""
@@ -76,55 +90,24 @@ class Router:
         return self.table[input_ids.clamp(-1, len(self.table) - 1)]
 
 
-def _is_traced(x: Tensor) -> bool:
-    return needs_operator(MoEEpTensors(x, None, None))
+def _empty_routes(x: Tensor, columns: int, shared_apart: bool) -> list[Tensor]:
+    return [
+        x.new_empty(x.shape[0], width, dtype=dtype)
+        for width in ((columns, 1) if shared_apart else (columns,))
+        for dtype in (torch.int32, torch.float32)
+    ]
 
 
-def _empty_logits(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return x.new_empty(x.shape[0], weight.shape[0], dtype=torch.float32)
+def _route(*arguments: Any) -> list[Tensor]:
+    *tensors, number, _, _ = arguments
+    routes: list[Tensor] = layer_of(number).launch(*tensors)
+    return routes
 
 
-def _logits(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    if weight.dtype == torch.bfloat16 and len(x):
-        logits = torch.mm(x, weight.T, out_dtype=torch.float32)
-    else:  # With `out`, autocast leaves it in float32.
-        logits = torch.mm(x.float(), weight.float().T, out=_empty_logits(x, weight, bias))
-    if bias is not None:
-        logits[:, : len(bias)].add_(bias)
-    return logits
-
-
-def _empty_routes(logits: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
-    _, _, _, top_k, *_ = arguments
-    shape = logits.shape[0], top_k
-    return logits.new_empty(shape, dtype=torch.int32), logits.new_empty(shape)
-
-
-def _route(
-    logits: Tensor, bias: Tensor | None, given: Tensor | None, *rule: Any
-) -> tuple[Tensor, Tensor]:
-    ids, weights = _empty_routes(logits, bias, given, *rule)
-    if given is not None:
-        ids.copy_(given)
-    gpu = logits.device.index
-    _core_router(gpu, *rule).route(
-        logits, bias, ids, weights, current_stream(gpu), given is not None
-    )
-    return ids, weights
-
-
-def _define(name: str, schema: str, run: Any, describe: Any) -> None:
-    torch.library.define(f"moe_ep::{name}", schema, tags=[torch.Tag.needs_exact_strides])
-    torch.library.impl(f"moe_ep::{name}", "default", run)
-    torch.library.register_fake(f"moe_ep::{name}", describe)
-
-
-_define("logits", "(Tensor x, Tensor weight, Tensor? bias) -> Tensor", _logits, _empty_logits)
-_define(
-    "route",
-    "(Tensor logits, Tensor? bias, Tensor? ids, int num_experts, int top_k, str scoring, "
-    "int num_groups, int top_groups, int group_top_k, bool renormalize, float epsilon, "
-    "float scale) -> (Tensor, Tensor)",
-    _route,
-    _empty_routes,
+torch.library.define(
+    "moe_ep::route",
+    "(Tensor x, Tensor? logits, Tensor? ids, Tensor? weights, SymInt router, SymInt columns, "
+    "bool shared_apart) -> Tensor[]",
 )
+torch.library.impl("moe_ep::route", "default", _route)
+torch.library.register_fake("moe_ep::route", lambda x, *rest: _empty_routes(x, *rest[-2:]))
