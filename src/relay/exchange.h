@@ -191,7 +191,8 @@ struct Exchange {
     arrival = {static_cast<int>(payload >> 16),
                static_cast<int>(smaller<uint64_t>(heard.word >> 32, tables.plan.most_results)),
                static_cast<uint32_t>(heard.word)};
-    tables.segments[source].rows = smaller<int>(payload & 0xffffU, tables.plan.most_tokens);
+    tables.segments[source].rows =
+        smaller(static_cast<int>(payload & 0xffffU), tables.plan.most_tokens);
   }
 
   MOE_EP_HD void collect(const Link& link, int relay) const {

@@ -133,7 +133,8 @@ Relay::Relay(world::Rendezvous& rendezvous, world::Rendezvous& among_mates,
   std::iota(identity.begin() + 1, identity.end(), 0);
   const std::vector<int>& mates = hosts.members(hosts.host_of(spec.rank));
   const auto upload = [&]<class T>(const T* table, const std::vector<T>& values) {
-    gpu::copy(device_, const_cast<T*>(table), values.data(), values.size() * sizeof(T), stream);
+    gpu::copy(device_, static_cast<void*>(const_cast<T*>(table)),
+              static_cast<const void*>(values.data()), values.size() * sizeof(T), stream);
   };
   upload(tables_.addresses, list_addresses(hosts, whole.world_size, partners));
   upload(tables_.partners, listed);

@@ -107,7 +107,8 @@ struct Pack {
                  : -1;
     });
 
-    transports::Place* places = tables.places_of(round, top_k) + (token - tokens.begin) * top_k;
+    transports::Place* places =
+        tables.places_of(round, top_k) + int64_t{token - tokens.begin} * top_k;
     for (int choice = Lanes::index(); choice < top_k; choice += Lanes::kCount) {
       const int64_t id = whole.given_id(first + choice);
       const bool is_bad = id != -1 && !whole.is_expert(id);

@@ -1,10 +1,15 @@
 """The mega path on ranks of several hosts. On a GPU, `run_calls` replays a graph."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
+from either_path import PathProblem
 from layer_problem import Problem, same_bits
-from several_hosts import flat, needs_nixl, run_calls
+from moe_ep import MegaConfig, MoEEpConfigError, MoEEpLayer, Nvfp4CutedslMegaMoeConfig
+from moe_ep.bench.timeline import trace_call
+from several_hosts import flat, needs_nixl, run_calls, run_on_hosts
 
 pytestmark = needs_nixl
 
@@ -53,3 +58,65 @@ def test_batch_invariant_bits_equal_those_of_one_host(device, hosts, mode_name, 
     calls[1][0].topk_ids[::2, 1] = -1
     expected = flat(run_calls(problem, "aaaa", calls))
     assert same_bits(torch.cat(flat(run_calls(problem, hosts, calls))), torch.cat(expected))
+
+
+def test_uneven_shares_tuning_and_tracing():
+    problem = PathProblem("cpu", ranks=3, experts=7, hidden=128, intermediate=64)
+    batches = problem.batches([16, 0, 5])
+    packs = [problem.experts_of(share) for share in ([0, 1, 2], [3, 4], [5, 6])]
+
+    def work(bootstrap):
+        layer, t = (
+            problem.layer(bootstrap, packs[bootstrap.rank], knobs="auto"),
+            batches[bootstrap.rank],
+        )
+        layer(t)
+        y, _ = trace_call(layer, t, lambda: None)
+        layer.check()
+        return y, layer
+
+    problem.assert_accurate(batches, [y for y, _ in run_on_hosts(work, "aba", "cpu")])
+
+
+def test_results_in_fp8_keep_their_bound_but_are_not_batch_invariant(device):
+    problem = Problem(device, "fp8_block", ranks=4)
+    calls = [problem.batches()]
+    across, alone = (
+        torch.cat(flat(run_calls(problem, hosts, calls, combine_dtype="fp8"))).float()
+        for hosts in ("aabb", "aaaa")
+    )
+    assert (across - alone).norm() < 2**-8 * alone.norm()
+    with pytest.raises(MoEEpConfigError, match=r"batch_invariant.*different hosts"):
+        run_calls(problem, "aabb", calls, combine_dtype="fp8", batch_invariant=True)
+
+
+def test_weights_in_place(device):
+    problem = Problem(device, "fp8_block", ranks=4)
+    batches, backend = problem.batches(), replace(problem.backend(), weights_in_place=True)
+
+    def work(bootstrap):
+        weights = problem.shard(bootstrap.rank)
+        layer = MoEEpLayer(bootstrap, problem.fleet(), weights, backend=backend)
+        y = layer(batches[bootstrap.rank], weights=weights)
+        layer.check()
+        return y, layer
+
+    problem.assert_accurate(batches, [y for y, _ in run_on_hosts(work, "aabb", device)])
+
+
+def test_an_emulation_rounds_as_on_one_host_but_takes_no_codes(device):
+    problem = Problem(device, ranks=4)
+    batches, kernel = problem.batches(), Nvfp4CutedslMegaMoeConfig(128, 2)
+
+    def outputs(hosts, **options):
+        def work(bootstrap):
+            weights, backend = problem.shard(bootstrap.rank), MegaConfig(kernel, **options)
+            layer = MoEEpLayer(bootstrap, problem.fleet(), weights, backend=backend)
+            return layer(batches[bootstrap.rank]), layer
+
+        return torch.cat([y for y, _ in run_on_hosts(work, hosts, device)]).float()
+
+    alone = outputs("aaaa")
+    assert (outputs("aabb") - alone).norm() < 2**-8 * alone.norm()
+    with pytest.raises(MoEEpConfigError, match=r"quantize_input is False.*different hosts"):
+        outputs("aabb", quantize_input=False)
