@@ -157,7 +157,8 @@ __device__ void send_products(const RouterProduct& product, ProductMail mail, Ti
   if (product.planes * product.hidden > 8 * kWarps * kTurnChannels) {  // Past one round of loads.
 #pragma unroll 1
     for (int plane = 0; plane < product.planes; ++plane) {
-      const uint16_t* own = product.matrix + (plane * product.rows + first_row) * product.hidden;
+      const uint16_t* own =
+          product.matrix + int64_t{plane * product.rows + first_row} * product.hidden;
 #pragma unroll 1
       for (int i = thread * kLineChannels; i < kMmaRows * product.hidden;
            i += kThreads * kLineChannels) {
@@ -227,7 +228,7 @@ __global__ void __launch_bounds__(2 * kThreads, 1)
   for (int turn = warp - kWarps; turn < product.tokens; turn += kWarps) {
     const bool rehearses = turn < 0;
     const int token = larger(turn, warp);
-    receive_products(mail.words + token * product.rows, product.rows, launch, rehearses,
+    receive_products(mail.words + int64_t{token} * product.rows, product.rows, launch, rehearses,
                      products[warp]);
     choose.route<Lanes, kCapacity>(token, products[warp], rehearses);
     __syncwarp();

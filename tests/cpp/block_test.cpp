@@ -25,7 +25,7 @@ WeightPack some_of(WeightPack pack, int first, int count) {
 class Blocks : public LayerFixture {
  protected:
   Blocks() {
-    std::mt19937 random(3);
+    std::mt19937 random(GetParam().ranks);
     std::normal_distribution<float> normal(0, 0.1F);
     for (float& value : rows_) value = normal(random);
   }
