@@ -37,7 +37,7 @@ SIGNATURES = {
     "w13_zero_point=None, w2_zero_point=None, expert_ids=None, "
     "w13_order=None, formula=None",
     "MegaConfig": "megakernel, quantize_input=True, preprocess_weights=True, "
-    "transformed_weights=None, *, weights_in_place=False",
+    "transformed_weights=None, *, weights_in_place=False, shared_expert=None",
     "AutoMegaMoeConfig": "intermediate_size, top_k, kernel_name='auto', weight_format=None, "
     "activation_format='auto', activation=None, clamp=None, apply_weight_on_input=None, "
     "batch_invariant=False, max_sms=None, timeout_s=60.0, spare_slots=0, *, w13_order=None, "
