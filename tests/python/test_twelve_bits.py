@@ -57,6 +57,13 @@ def test_it_computes_with_the_same_values_as_bf16(device, hidden, intermediate, 
     assert all(same_bits(plain(t), y) for t, y in zip(batches, outputs, strict=True))
 
 
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_short_calls_and_pairs_of_blocks(device, ranks):
+    problem = Problem(device, "bf16", ranks, 2, 2, 512, 256, 420, options=TWELVE)
+    calls = [problem.batches([tokens] * ranks) for tokens in (1, 7, 420)]
+    with_rare_values(problem).run_checked(*calls)
+
+
 def test_a_token_that_meets_only_a_decayed_channel_shows_its_values(device):
     problem = Problem(device, "bf16", 1, 2, 1, 2048, 64, options={"activation": "relu2"})
     problem.pack.w13[:, :, 700] *= 2**-30

@@ -28,10 +28,10 @@ struct Bf16In12Bits {
   struct Step {
     static constexpr uint32_t kRecords = 4;
 
-    /// [half][run][thread]. Run 0 has a word of nibbles for each product, or else `kMark` and the
-    /// number of a record. The others are the low bytes. Value i of an octet has its offset at bit
-    /// `16 * octet + 4 * i`, and its sign at bit `8 * i + 7 - 4 * octet`.
-    Words<4> codes[2][3][kSlabThreads];
+    /// By half, and then [run][thread]. Run 0 has a word of nibbles for each product, or else
+    /// `kMark` and the number of a record. The others are the low bytes. Value i of an octet has
+    /// its offset at bit `16 * octet + 4 * i`, and its sign at bit `8 * i + 7 - 4 * octet`.
+    Words<4> codes[2][3 * kSlabThreads];
     Bytes records[kRecords];
     uint32_t bases[kSlabThreads / 4];  ///< [thread / 4], byte `2 * half + octet`
   };
@@ -42,7 +42,8 @@ struct Bf16In12Bits {
                                       .rounded = {WeightFormat::kBf16In12Bits},
                                       .step_bytes = sizeof(Step),
                                       .is_expanded = true,
-                                      .has_pools = true};
+                                      .has_pools = true,
+                                      .runs_in_pairs = true};
 
   static constexpr int kChannels = kLineBytes / 2;
   static constexpr uint32_t kMark = 0x90181809;
@@ -53,13 +54,15 @@ struct Bf16In12Bits {
     Bytes high;
     Bytes low;
 
+    /// From the thread's three runs, `kApart` words from each other, and the step's `records`.
+    ///
     /// `any(is_marked)` may say whether a neighbouring thread has a record too. `pool()` is the
-    /// slab's. Whatever the step holds, nothing beyond those two is read.
-    template <class Any, class PoolOf>
-    MOE_EP_HD static Half load(const Step& step, int half, int thread, Any any, PoolOf pool) {
-      const Words<4> nibbles = step.codes[half][0][thread];
-      const uint32_t bases = step.bases[thread / 4];
-      Half own{.low = {{step.codes[half][1][thread], step.codes[half][2][thread]}}};
+    /// slab's. Whatever the runs hold, nothing beyond the records and the pool is read.
+    template <int kApart, class Any, class PoolOf>
+    MOE_EP_HD static Half of(const Words<4>* runs, uint32_t bases, int half, const Bytes* records,
+                             Any any, PoolOf pool) {
+      const Words<4> nibbles = runs[0];
+      Half own{.low = {{runs[kApart], runs[ptrdiff_t{2} * kApart]}}};
       MOE_EP_UNROLL
       for (int octet = 0; octet < 2; ++octet) {
         // The high byte for each offset, but for its sign.
@@ -81,7 +84,7 @@ struct Bf16In12Bits {
       const uint32_t number = is_marked ? nibbles.at[1] : 0;
       const Pool<const std::byte> slabs = pool();
       const Bytes record =
-          *(number < Step::kRecords ? step.records + number
+          *(number < Step::kRecords ? records + number
                                     : reinterpret_cast<const Bytes*>(slabs.records) +
                                           smaller(number - Step::kRecords, slabs.size - 1));
       MOE_EP_UNROLL
@@ -89,6 +92,11 @@ struct Bf16In12Bits {
         own.high.at(word) = is_marked ? record.at(word) : own.high.at(word);
       }
       return own;
+    }
+    template <class Any, class PoolOf>
+    MOE_EP_HD static Half load(const Step& step, int half, int thread, Any any, PoolOf pool) {
+      return of<kSlabThreads>(step.codes[half] + thread, step.bases[thread / 4], half, step.records,
+                              any, pool);
     }
     MOE_EP_HD static Half load(PackedStep from, int half, int thread) {
       return load(
@@ -174,9 +182,9 @@ struct Bf16In12Bits {
     MOE_EP_HD void store(const Row* rows, int half, int thread, uint32_t number,
                          StepTarget to) const {
       Step& step = *reinterpret_cast<Step*>(to.codes);
-      step.codes[half][0][thread] = needs_record ? Words<4>{{kMark, number}} : nibbles;
-      step.codes[half][1][thread] = bytes.low.runs[0];
-      step.codes[half][2][thread] = bytes.low.runs[1];
+      step.codes[half][thread] = needs_record ? Words<4>{{kMark, number}} : nibbles;
+      step.codes[half][kSlabThreads + thread] = bytes.low.runs[0];
+      step.codes[half][2 * kSlabThreads + thread] = bytes.low.runs[1];
       if (needs_record && number < Step::kRecords) step.records[number] = bytes.high;
       if (needs_record && number >= Step::kRecords && number - Step::kRecords < to.pool.size) {
         reinterpret_cast<Bytes*>(to.pool.records)[number - Step::kRecords] = bytes.high;

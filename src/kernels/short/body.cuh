@@ -88,7 +88,10 @@ MOE_EP_DEVICE void multiply_share(const Params& params, const Share& share,
       loader.load_next();
       multiply<Steps>(sums, static_cast<const std::byte*>(__cvta_shared_to_generic(ring.take())),
                       half, tokens + step * kTokenStepBytes<Steps>,
-                      token_scales + step * kGroupTokens / 2);
+                      token_scales + step * kGroupTokens / 2, [&] {
+                        return params.job.weight_layout.of(share.phase)
+                            .pool(share.weights, walk.position().slab);
+                      });
     }
 #pragma unroll
     for (int i = 0; i < Steps::kStrips; ++i) {

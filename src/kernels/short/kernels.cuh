@@ -54,7 +54,9 @@ Room fit(const Job& job, int shared_bytes) {
 
 template <class Chosen, Storage kStorage>
 using StepsFor =
-    StoredIn<std::conditional_t<kIsExpanded<Chosen>, FourBitSteps<Chosen>, LineSteps<Chosen>>,
+    StoredIn<std::conditional_t<
+                 kHasPools<Chosen>, TwelveBitSteps,
+                 std::conditional_t<kIsExpanded<Chosen>, FourBitSteps<Chosen>, LineSteps<Chosen>>>,
              kStorage>;
 
 inline bool may_be_short(const KernelSpec& spec) {

@@ -12,6 +12,7 @@
 //   read(from, half, strip)    a strip's step as `Weights`
 #pragma once
 
+#include "kernels/encodings/bf16_in_12_bits.h"
 #include "kernels/fused/in_place.cuh"
 #include "kernels/fused/lane_values.cuh"
 #include "kernels/sm80/warp.cuh"
@@ -170,6 +171,52 @@ struct FourBitSteps {
   }
 };
 
+/// bf16 in 12 bits. A warp's room has its three runs, the step's records, and its rows' bases.
+struct TwelveBitSteps {
+  using Codec = encodings::Bf16In12Bits;
+  using Step = Codec::Step;
+
+  static constexpr bool kFp8 = false;
+  static constexpr bool kE5m2 = false;
+  static constexpr int kStrips = 1;
+  static constexpr bool kSpansHalves = true;
+  static constexpr int kStepBytes = sizeof(Step);
+  static constexpr int kRunBytes = kSlabThreads * kChunkBytes;
+  static constexpr int kCodeBytes = 3 * kCopyBytes;
+  static constexpr int kRecordsBytes = sizeof(Step::records);
+  static constexpr int kBasesBytes = sizeof(Step::bases) / 4;
+  static constexpr int kBytes = kCodeBytes + round_up(kRecordsBytes + kBasesBytes, kLineBytes);
+
+  MOE_EP_DEVICE static Source source(const MatrixLayout& matrix, Position at) {
+    const size_t step = matrix.codes_at(at.slab, at.step) + own_chunk();
+    return {
+        step + (at.half * 3 * kRunBytes + at.warp * kCopyBytes),
+        step + (sizeof(Step::codes) + (own_chunk() < kRecordsBytes ? 0 : at.warp * kBasesBytes))};
+  }
+  MOE_EP_DEVICE static int scale_stride(const MatrixLayout& /*matrix*/) { return kStepBytes; }
+  MOE_EP_DEVICE static void copy(uint32_t to, const std::byte* codes, const std::byte* rest) {
+#pragma unroll
+    for (int run = 0; run < 3; ++run) {
+      ptx::copy_16_once(to + own_chunk() + run * kCopyBytes, codes + run * kRunBytes);
+    }
+    if (own_chunk() < kRecordsBytes + kBasesBytes)
+      ptx::copy_16(to + kCodeBytes + own_chunk(), rest);
+  }
+  template <class PoolOf>
+  MOE_EP_DEVICE static Weights read(const std::byte* from, int half, PoolOf pool) {
+    const auto own = Codec::Half::of<kWarpThreads>(
+        reinterpret_cast<const Words<4>*>(from) + own_lane(),
+        reinterpret_cast<const uint32_t*>(from + kCodeBytes + kRecordsBytes)[own_lane() / 4], half,
+        reinterpret_cast<const Codec::Bytes*>(from + kCodeBytes),
+        [](bool is_marked) { return __any_sync(kAllLanes, is_marked) != 0; }, pool);
+    Weights weights{};
+#pragma unroll
+    for (int depth = 0; depth < kStepDepths; ++depth) weights.fragments[depth] = own.expand(depth);
+    __syncwarp();
+    return weights;
+  }
+};
+
 /// Tokens wait in shared memory as 16-bit values, so FP8 is widened once. Within 16 channels, it
 /// has the even pairs first, which is the order in which a thread's four weights are widened.
 template <class Steps>
@@ -221,9 +268,9 @@ MOE_EP_DEVICE void multiply_strip(float (&sums)[4], const Weights& weights, cons
 }
 
 /// `tokens` is this lane's row of the step, as ldmatrix takes it.
-template <class Steps>
+template <class Steps, class PoolOf>
 MOE_EP_DEVICE void multiply(float (&sums)[Steps::kStrips][4], const std::byte* weights, int half,
-                            const std::byte* tokens, const float2* token_scales) {
+                            const std::byte* tokens, const float2* token_scales, PoolOf pool) {
   Fragment columns[kTokenStepBytes<Steps> / 64];
 #pragma unroll
   for (int i = 0; i < kTokenStepBytes<Steps> / 64; ++i) {
@@ -231,7 +278,11 @@ MOE_EP_DEVICE void multiply(float (&sums)[Steps::kStrips][4], const std::byte* w
   }
 #pragma unroll
   for (int i = 0; i < Steps::kStrips; ++i) {
-    multiply_strip<Steps>(sums[i], Steps::read(weights, half, i), columns, token_scales);
+    if constexpr (std::is_base_of_v<TwelveBitSteps, Steps>) {
+      multiply_strip<Steps>(sums[i], Steps::read(weights, half, pool), columns, token_scales);
+    } else {
+      multiply_strip<Steps>(sums[i], Steps::read(weights, half, i), columns, token_scales);
+    }
   }
 }
 

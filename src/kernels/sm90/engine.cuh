@@ -55,7 +55,7 @@ MOE_EP_DEVICE void run_column_tile(const Params& params, const TileEntry<Format>
   const Job& job = params.job;
   const int steps = entry.is_warm_up() ? 1 : job.weight_layout.of(entry.tile.phase).steps;
   const bool has_slab = Seat::here().group < entry.tile.slabs;
-  if constexpr (requires { &Format::begin_tile; }) Format::begin_tile(job, entry.tile);
+  if constexpr (requires { Format::begin_tile(job, entry); }) Format::begin_tile(job, entry);
   ColumnSums<Format> sums;
   wgmma::leave_undefined(sums[0]);
   wgmma::leave_undefined(sums[1]);

@@ -13,9 +13,9 @@ struct TwelveBitBf16 {
   static constexpr ActivationFormat kActivation = ActivationFormat::kBf16;
   static constexpr int kSlabStepBytes = sizeof(Step);
   static constexpr int kSlabScaleBytes = 0;
-  static constexpr int kMostTokens = 128;
+  static constexpr int kMostTokens = 160;
   static constexpr int kMostColumns = kMostTokens;
-  static constexpr int kLeastCapacity = kMostTokens;
+  static constexpr int kLeastCapacity = 128;
   static constexpr int kBlockStep = 16;
   static constexpr int kNarrowFc1Percent = 200;
   static constexpr bool kHasSlowHalves = false;
@@ -31,14 +31,17 @@ struct TwelveBitBf16 {
     return weight_bytes(kSlabStepBytes) + round_up(tokens, 16) * kLineBytes;
   }
 
+  template <class Format>
   MOE_EP_DEVICE static Pool<const std::byte>& own_pool() {
-    return control_block<TwelveBitBf16>().scratch.pools[thread_id() / kWarpThreads];
+    return control_block<Format>().scratch.pools[thread_id() / kWarpThreads];
   }
 
-  MOE_EP_DEVICE static void begin_tile(const Job& job, const Tile& tile) {
+  template <class Format>
+  MOE_EP_DEVICE static void begin_tile(const Job& job, const TileEntry<Format>& entry) {
+    const Tile& tile = entry.tile;
     const int slab = tile.first_slab + Seat::here().group;
     if (lane_id() == 0)
-      own_pool() = job.weight_layout.of(tile.phase).pool(job.weights_of(tile), slab);
+      own_pool<Format>() = job.weight_layout.of(tile.phase).pool(job.weights_of(tile), slab);
     __syncwarp();
   }
 
@@ -53,18 +56,17 @@ struct TwelveBitBf16 {
   }
 
   /// As for 4-bit weights, the next half expands while one is multiplied.
-  template <int kColumns>
+  template <int kColumns, class Format>
   MOE_EP_DEVICE static void multiply_columns(float (&sums)[2][kMostColumns / 2],
-                                             RingCursor<TwelveBitBf16>& ring, int steps,
-                                             bool gathered) {
+                                             RingCursor<Format>& ring, int steps, bool gathered) {
     const Seat seat = Seat::here();
     const int thread = kWarpThreads * seat.warp + seat.lane();
     // Past the last step this is whatever the stage holds, for nobody.
     const auto load = [&](int half, bool is_wanted) {
       return Half::load(
-          ring.slab<Step>(seat.group), half, thread,
+          ring.template slab<Step>(seat.group), half, thread,
           [&](bool is_marked) { return __any_sync(kAllLanes, is_marked && is_wanted) != 0; },
-          [] { return own_pool(); });
+          [] { return own_pool<Format>(); });
     };
     uint32_t weights[2][kStepDepths][4];
     ring.wait_operands(gathered);

@@ -17,7 +17,7 @@ namespace moe_ep::kernels::sm90 {
 template <class Chosen, Storage kStorage, bool kPaired>
 auto choose_format() {
   if constexpr (kHasPools<Chosen>) {
-    return TwelveBitBf16{};
+    return std::conditional_t<kPaired, Paired<TwelveBitBf16>, TwelveBitBf16>{};
   } else if constexpr (kIsExpanded<Chosen> && kTakesFp8<Chosen>) {
     return FourBitFp8<Chosen>{};
   } else if constexpr (kIsExpanded<Chosen>) {
@@ -37,8 +37,8 @@ template <class Chosen, Storage kStorage>
 Variant tuned(const KernelSpec& spec) {
   using Format = FormatFor<Chosen, kStorage>;
   if (spec.may_remap()) return variant_of<Format, Engine<Format>, NoEmulator, Reach::kRemaps>();
-  if constexpr (kStorage == Storage::kColumns || kHasPools<Chosen>) {
-    // No short calls, in which a warp's 16 rows of transposed weights would be runs of 32 bytes.
+  if constexpr (kStorage == Storage::kColumns) {
+    // In a short call, a warp's 16 rows of these would be runs of only 32 bytes.
     return spec.geometry.world_size > 1
                ? variant_of<Format, Engine<Format>, NoEmulator, Reach::kPeers>()
                : variant_of<Format, Engine<Format>, NoEmulator, Reach::kAlone>();
