@@ -174,7 +174,7 @@ TEST(PortableProducts, EveryEncodingMatchesTheCpuBackEnd) {
     const auto encoding = static_cast<Encoding>(index);
     for (const int count : {9, kBlockTokens}) {
       SCOPED_TRACE(testing::Message() << kernels::name_of(encoding) << ", " << count << " tokens");
-      if (kernels::name_of(encoding).ends_with("bf16")) {
+      if (info_of(encoding).activations == ActivationFormat::kBf16) {
         check_step<kernels::sm80::Bf16Products>(encoding, count);
       } else {
         check_step<kernels::sm80::Fp8Products>(encoding, count);
