@@ -50,6 +50,19 @@ struct GivenId {
   }
 };
 
+/// The local experts that the rank's first routes name, which are known before any peer's routing.
+struct NamedExperts {
+  uint32_t own;  ///< In the lanes that have one.
+  uint32_t lanes;
+
+  MOE_EP_DEVICE static NamedExperts read(const Call& call) {
+    const bool routed = lane_id() < call.batch.num_tokens * call.geometry.top_k;
+    const uint32_t own = (routed ? protocol::id_of(call, lane_id()) : protocol::kNoSlot) -
+                         call.rank * call.local_experts;
+    return {own, __ballot_sync(kAllLanes, own < static_cast<uint32_t>(call.local_experts))};
+  }
+};
+
 /// In lane k, what serves that route.
 MOE_EP_DEVICE uint32_t serving_slot(const Call& call, int token, GivenId given, bool remaps) {
   const uint32_t id = given.high == 0 && call.is_expert(given.low) ? given.low : protocol::kNoSlot;

@@ -244,12 +244,7 @@ MOE_EP_DEVICE void combine_pieces(const Call& call) {
 /// rank's own routes name to L2.
 template <class Steps>
 MOE_EP_DEVICE void prefetch_weights(const Job& job) {
-  const Call& call = job.call;
-  const bool routed = own_lane() < call.batch.num_tokens * call.geometry.top_k;
-  const uint32_t expert = (routed ? protocol::id_of(call, own_lane()) : protocol::kNoSlot) -
-                          call.rank * call.local_experts;
-  const uint32_t local =
-      __ballot_sync(kAllLanes, expert < static_cast<uint32_t>(call.local_experts));
+  const auto [expert, local] = NamedExperts::read(job.call);
   if (local == 0) return;
   const int part = quotient(static_cast<int>(blockIdx.x), __popc(local));
   const int turn = static_cast<int>(blockIdx.x) - part * __popc(local);

@@ -115,11 +115,7 @@ struct Engine {
       if (lane_id() < 4)
         ptx::prefetch_tensor_map(&in_place(params).maps[lane_id() / 2][lane_id() % 2]);
     }
-    const bool routed = lane_id() < call.batch.num_tokens * call.geometry.top_k;
-    const uint32_t expert = (routed ? protocol::id_of(call, lane_id()) : protocol::kNoSlot) -
-                            call.rank * call.local_experts;
-    const uint32_t local =
-        __ballot_sync(kAllLanes, expert < static_cast<uint32_t>(call.local_experts));
+    const auto [expert, local] = NamedExperts::read(call);
     if (local == 0) return;
     const uint32_t experts = __popc(local);
     const uint32_t own_turn =
