@@ -1,6 +1,6 @@
 """The time of a whole block on a lone rank, beside that of its layer alone.
 
-python -m bench.block [--shape HxIxExK] [--tokens N ...] [--json FILE]
+python -m bench.block [--shape HxIxExK] [--tokens N ...] [--no-overlap] [--json FILE]
 """
 
 from __future__ import annotations
@@ -50,7 +50,7 @@ def routed_by(rows: torch.Tensor, x: torch.Tensor, ids: torch.Tensor) -> MoEEpTe
     return MoEEpTensors(x, torch.nn.functional.pad(ids, (0, 1), value=len(rows) - 1), weights)
 
 
-def measure(shape: Shape, counts: Sequence[int], timer: Timer) -> Iterator[Cell]:
+def measure(shape: Shape, counts: Sequence[int], timer: Timer, overlaps: bool) -> Iterator[Cell]:
     """Raises if an output is wrong."""
     device, alone, most = timer.device, BootstrapConfig(1, 0), max(counts)
     bandwidth = max(read_bandwidth(timer, reader) for reader in readers(device).values())
@@ -70,6 +70,7 @@ def measure(shape: Shape, counts: Sequence[int], timer: Timer) -> Iterator[Cell]
         sizes = FleetParams(shape.experts, most, shape.hidden)
         block = build_block(RULE, parts, routed, alone, sizes, kernel)
         stack.callback(block.destroy)
+        block.experts.launch_early(overlaps)
         layer = build_layer(alone, whole, weights, most, timeout_s=deadline_s)
         stack.callback(layer.destroy)
         inputs = (torch.randn(n, shape.hidden, generator=random).bfloat16() for n in counts)
@@ -111,9 +112,10 @@ def main(argv: list[str] | None = None) -> int:
     add = program.add_argument
     add("--shape", default="2048x512x256x8", help="of the routed experts, as for `moe-ep bench`")
     add("--tokens", type=whole_number(1, 2**14), nargs="+", default=(1, 16, 128, 2048))
+    add("--no-overlap", action="store_true", help="launch the layer only once the router has ended")
     with program.running(argv) as args:
         timer, shape = Timer(args.device, SECONDS), parse_shape(args.shape)
-        cells = list(measure(shape, list(dict.fromkeys(args.tokens)), timer))
+        cells = list(measure(shape, list(dict.fromkeys(args.tokens)), timer, not args.no_overlap))
     print(f"A block of {args.shape} on {device_name(timer.device)}\n\n{table(cells)}")
     program.record(cells=cells)
     return 0

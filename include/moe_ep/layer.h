@@ -228,6 +228,11 @@ class MegaLayer {
   /// capture.
   void count_load(bool counts);
 
+  /// Makes a lone rank's later short calls programmatic dependent launches, which overlap the end
+  /// of the kernel before them, such as a `BlockRouter`'s. They touch no memory until that has
+  /// ended.
+  void launch_early(bool early);
+
   [[nodiscard]] Placement placement() const;
 
   /// Like layers share it. Valid until `destroy`. Throws FaultToleranceUnsupportedError without

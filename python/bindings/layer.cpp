@@ -201,6 +201,10 @@ class Layer {
     return turns_.take([&] { return layer_->expert_load(reset, to_stream(stream)); });
   }
 
+  void launch_early(bool early) {
+    use([&] { layer_->launch_early(early); });
+  }
+
   void count_load(bool counts) {
     use([&] { layer_->count_load(counts); });
   }
@@ -277,6 +281,7 @@ void bind_layer(nb::module_& module) {
       .def("rebalance", &Layer::rebalance, nb::arg(), nb::arg().none(), nb::arg())
       .def("placement", &Layer::placement)
       .def("expert_load", &Layer::expert_load)
+      .def("launch_early", &Layer::launch_early)
       .def("count_load", &Layer::count_load)
       .def("faults", &Layer::faults, nb::keep_alive<0, 1>())
       .def("check", &Layer::check, nb::arg("stream"))

@@ -91,6 +91,7 @@ Block::Block(const Bootstrap& bootstrap, const FleetParams& fleet, const BlockWe
   whole.top_k = columns_ = config.top_k + slots;
   experts_.emplace(bootstrap, fleet, weights.experts, whole,
                    slots > 0 ? &*weights.shared : nullptr);
+  experts_->launch_early(true);
 }
 
 Block::Scratch Block::lay_out(int64_t tokens, std::byte* memory) const {

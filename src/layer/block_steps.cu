@@ -221,6 +221,9 @@ __global__ void __launch_bounds__(2 * kThreads, 1)
                         const __grid_constant__ ChooseExperts choose, ProductMail mail) {
   __shared__ Ticket ticket;
   __shared__ float products[kWarps][kCapacity + kMmaRows];
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");  // See `MegaLayer::launch_early`.
+#endif
   if (threadIdx.x < kThreads) return send_products(product, mail, ticket);
   const int warp = static_cast<int>(threadIdx.x - kThreads) / Lanes::kCount;
   uint32_t launch = 0;

@@ -143,6 +143,7 @@ void MegaLayer::launch(const TensorView& hidden_states, const TensorView& topk_i
       .x = hidden_states.data,
       .topk_ids = topk_ids.data,
       .ids_are_int64 = topk_ids.dtype == DType::kInt64,
+      .launches_early = self.launches_early,
       .layer = *self.id | (self.config.weights_in_place ? comm::kWeightsInPlace : 0),
       .topk_weights = static_cast<const float*>(topk_weights.data),
       .y = output.data,
@@ -343,6 +344,11 @@ std::vector<int64_t> MegaLayer::expert_load(bool reset, Stream stream) {
   const gpu::DeviceGuard guard(self.spec.device);
   self.wait("expert_load", stream);
   return self.slots.load(reset, stream);
+}
+
+void MegaLayer::launch_early(bool early) {
+  const auto turn = take_turn("launch_early");
+  state("launch_early").launches_early = early;
 }
 
 void MegaLayer::count_load(bool counts) {

@@ -54,7 +54,8 @@ struct MegaLayer::State {
         constants(earlier.constants.regrouped(spec, bootstrap.stream)),
         slots(spec.geometry, spec.rank, spec.device, bootstrap.stream, 0, recipe.shared_slots),
         bad_id(earlier.bad_id),
-        counts_load(earlier.counts_load) {
+        counts_load(earlier.counts_load),
+        launches_early(earlier.launches_early) {
     layer::require_room_for_shared(recipe);
     experts = layer::carry_over(recipe, earlier.experts, slots.inherit(earlier.slots, 0),
                                 bootstrap.stream);
@@ -186,6 +187,7 @@ struct MegaLayer::State {
   size_t peak_bytes = 0;
   bool was_captured = false;
   bool counts_load = true;
+  bool launches_early = false;
   std::shared_ptr<layer::Workspace> workspace;  ///< Null until connected.
 };
 

@@ -61,6 +61,7 @@ struct Batch {
   const void* x = nullptr;         ///< bf16 [T, H]
   const void* topk_ids = nullptr;  ///< int32 or int64 [T, K]
   bool ids_are_int64 = false;
+  bool launches_early = false;          ///< See `MegaLayer::launch_early`.
   uint32_t layer = kFirstLayer;         ///< See comm/stamp.h.
   const float* topk_weights = nullptr;  ///< [T, K]
   void* y = nullptr;                    ///< bf16 [T, H]

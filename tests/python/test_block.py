@@ -151,16 +151,21 @@ def test_casts_autocast_and_the_compiler_change_no_bit(qwen):
 
 
 @pytest.mark.gpu
-def test_a_graph_captures_the_block(qwen):
-    block, (static, x) = load(qwen, "cuda"), tokens(2, 1, 16).cuda()
+@pytest.mark.parametrize("count", [2, 16, 30])
+def test_a_graph_captures_the_block(qwen, count):
+    block, (static, *others) = load(qwen, "cuda"), tokens(20, 1, count).cuda()
     block.warmup()
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         y = block(static)
-    static.copy_(x)
-    graph.replay()
+    results = []
+    for x in others:  # A layer that began too early would have the routes of the last.
+        static.copy_(x)
+        graph.replay()
+        results.append(y.clone())
     block.check()
-    assert_close(y, own_result(qwen[2], x))
+    x = torch.cat(others, 1)
+    assert_close(torch.cat(results, 1), own_result(qwen[2], x))
 
 
 def test_bad_input_is_refused_and_the_block_goes_on(qwen):

@@ -32,6 +32,10 @@ class WatchedLayer(MoEEpMegaLayer):
         with self._turn:
             self._count_refusal()
 
+    def launch_early(self, early: bool) -> None:
+        """Whether the launch of a lone rank's short call overlaps the end of its router's."""
+        self._packed("launch_early").core.launch_early(early)
+
     def _forward(self, *arguments: Any, **keywords: Any) -> Tensor:
         if (layers := getattr(_capture, "layers", None)) is not None:
             layers.add(self)

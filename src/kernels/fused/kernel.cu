@@ -133,12 +133,15 @@ class FusedKernel final : public Kernel {
     if (paired) params.job.tiling.patch_blocks &= ~1;
     cudaLaunchAttribute pairs{.id = cudaLaunchAttributeClusterDimension};
     pairs.val.clusterDim = {2, 1, 1};
+    cudaLaunchAttribute early{.id = cudaLaunchAttributeProgrammaticStreamSerialization};
+    early.val.programmaticStreamSerializationAllowed = 1;
+    const bool is_early = is_short && batch.launches_early;  // Only that kernel waits by itself.
     const cudaLaunchConfig_t config{.gridDim = dim3(params.job.call.workers),
                                     .blockDim = dim3(is_short ? variant_.short_threads : kThreads),
                                     .dynamicSmemBytes = static_cast<size_t>(shared_bytes_),
                                     .stream = static_cast<cudaStream_t>(stream),
-                                    .attrs = &pairs,
-                                    .numAttrs = paired ? 1U : 0U};
+                                    .attrs = is_early ? &early : &pairs,
+                                    .numAttrs = is_early || paired ? 1U : 0U};
     void* arguments[] = {&params};
     MOE_EP_CUDA(cudaLaunchKernelExC, &config, is_short ? variant_.short_entry : entry, arguments);
   }

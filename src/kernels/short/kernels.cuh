@@ -10,6 +10,8 @@ namespace moe_ep::kernels::short_call {
 template <class Steps>
 __global__ void __launch_bounds__(kBlockThreads<Steps>, 1)
     short_moe(const __grid_constant__ ParamsOf<Steps> params) {
+  // It may have been launched before the last kernel has ended, so no access may come earlier.
+  asm volatile("griddepcontrol.wait;" ::: "memory");
   run_call<Steps>(params);
 }
 

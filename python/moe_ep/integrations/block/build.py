@@ -49,6 +49,7 @@ def build_block(
     whole = replace(kernel, top_k=kernel.top_k + slots)
     config = MegaConfig(whole, shared_expert=parts.shared if slots else None)
     experts = WatchedLayer(bootstrap, sizes, pack, config, fleet_knobs=knobs)
+    experts.launch_early(True)
     averages = rule.combine == "average" and parts.shared is not None
     return MoEBlock(router, experts, apart, parts.latent, averages, bootstrap.stream)
 
