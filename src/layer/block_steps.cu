@@ -54,7 +54,7 @@ struct Tile {
     const int hidden = product.hidden;
     float sums[kTokens / kMmaTokens][kRows / kMmaRows][4] = {};
 #pragma unroll 1
-    for (int plane = 0; plane < product.planes; ++plane) {
+    for (int plane = product.planes - 1; plane >= 0; --plane) {  // The smallest terms first.
       const uint16_t* matrix = product.matrix + int64_t{plane} * product.rows * hidden;
 #pragma unroll 1
       for (int first = warp * kTurnChannels; first < hidden;
