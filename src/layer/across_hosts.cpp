@@ -94,7 +94,7 @@ void AcrossHosts::resynchronize(const Bootstrap& bootstrap, double timeout_s) {
     gpu::copy(device_, &counters()->failed, &failed, sizeof(failed), bootstrap.stream);
     failure_.record_restart(local_rank);
   };
-  all_layers_.resynchronize(bootstrap, 2 * timeout_s, settle, [&](world::Rendezvous& rendezvous) {
+  all_layers_.resynchronize(bootstrap, timeout_s, settle, [&](world::Rendezvous& rendezvous) {
     masks_ ? masks_->restart(rendezvous) : restart_all(rendezvous);
   });
 }

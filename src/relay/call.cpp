@@ -87,9 +87,6 @@ class Launches {
     batch.row_map = tables_.row_map;
     batch.placement = nullptr;
     if (round > 0) batch.trace = {};
-    // A mate may be waiting out a silent rank of another host, and will then name it. Only with
-    // masks does the kernel heed that mate's heartbeats.
-    if (!geometry_.masks_ranks) batch.timeout_ns += batch.timeout_ns / 2;
     return batch;
   }
 

@@ -47,7 +47,7 @@ struct Exchange {
 
   int answers = kNone;   ///< Signals the results to the sources.
   int sends = kNone;     ///< Signals the records to the relays.
-  int receives = kNone;  ///< Waits for the sources' records, and lays out the kernel's batch.
+  int receives = kNone;  ///< Waits for the sources and the mates, and lays out the kernel's batch.
   int collects = kNone;  ///< Waits for the relays' results.
 
   [[nodiscard]] bool is_empty() const {
@@ -69,6 +69,12 @@ struct Exchange {
     if (receives != kNone) for_each(tables.sources, [&](int source) { receive(link, source); });
     if (collects != kNone) for_each(tables.relays, [&](int relay) { collect(link, relay); });
     block.sync();
+    if (receives != kNone && !host.masks_ranks() && !is_idle_round()) {
+      for_each(host.world_size(), [&](int mate) { tell_ready(link, mate); });
+      block.sync();
+      for_each(host.world_size(), [&](int mate) { await_ready(link, mate); });
+      block.sync();
+    }
     if (block.index() != 0) return;
     if (receives != kNone) lay_out_batch(link);
     if (host.masks_ranks()) settle_masks();
@@ -156,6 +162,12 @@ struct Exchange {
         sends % kDepth, epoch_of(sends, Kind::kRecords), own_rounds << 16 | counts.records);
   }
 
+  /// The error gives the numbers of this call, and of the last that raised `flag`.
+  MOE_EP_HD void give_up(const Link& link, comm::FailureNotice notice, uint64_t flag) const {
+    comm::give_up(link, notice, tables.counters->finished_epoch + 1,
+                  ceil_div<uint32_t>(comm::progress_of(flag) / 2, tables.plan.rounds));
+  }
+
   /// Returns whether the flag came. If not, the rank has failed, or the partner is masked.
   MOE_EP_HD bool hear(const Link& link, Partner partner, int round, Kind kind,
                       comm::Heard& heard) const {
@@ -172,8 +184,7 @@ struct Exchange {
     if (kind == Kind::kResults) what = Awaited::kResults;
     const comm::FailureNotice notice = heard.blame({comm::among_all(what), partner.rank, rank()},
                                                    {Awaited::kProxy, host.rank, host.rank});
-    comm::give_up(link, notice, tables.counters->finished_epoch + 1,
-                  ceil_div<uint32_t>(comm::progress_of(heard.flag) / 2, tables.plan.rounds));
+    give_up(link, notice, heard.flag);
     return false;
   }
 
@@ -202,33 +213,50 @@ struct Exchange {
     }
   }
 
-  [[nodiscard]] MOE_EP_HD uint32_t& rounds_in_use(int owner, int source) const {
-    return tables
-        .rounds_in_use[owner][(tables.counters->finished_epoch & 1U) * host.world_size() + source];
+  /// Whether no mate has rows for this round. With masks, mates may differ in whom they have heard.
+  [[nodiscard]] MOE_EP_HD bool is_idle_round() const {
+    return receives > 0 && !host.masks_ranks() && receives >= *tables.host_rounds;
   }
 
-  /// The first round's fused kernel releases this to the mates, and acquires theirs.
-  MOE_EP_HD void announce_rounds() const {
-    if (tables.plan.rounds == 1 || host.masks_ranks()) return;
+  /// Tells a mate that this rank's rows are here, and how many rounds it has any for. One flag will
+  /// do, as the next follows a fused kernel that the mate has joined.
+  MOE_EP_HD void tell_ready(const Link& link, int mate) const {
+    if (comm::has_failed(link)) return;
     int rounds = own_rounds;
     MOE_EP_NO_UNROLL
     for (int source = 0; source < tables.sources; ++source) {
       rounds = larger(rounds, tables.arrivals[source].rounds);
     }
-    MOE_EP_NO_UNROLL
-    for (int mate = 0; mate < host.world_size(); ++mate) {
-      comm::store_after_fence(rounds_in_use(mate, host.rank), static_cast<uint32_t>(rounds));
-    }
+    comm::store_after_fence(tables.ready_flags[mate][host.rank],
+                            comm::flag_word(epoch_of(receives, Kind::kRecords), rounds));
   }
 
-  /// Whether no mate has rows for this round. With masks, mates may differ in whom they have heard.
-  [[nodiscard]] MOE_EP_HD bool is_idle_round() const {
-    if (receives == 0 || host.masks_ranks()) return false;
+  /// A mate may be waiting out a silent rank of another host, and must not be blamed for that. This
+  /// wait heeds its heartbeats, which the fused kernel's do only with masks.
+  MOE_EP_HD void await_ready(const Link& link, int mate) const {
+    const uint32_t epoch = epoch_of(receives, Kind::kRecords);
+    const uint32_t kernel_epoch = protocol::read_epoch(host);
+    uint64_t& routing = protocol::flag_from(host, mate, Awaited::kRouting, kernel_epoch);
+    // A mate that resynchronises raises the kernel's flags instead, and the kernel reports that.
+    const auto has_begun = [&] { return comm::has_reached(comm::load_acquire(routing), kernel_epoch); };
+    if (comm::has_failed(link)) return;
+    const uint64_t flag = comm::await_unless_silent(
+        link, tables.ready_flags[host.rank][mate], epoch, mate, timeout_ns,
+        [&] { return comm::has_failed(link) || comm::notice_from(link, mate) != 0 || has_begun(); });
+    if (comm::has_reached(flag, epoch) || has_begun()) return;
+    const uint64_t notice = comm::notice_from(link, mate);
+    give_up(link,
+            notice != 0 ? comm::FailureNotice::decode(notice)
+                        : comm::FailureNotice{Awaited::kRouting, mate, host.rank},
+            flag);
+  }
+
+  MOE_EP_HD void count_host_rounds() const {
     uint32_t rounds = 0;
     for (int mate = 0; mate < host.world_size(); ++mate) {
-      rounds = larger(rounds, rounds_in_use(host.rank, mate));
+      rounds = larger(rounds, static_cast<uint32_t>(comm::load_acquire(tables.ready_flags[host.rank][mate])));
     }
-    return static_cast<uint32_t>(receives) >= rounds;
+    *tables.host_rounds = static_cast<int>(rounds);
   }
 
   MOE_EP_HD void lay_out_batch(const Link& link) const {
@@ -238,7 +266,7 @@ struct Exchange {
     const int rows = transports::scan(
         tables.sources + 1, [&](int source) { return failed ? 0 : tables.segments[source].rows; },
         [&](int source, int earlier, int own) { tables.segments[source] = {earlier, own}; });
-    if (receives == 0) announce_rounds();
+    if (receives == 0 && !host.masks_ranks()) count_host_rounds();
     tables.row_map[0] = is_idle_round() ? protocol::kSkipped : rows;
     for (int end = rows * host.geometry.top_k; end % protocol::kGroupRoutes != 0; ++end) {
       tables.ids[end] = -1;

@@ -11,7 +11,7 @@
 namespace moe_ep::relay {
 namespace {
 
-constexpr size_t kRoundsBytes = size_t{2} * comm::kMaxRanks * sizeof(uint32_t);
+constexpr size_t kReadyBytes = comm::kMaxRanks * sizeof(uint64_t);
 
 struct TableBytes {
   size_t zeroed;
@@ -32,6 +32,7 @@ TableBytes place_tables(Tables& tables, const protocol::Geometry& whole,
   const size_t routes = round_up<size_t>(rows * host.top_k, protocol::kGroupRoutes);
   take(tables.counters, 1);
   take(tables.masked_relays, 1);
+  take(tables.host_rounds, 1);
   take(tables.counts, depth * (tables.relays + 1));
   take(tables.arrivals, tables.sources);
   take(tables.segments, tables.sources + 1);
@@ -39,7 +40,7 @@ TableBytes place_tables(Tables& tables, const protocol::Geometry& whole,
   take(tables.addresses, whole.world_size);
   take(tables.partners, tables.relays + tables.sources);
   take(tables.mates, host.world_size);
-  take(tables.rounds_in_use, host.world_size);
+  take(tables.ready_flags, host.world_size);
   take(tables.places, depth * plan.most_tokens * whole.top_k);
   take(tables.own_records, depth * plan.most_tokens * plan.own_record.bytes);
   take(tables.own_results, depth * plan.most_results * whole.hidden * 2);
@@ -100,7 +101,7 @@ Relay::Relay(world::Rendezvous& rendezvous, world::Rendezvous& among_mates,
     : device_(spec.device),
       hosts_(hosts),
       gate_(rendezvous.bootstrap(), spec.device, spec.geometry.masks_ranks),
-      shared_(among_mates, {spec.device, kRoundsBytes, kRoundsBytes, rendezvous.bootstrap().stream,
+      shared_(among_mates, {spec.device, kReadyBytes, kReadyBytes, rendezvous.bootstrap().stream,
                             "the buffers for other hosts"}) {
   const protocol::Geometry& whole = spec.geometry;
   const Stream stream = rendezvous.bootstrap().stream;
@@ -139,10 +140,10 @@ Relay::Relay(world::Rendezvous& rendezvous, world::Rendezvous& among_mates,
   upload(tables_.addresses, list_addresses(hosts, whole.world_size, partners));
   upload(tables_.partners, listed);
   upload(tables_.mates, mates);
-  std::vector<uint32_t*> rounds_in_use;
-  for (std::byte* block : shared_.peers())
-    rounds_in_use.push_back(reinterpret_cast<uint32_t*>(block));
-  upload(tables_.rounds_in_use, rounds_in_use);
+  std::vector<uint64_t*> ready_flags;
+  for (std::byte* block : shared_.peers()) ready_flags.push_back(reinterpret_cast<uint64_t*>(block));
+  own_ready_flags_ = ready_flags[hosts.local_rank(spec.rank)];
+  upload(tables_.ready_flags, ready_flags);
   upload(tables_.row_map, identity);
   reset_counters(stream);
 
@@ -159,6 +160,7 @@ std::unique_ptr<kernels::Kernel> Relay::make_kernel(const kernels::KernelSpec& s
 void Relay::reset_counters(Stream stream) {
   const std::vector<std::byte> zeros(zeroed_);
   gpu::copy(device_, memory_.get(), zeros.data(), zeros.size(), stream);
+  gpu::copy(device_, own_ready_flags_, zeros.data(), kReadyBytes, stream);
   protocol::Counters fresh{};
   fresh.has_placements = 1;
   fresh.masked = masked();

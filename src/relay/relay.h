@@ -58,6 +58,7 @@ class Relay {
   Footprint footprint_;
   size_t zeroed_ = 0;
   world::SymmetricMemory shared_;
+  uint64_t* own_ready_flags_ = nullptr;
   world::Buffer memory_;
   world::Buffer report_;
   Tables tables_;

@@ -48,12 +48,11 @@ struct Tables {
   const Address* addresses = nullptr;  ///< [W]
   const Partner* partners = nullptr;   ///< [R + S]
   const int* mates = nullptr;
-  /// By mate, in its own memory: [2][mates], by the call's parity. The rounds that each has rows
-  /// in.
-  uint32_t* const* rounds_in_use = nullptr;
+  uint64_t* const* ready_flags = nullptr;  ///< By mate, in its own memory: one from each mate.
 
   protocol::Counters* counters = nullptr;   ///< Of the whole group: its calls, and its mask.
   comm::RankSet* masked_relays = nullptr;   ///< Bit i: `partners[i]` is masked.
+  int* host_rounds = nullptr;  ///< That any mate has rows for, in this call.
   Counts* counts = nullptr;                 ///< [depth][R + 1]
   Arrival* arrivals = nullptr;              ///< [S]
   transports::Segment* segments = nullptr;  ///< [S + 1], among the kernel's rows. The own is last.
