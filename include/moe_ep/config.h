@@ -51,6 +51,8 @@ enum class RouteWeighting : uint8_t {
 struct FleetParams {
   int64_t num_experts = 0;
   int64_t max_tokens_per_rank = 0;
+  /// A mega layer's tokens and outputs are rows of this many values, and then zeros up to a
+  /// multiple of 32.
   int64_t token_hidden_size = 0;
 };
 

@@ -210,8 +210,9 @@ class MegaLayer {
   /// the layer's device, and ignores others. A refusal changes nothing.
   void load_weights(const SavedWeights& saved, Stream stream = nullptr);
 
-  /// Not collective. The values that the layer computes with, as float32 in host memory, for the
-  /// experts in `slots`, or without these for all of this rank's. The pack names its experts.
+  /// Not collective. The weights that the layer computes with, in host memory, for the experts in
+  /// `slots`, or without these for all of this rank's. The pack names its experts. It is in the
+  /// layer's format, or float32 for bf16 and the MX formats.
   [[nodiscard]] OwnedWeightPack read_weights(std::span<const int> slots = {},
                                              Stream stream = nullptr);
 

@@ -114,7 +114,9 @@ bool overlap(const TensorView& a, const TensorView& b) {
 int validate_inputs(const InputLimits& limits, const TensorView& x, const TensorView& topk_ids,
                     const TensorView& topk_weights, const TensorView& y,
                     const std::optional<TensorView>& scales) {
-  const Width hidden{"token_hidden_size", limits.fleet.token_hidden_size};
+  const Width hidden{limits.hidden_padding > 0 ? "token_hidden_size with its padding of zeros"
+                                               : "token_hidden_size",
+                     limits.fleet.token_hidden_size + limits.hidden_padding};
   const Width top_k{"top_k", limits.top_k};
   if (const auto& codes = limits.codes) {
     const Width packed{"token_hidden_size / 2", hidden.value / 2};

@@ -26,6 +26,7 @@ struct InputLimits {
   int64_t top_k = 0;
   Device device;
   std::optional<TokenCodes> codes;  ///< Empty: tokens are bf16.
+  int hidden_padding = 0;
 };
 
 /// These throw ConfigError. `owner` is what the tensor is given to: "layer" or "fleet".

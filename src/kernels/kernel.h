@@ -38,6 +38,13 @@ struct KernelSpec {
   emulation::Rules emulation;
   bool batch_invariant = false;
   bool has_placement = false;  ///< One has been set.
+  int hidden_padding = 0;      ///< The geometry's widths are the weights' own, plus these.
+  int intermediate_padding = 0;
+
+  [[nodiscard]] int own_hidden() const { return geometry.hidden - hidden_padding; }
+  [[nodiscard]] int own_intermediate() const {
+    return geometry.intermediate - intermediate_padding;
+  }
 
   /// Whether a route may go elsewhere than to the slot of its id (protocol/slots.h), a token's
   /// row lie elsewhere than at its number, or a result go to an outbox first.

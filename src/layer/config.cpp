@@ -33,10 +33,11 @@ void validate_config(const FleetParams& fleet, const MegaConfig& config, int wor
   check_range("num_experts", fleet.num_experts, protocol::kMaxExperts);
   check_range("max_tokens_per_rank", fleet.max_tokens_per_rank, protocol::kMaxTokensPerRank);
   check_range("top_k", config.top_k, protocol::kMaxTopK);
-  check_width("token_hidden_size", fleet.token_hidden_size, protocol::kWidthMultiple,
-              protocol::kMaxWidth);
-  check_width("intermediate_size", config.intermediate_size, protocol::kWidthMultiple,
-              protocol::kMaxWidth);
+  // Weights in place cannot be padded, nor can the tokens' codes that an emulation may be given.
+  const bool pads = !config.weights_in_place && !layer::rules_of(config.emulation).any();
+  const int multiple = pads ? 1 : protocol::kWidthMultiple;
+  check_width("token_hidden_size", fleet.token_hidden_size, multiple, protocol::kMaxWidth);
+  check_width("intermediate_size", config.intermediate_size, multiple, protocol::kMaxWidth);
   const int ranks = check_capacity(config.capacity, world_size);
   layer::check_spare_slots(config.spare_slots, fleet.num_experts, ranks);
   if (config.clamp && (std::isnan(*config.clamp) || *config.clamp <= 0)) {
@@ -183,8 +184,8 @@ world::Fields shared_fields(const Recipe& recipe) {
   return {
       {"num_experts", concat(geometry.num_experts)},
       {"max_tokens_per_rank", concat(geometry.max_tokens)},
-      {"token_hidden_size", concat(geometry.hidden)},
-      {"intermediate_size", concat(geometry.intermediate)},
+      {"token_hidden_size", concat(spec.own_hidden())},
+      {"intermediate_size", concat(spec.own_intermediate())},
       {"top_k", concat(geometry.top_k)},
       {"the shared expert's slots", concat(recipe.shared_slots)},
       {"spare_slots", concat(requested_spare_slots(geometry))},

@@ -58,6 +58,8 @@ layer::Recipe experts_recipe(const Bootstrap& bootstrap, const FleetParams& flee
   }
   if (config.top_k == 0) config.top_k = 1;
   validate_config(fleet, config, 1);
+  check_width("token_hidden_size", fleet.token_hidden_size, protocol::kWidthMultiple,
+              protocol::kMaxWidth);
   const Bootstrap place{
       .world_size = shape.capacity, .rank = bootstrap.rank, .device = bootstrap.device};
   return take_rows(layer::recipe_for_rank(place, fleet, weights, config), shape);

@@ -28,7 +28,8 @@ struct MegaLayer::State {
         const MegaConfig& options, const WeightPack* shared)
       : config(options),
         recipe(layer::resolve(bootstrap, fleet, weights, options)),
-        limits{fleet, options.top_k, spec.device, layer::token_codes(spec.emulation)} {
+        limits{fleet, options.top_k, spec.device, layer::token_codes(spec.emulation),
+               spec.hidden_padding} {
     const gpu::DeviceGuard guard(spec.device);
     gpu::refuse_capture("Building a layer", spec.device, bootstrap.stream);
     if (shared != nullptr) {

@@ -186,7 +186,7 @@ Recipe replacement_recipe(const Recipe& recipe, MegaConfig config, const WeightP
   spec.w13_order = source.w13_order.value_or(spec.w13_order);
   const WeightFormat given =
       formats::validate_pack(source, spec.w13_order,
-                             {source.w13.shape[0], spec.geometry.hidden, spec.geometry.intermediate,
+                             {source.w13.shape[0], spec.own_hidden(), spec.own_intermediate(),
                               spec.activation != ActivationKind::kRelu2,
                               "as the layer's are. Pass experts of its sizes."});
   require_whole(recipe, source, given);

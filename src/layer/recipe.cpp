@@ -14,9 +14,10 @@ using kernels::Encoding;
 
 constexpr int kWideGroup = 128;
 
-bool runs_with(WeightFormat weights, ActivationFormat activations) {
+bool runs_with(WeightFormat weights, ActivationFormat activations, bool emulates = false) {
   return std::ranges::any_of(kernels::all_encodings(), [&](const kernels::EncodingInfo& info) {
-    return info.formats.has(weights) && info.activations == activations;
+    return info.formats.has(weights) && info.activations == activations &&
+           (info.has_emulation || !emulates);
   });
 }
 
@@ -43,6 +44,15 @@ std::string obstacle_to(const kernels::EncodingInfo& info, const kernels::Kernel
   if ((layout.w13_zero_point || layout.w2_zero_point) && !info.has_zero_points) {
     return concat(layout.w13_zero_point ? "w13" : "w2", "_zero_point is given, and ",
                   spec.weight_format, " weights must be symmetric for that");
+  }
+  // A step has a scale for each 32 channels of gate and of up.
+  const bool up_starts_a_block =
+      w13.section_rows < w13.rows() || w13.interleaved || spec.activation == ActivationKind::kRelu2;
+  if (spec.weight_format == WeightFormat::kFp8Block && !info.is_expanded &&
+      spec.intermediate_padding > 0 && !up_starts_a_block) {
+    refuse("w13_scale has blocks that span gate and up, but intermediate_size is ",
+           spec.own_intermediate(), ", which is no multiple of ", protocol::kWidthMultiple,
+           ". Block them apart, or set activation_format=\"bf16\".");
   }
   if (group >= info.least_group) return {};
   return concat(w13.group_columns() == group ? "w13_scale" : "w2_scale", " has groups of ", group,
@@ -83,9 +93,10 @@ GivenFields given_fields(const WeightPack& weights) {
 
 ActivationFormat activations_for(WeightFormat weights, const MegaConfig& config) {
   if (const auto rounding = config.emulation.activations; rounding != ActivationRounding::kNone) {
-    if (runs_with(weights, ActivationFormat::kBf16)) return ActivationFormat::kBf16;
-    refuse("emulation.activations is ", rounding, ", which runs on the bf16 kernels, but ", weights,
-           " weights do not. Change weight_format.");
+    if (runs_with(weights, ActivationFormat::kBf16, /*emulates=*/true))
+      return ActivationFormat::kBf16;
+    refuse("emulation.activations is ", rounding, ", which has no kernel for ", weights,
+           " weights. Change weight_format.");
   }
   const ActivationFormat chosen = config.activation_format.value_or(usual_activations(weights));
   if (runs_with(weights, chosen)) return chosen;
@@ -123,6 +134,13 @@ Recipe make_recipe(const kernels::KernelSpec& spec, const WeightPack& weights,
     }
     layout = quantized_layout(weights, target, spec.w13_order);
   }
+  const auto pad = [](int& width, int& padding) {
+    const int missing = round_up(width, protocol::kWidthMultiple) - width;
+    width += missing;
+    padding += missing;
+  };
+  pad(recipe.spec.geometry.hidden, recipe.spec.hidden_padding);
+  pad(recipe.spec.geometry.intermediate, recipe.spec.intermediate_padding);
   recipe.spec.weight_format = format;
   recipe.spec.geometry.activation_format = activations;
   recipe.spec.encoding = (is_update ? keep_encoding : choose_encoding)(recipe.spec, layout);

@@ -43,8 +43,8 @@ struct Recipe {
 /// The request, or the format's default. Throws ConfigError if the two do not run together.
 ActivationFormat activations_for(WeightFormat weights, const MegaConfig& config);
 
-/// Completes the formats and the encoding in `spec`. Reads no data. An update keeps the spec's
-/// encoding, and converts to the finest groups that it holds.
+/// Completes the formats and the encoding in `spec`, and pads its widths. Reads no data. An update
+/// keeps the spec's encoding, and converts to the finest groups that it holds.
 [[nodiscard]] Recipe make_recipe(const kernels::KernelSpec& spec, const WeightPack& weights,
                                  WeightFormat source_format, const MegaConfig& config,
                                  bool is_update = false);

@@ -31,8 +31,8 @@ void require_loadable(int32_t expert, const TensorView& view, size_t bytes, Devi
 
 std::string packed_layout(const kernels::KernelSpec& spec, const FleetParams& fleet) {
   return concat(
-      "version ", kPackedVersion, ": ", fleet.num_experts, " experts of ", spec.geometry.hidden,
-      " x ", spec.geometry.intermediate, ", ", spec.weight_format, " held as ", spec.encoding,
+      "version ", kPackedVersion, ": ", fleet.num_experts, " experts of ", spec.own_hidden(), " x ",
+      spec.own_intermediate(), ", ", spec.weight_format, " held as ", spec.encoding,
       spec.has_biases ? ", with biases, " : ", no biases, ", spec.activation, ", clamp ",
       std::setprecision(std::numeric_limits<float>::max_digits10), spec.clamp.value_or(INFINITY),
       spec.route_weighting == RouteWeighting::kOnInput ? ", weighted on input" : "");

@@ -40,10 +40,10 @@ SharedFit fit_shared(const Recipe& recipe, const MegaConfig& config, const Weigh
   const W13Order order = order_of(spec, shared);
   const WeightFormat format = format_of(shared, order);
   const auto [w13, w2] = formats::sizes_of(shared, formats::format_info(format));
-  const int width = spec.geometry.intermediate;
+  const int width = spec.own_intermediate();
   if (w2.experts != 1) return misfit("it has ", w2.experts, " experts, and not one wide one");
-  if (w2.rows != spec.geometry.hidden) {
-    return misfit("its hidden size is ", w2.rows, ", and theirs ", spec.geometry.hidden);
+  if (w2.rows != spec.own_hidden()) {
+    return misfit("its hidden size is ", w2.rows, ", and theirs ", spec.own_hidden());
   }
   if (w2.columns % width != 0 || w2.columns / width >= protocol::kMaxTopK ||
       (w2.columns > width && !can_cut(shared, format, order, width))) {
@@ -168,7 +168,7 @@ void write_shared(const Recipe& recipe, const MegaConfig& config, const WeightPa
   }
   const int pieces = require_shared_slots(recipe, config, shared);
   if (pieces != recipe.shared_slots) {
-    const int width = recipe.spec.geometry.intermediate;
+    const int width = recipe.spec.own_intermediate();
     refuse("The shared expert has a width of ", pieces * width, ", but the layer's has ",
            recipe.shared_slots * width, ". Pass one of that width.");
   }

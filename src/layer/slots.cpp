@@ -279,6 +279,10 @@ std::vector<int> Slots::choose(std::span<const int> slots, const WeightPack& wei
                                bool was_captured) const {
   require_settled();
   const std::vector<int32_t>& ids = weights.expert_ids;
+  const auto is_empty = [](int32_t expert) { return expert < 0; };
+  if (weights.w13.shape[0] == 0 && slots.empty() &&
+      std::ranges::all_of(placement_[rank_], is_empty))
+    return {};
   if (ids.empty() && slots.empty() && demands_ids_ && placement_ != first_placement()) {
     refuse("The weights have no expert_ids, but rebalance has moved experts or a saved state has ",
            "restored them, and this rank now serves ", brief(own_experts()),

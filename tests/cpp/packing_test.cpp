@@ -107,7 +107,8 @@ class Packing : public testing::TestWithParam<Device> {
         const int outputs = StoredWeights::columns(1 - matrix);
         for (int i = 0; i < channels; ++i) {
           const double value = double{expanded->by_channel[i][row]} * expanded->scales[row] *
-                               (layout.has_factors ? factors[seat.octet] : 1);
+                               (layout.has_factors ? factors[seat.octet] : 1) *
+                               (layout.has_row_factors ? *place.row_factor(bytes, slab, row) : 1);
           const Cell cell{matrix, expert, output + (matrix == 0 && seat.is_up() ? outputs : 0),
                           step * channels + i};
           if (output < outputs && cell.column < StoredWeights::columns(matrix)) {
@@ -240,6 +241,60 @@ TEST_P(Packing, RoundsInt4OnlyOnItsWayToBf16) {
     }
     expect_holds(int4(dtype, 128), kEncodingOf<Int4By128ToFp8>);
   }
+}
+
+TEST_P(Packing, RoundsInt4WithZeroPointsAlike) {
+  for (const int group : {32, 64, 128}) {
+    StoredWeights stored = int4(DType::kFloat16, group);
+    // fp16 spans 40 exponents. One expert has those up to 2, and the other those from 2^-14.
+    stored.scale = [any = stored.scale](Cell cell) {
+      const uint32_t magnitude = any(cell) & 0x7fffU;
+      return (any(cell) & 0x8000U) |
+             (cell.expert == 0 ? magnitude % 0x4000 : std::max(magnitude, 0x400U));
+    };
+    stored.zero_point = [](Cell cell) { return (cell.row / 3 + 5 * cell.column) % 16; };
+    expect_holds(stored, group == 32 ? kEncodingOf<Uint4By32ToBf16> : kEncodingOf<Uint4By64ToBf16>,
+                 [&](Cell cell) {
+                   return nearest_bf16(stored.unscaled(cell) * nearest_bf16(stored.scale_at(cell)));
+                 });
+  }
+}
+
+/// Every code but e4m3's NaN, under scales of both signs, 100 exponents and zero.
+StoredWeights bytes(WeightFormat format, int group) {
+  const bool integers = format == WeightFormat::kInt8;
+  const auto code = [integers](Cell cell) -> uint32_t {
+    const uint32_t byte = (cell.column + 7 * cell.row) % 256;
+    return integers || byte % 128 != 127 ? byte : 0;
+  };
+  const auto scale = [](Cell cell) -> uint32_t {
+    const uint32_t index = cell.row * 9 + cell.column;
+    return index % 11 == 0 ? 0
+                           : index % 2 << 31 | (70 + cell.row % 97 + index % 4) << 23 |
+                                 index * 977 % 0x80000 << 4;
+  };
+  return {format, integers ? DType::kInt8 : DType::kFloat8E4M3, DType::kFloat32, group, 1, code,
+          scale};
+}
+
+TEST_P(Packing, HoldsEveryByteWithAScaleForEachRow) {
+  constexpr int kWholeRows = StoredWeights::kHidden;
+  expect_holds(bytes(WeightFormat::kInt8, kWholeRows), kEncodingOf<BytesToBf16>);
+  expect_holds(bytes(WeightFormat::kFp8Channel, kWholeRows), kEncodingOf<BytesToBf16>);
+  expect_holds(bytes(WeightFormat::kFp8Channel, kWholeRows), kEncodingOf<E4m3Blocks>);
+}
+
+TEST_P(Packing, RoundsInt8GroupsAgainstTheirRowsLargestScale) {
+  const StoredWeights stored = bytes(WeightFormat::kInt8, 64);
+  expect_holds(stored, kEncodingOf<BytesToBf16>, [&](Cell cell) {
+    double largest = 0;
+    for (Cell at{cell.matrix, 0, cell.row, 0}; at.column < StoredWeights::columns(cell.matrix);
+         at.column += 64) {
+      if (std::abs(stored.scale_at(at)) > std::abs(largest)) largest = stored.scale_at(at);
+    }
+    const auto ratio = static_cast<float>(stored.scale_at(cell) / largest);
+    return nearest_bf16(stored.unscaled(cell) * nearest_bf16(ratio)) * largest;
+  });
 }
 
 TEST_P(Packing, HoldsMxfp8InBf16OverItsWholeRange) {

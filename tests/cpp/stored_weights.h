@@ -34,6 +34,8 @@ inline double number_of(DType dtype, uint32_t code) {
       return minifloat(code, 5, 2);
     case DType::kFloat8E8M0:
       return std::ldexp(1, static_cast<int>(code) - 127);
+    case DType::kInt8:
+      return static_cast<int8_t>(code);
     case DType::kInt32:
       return static_cast<int>(code) - 8;
     default:
@@ -60,8 +62,9 @@ struct StoredWeights {
   int group;
   int experts;
   std::function<uint32_t(Cell)> code;
-  std::function<uint32_t(Cell)> scale;    ///< Its column counts groups.
-  std::vector<float> global_scales = {};  ///< If any: gate, up and w2, for every expert.
+  std::function<uint32_t(Cell)> scale;            ///< Its column counts groups.
+  std::vector<float> global_scales = {};          ///< If any: gate, up and w2, for every expert.
+  std::function<uint32_t(Cell)> zero_point = {};  ///< INT4's, if any. Likewise by groups.
 
   static int rows(int matrix) { return matrix == 0 ? 2 * kIntermediate : kHidden; }
   static int columns(int matrix) { return matrix == 0 ? kHidden : kIntermediate; }
@@ -71,10 +74,14 @@ struct StoredWeights {
     return number_of(scale_dtype, scale(cell));
   }
 
+  [[nodiscard]] double unscaled(Cell cell) const {
+    const Cell of_group{cell.matrix, cell.expert, cell.row, cell.column / group};
+    return number_of(code_dtype, code(cell)) + (zero_point ? 8.0 - zero_point(of_group) : 0);
+  }
+
   [[nodiscard]] double value(Cell cell) const {
     const int part = cell.matrix == 1 ? 2 : cell.row / kIntermediate;
-    return number_of(code_dtype, code(cell)) * scale_at(cell) *
-           (global_scales.empty() ? 1 : global_scales[part]);
+    return unscaled(cell) * scale_at(cell) * (global_scales.empty() ? 1 : global_scales[part]);
   }
 
   [[nodiscard]] OwnedWeightPack on(Device device) const {
@@ -95,12 +102,17 @@ struct StoredWeights {
                         int64_t{count} * bits / 8 / static_cast<int64_t>(element_bytes(dtype))};
       return owned.tensors.emplace_back(upload(bytes.data(), dtype, shape, device)).view();
     };
-    const int code_bits = format == WeightFormat::kMxfp8 || format == WeightFormat::kInt8 ? 8 : 4;
+    const int code_bits = code_dtype == DType::kUInt8 || code_dtype == DType::kInt32 ? 4 : 8;
     const int scale_bits = 8 * static_cast<int>(element_bytes(scale_dtype));
     owned.pack = {fill(0, code_dtype, code_bits, kHidden, code),
                   fill(1, code_dtype, code_bits, kIntermediate, code),
                   fill(0, scale_dtype, scale_bits, ceil_div(kHidden, group), scale),
                   fill(1, scale_dtype, scale_bits, ceil_div(kIntermediate, group), scale), format};
+    if (zero_point) {
+      owned.pack.w13_zero_point = fill(0, DType::kUInt8, 8, ceil_div(kHidden, group), zero_point);
+      owned.pack.w2_zero_point =
+          fill(1, DType::kUInt8, 8, ceil_div(kIntermediate, group), zero_point);
+    }
     if (!global_scales.empty()) {
       const auto repeat = [&](ptrdiff_t first, const Shape& shape) {
         std::vector<float> values;

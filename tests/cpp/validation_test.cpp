@@ -71,8 +71,10 @@ TEST(Config, AcceptsEachLimitAndRefusesOneMore) {
   refused({8, 131073, 64}, kConfig, 1, "max_tokens_per_rank is 131073", "131072");
   refused({8, (int64_t{1} << 32) + 1, 64}, kConfig, 1, "is 4294967297", "131072");
   refused({8, 16, 32800}, kConfig, 1, "token_hidden_size is 32800", "32768");
-  refused({8, 16, 100}, kConfig, 1, "token_hidden_size is 100", "128");
-  refused(kFleet, {48, 2}, 1, "intermediate_size is 48", "multiple of 32");
+  refused({8, 16, 100}, {.intermediate_size = 32, .top_k = 2, .weights_in_place = true}, 1,
+          "token_hidden_size is 100", "128");
+  refused(kFleet, {.intermediate_size = 48, .top_k = 2, .weights_in_place = true}, 1,
+          "intermediate_size is 48", "multiple of 32");
   refused(kFleet, {32, 33}, 1, "top_k is 33", "32");
   refused(kFleet, {.intermediate_size = 32, .top_k = 2, .clamp = 0}, 1, "clamp is 0", "unset");
   refused(kFleet, {.intermediate_size = 32, .top_k = 2, .clamp = NAN}, 1, "clamp is nan", "unset");

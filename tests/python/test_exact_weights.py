@@ -8,7 +8,7 @@ import torch
 from format_oracle import E8M0, expert_matrix
 from layer_modes import MODES
 from layer_problem import Problem
-from moe_ep import MoEEpConfigError, MoEEpTransportError, run_ranks
+from moe_ep import MoEEpConfigError, MoEEpTransportError, quantize, run_ranks
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -70,6 +70,31 @@ def test_all_ranks_follow_one_that_cannot_fold(device):
     with pytest.warns(UserWarning, match="mxfp8"):
         outputs = run_ranks(work, 4, device)
     problem.assert_accurate(batches, outputs)
+
+
+@pytest.mark.parametrize("name", ["fp8_channel", "fp8_channel+bf16", "fp8_block+bf16"])
+def test_a_weight_that_is_nan_spoils_its_own_channel(device, name):
+    problem = Problem(device, name, 1, experts=2)
+    problem.pack.w2.view(torch.uint8)[1, 77, 5] = 0xFF
+    y = problem.layer()(problem.batch(16))
+    assert y.isnan().any(0).nonzero().tolist() == [[77]] and y[:, 77].isnan().all()
+
+
+def test_scales_too_small_to_sit_beside_zero_points_are_refused(device):
+    problem = Problem(device, "uint4", 1, experts=2)
+    problem.pack.w2_scale[1] *= 2.0**-30
+    with pytest.raises(MoEEpConfigError, match=r"do not fit the range.*w2_scale, local expert 1"):
+        problem.layer()
+
+
+@pytest.mark.parametrize("name", ["uint4_64", "int4_128", "fp8_block_e5m2", "int8", "fp8_channel"])
+def test_an_update_in_bf16_is_converted_to_what_the_layer_holds(device, name):
+    problem, other = (Problem(device, name, 1, experts=2, seed=seed) for seed in range(2))
+    layer, t = problem.layer(), problem.batch(16)
+    layer.update_weights(other.source)
+    choices = {"group_size": 64} if "4" in name else problem.mode.choices
+    other.pack = quantize(other.source, problem.mode.format, **choices)
+    other.assert_accurate([t], [layer(t)])
 
 
 def with_span(problem, exponents):

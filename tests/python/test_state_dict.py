@@ -9,13 +9,14 @@ import safetensors.torch
 import torch
 
 from either_path import PathProblem, each_path
-from format_oracle import expert_matrix
+from format_oracle import as_bytes, expert_matrix
 from layer_problem import Problem, map_tensors, same_bits
 from moe_ep import (
     BootstrapConfig,
     Formula,
     MoEEpConfigError,
     MoEEpLayer,
+    dequantize,
     run_ranks,
 )
 
@@ -28,7 +29,7 @@ def test_the_values_read_back_are_the_packs(device, mode):
     options = {"w13_order": "up_gate"}
     problem = Problem(device, mode, 1, 3, 2, 160, 96, options=options, biases=True)
     layer = problem.layer()
-    read, pack = layer.read_weights(slots=[2, 0]), problem.pack
+    read, pack = dequantize(layer.read_weights(slots=[2, 0])), problem.pack
     assert (read.expert_ids, read.w13_order, read.formula) == ((2, 0), "gate_up", Formula())
     assert (read.w13.dtype, read.w13.device.type) == (torch.float32, "cpu")
     rounding = layer.describe()["packing_error"] + 2**-23
@@ -40,6 +41,57 @@ def test_the_values_read_back_are_the_packs(device, mode):
                 given, bias = (torch.cat(x.chunk(2)[::-1]) for x in (given, bias))
             assert (getattr(read, name)[index] - given).norm() <= rounding * given.norm()
             assert torch.equal(getattr(read, f"{name}_bias")[index], bias)
+
+
+@pytest.mark.parametrize("options", [{}, {"activation": "relu2"}], ids=["gated", "relu2"])
+def test_the_weights_read_back_restore_the_bits(device, mode, options):
+    """Codes short of the largest, and scales with a mantissa, would not survive a quantiser."""
+    problem, other = (
+        Problem(device, mode, 1, 2, 2, 160, 96, 16, seed, options, True) for seed in range(2)
+    )
+    if (pack := problem.pack).w2_scale is not None:
+        columns = torch.arange(pack.w2.shape[2], device=device) // 4 * 4
+        pack = replace(pack, w2=as_bytes(lambda codes: codes[..., columns], pack.w2))
+    layer, restored, t = problem.layer(weights=pack), other.layer(), problem.batch(16)
+    read = layer.read_weights()
+    restored.update_weights(map_tensors(lambda tensor: tensor.to(device), read))
+    assert same_bits(restored(t), layer(t))
+
+
+def test_fp8_blocks_that_span_gate_and_up_come_back_as_values():
+    problem = Problem("cpu", "fp8_block", 1, 2, 2, 160, 160, options={"w13_order": "interleaved"})
+    read, given = problem.layer().read_weights(), dequantize(problem.pack, w13_order="interleaved")
+    assert read.w13_scale is None
+    assert torch.equal(read.w13, torch.cat([given.w13[:, ::2], given.w13[:, 1::2]], dim=1))
+
+
+@pytest.mark.parametrize("mode", ["bf16", "uint4"])
+def test_a_rank_without_experts_takes_its_own_empty_pack(mode):
+    problem = Problem("cpu", mode, 3, 2, **SMALL)
+    batches = problem.batches()
+
+    def work(bootstrap):
+        own = min(bootstrap.rank, 1)
+        layer = problem.layer(bootstrap, map_tensors(lambda x: x[own : own + 1], problem.pack))
+        read = layer.read_weights()
+        assert len(read.w13) == len(read.expert_ids) == (bootstrap.rank < 2)
+        layer.update_weights(read)
+        if bootstrap.rank < 2:
+            with pytest.raises(MoEEpConfigError, match="have 0 experts"):
+                layer.update_weights(map_tensors(lambda x: x[:0], problem.pack))
+        return layer(batches[bootstrap.rank]), layer
+
+    problem.assert_accurate(batches, [y for y, _ in run_ranks(work, 3, "cpu")])
+
+
+@each_path
+def test_a_destroyed_layer_names_the_method_that_was_called(path):
+    layer = PathProblem("cpu", ranks=1, **SMALL, path=path).layer()
+    layer.destroy()
+    with pytest.raises(MoEEpConfigError, match=r"^state_dict was called on a destroyed"):
+        layer.state_dict()
+    with pytest.raises(MoEEpConfigError, match=r"^load_state_dict was called on a destroyed"):
+        layer.load_state_dict({})
 
 
 @each_path

@@ -1,7 +1,7 @@
 """After `distribute_experts`, a model computes as before, takes new weights, and loses none."""
 
 import copy
-import io
+import pickle
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -263,8 +263,10 @@ def test_no_way_of_saving_touches_a_file(tmp_path, monkeypatch, options):
         lambda: save_model(model, file),
         lambda: torch.save(model.state_dict(), file),
         lambda: torch.save(experts.state_dict(), file),
-        lambda: torch.save(model, io.BytesIO()),
-        lambda: torch.save(parameters, io.BytesIO()),
+        lambda: torch.save(model, file),
+        lambda: torch.save({"step": 1, "models": [model]}, f=file),
+        lambda: pickle.dumps(model),
+        lambda: torch.save(parameters, file),
         lambda: copy.deepcopy(model),
         lambda: copy.deepcopy(experts.down_proj),
         lambda: experts.down_proj.clone(),

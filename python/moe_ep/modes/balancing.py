@@ -50,9 +50,10 @@ class Balancing:
         core.update_weights(self._as_at_construction(weights), chosen, stream)
 
     def read_weights(self, *, slots: Sequence[int] | Tensor | None = None) -> MoEWeightPack:
-        """The values that the layer computes with, as float32 on the CPU. Not collective.
+        """The weights that the layer computes with, on the CPU. Not collective.
 
-        The pack holds the experts in `slots`, or else all of this rank's, and names them.
+        The pack holds the experts in `slots`, or else all of this rank's, and names them. It is in
+        the layer's format, or float32 for bf16 and the MX formats; `dequantize` gives its values.
         """
         require_torch("read_weights")
         core, gpu, own_stream = self._experts_for("read_weights")

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable
-from functools import wraps
+from functools import partial, wraps
 from typing import Any, NoReturn
 
 from moe_ep import _core
 from moe_ep.config import require_type
+from moe_ep.core.calls import on_stream
 from moe_ep.core.comm.fault_tolerance import FaultTolerance
 from moe_ep.core.comm.member import Member
+from moe_ep.core.conversion import Conversion
 from moe_ep.core.custom_op import call_operator, register_layer
 from moe_ep.core.torch_support import HAVE_TORCH, torch
 from moe_ep.errors import MoEEpConfigError, MoEEpRoutingError, MoEEpTransportError
@@ -89,6 +91,9 @@ class LayerBase(ModuleState, FaultTolerance):
     _launch_directly: Callable[[MoEEpTensors], Tensor] | None = None
     """Takes the place of `_run` where the core needs none of a plug-in's steps."""
 
+    _conversion: Conversion | None = None
+    """Set for the built-in kernels. A plug-in gets its batches as they are given."""
+
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
         for name in _IN_TURN:
@@ -149,6 +154,8 @@ class LayerBase(ModuleState, FaultTolerance):
             try:
                 if not isinstance(t, MoEEpTensors):
                     require_type("t", t, MoEEpTensors)
+                if self._conversion and self._conversion.is_needed(t):
+                    return self._run_converted(self._conversion, t)
                 if self._launch_directly is None or wants_view:
                     return self._run(t, wants_view)
                 return self._launch_directly(t)
@@ -157,6 +164,12 @@ class LayerBase(ModuleState, FaultTolerance):
             except Exception:
                 self._count_refusal()
                 raise
+
+    def _run_converted(self, conversion: Conversion, t: MoEEpTensors) -> Tensor:
+        own = self._connection("forward")
+        assert own is not None
+        with on_stream(own.own_stream, own.gpu):
+            return conversion.run(self._launch_directly or partial(self._run, wants_view=False), t)
 
     def _run(self, t: MoEEpTensors, wants_view: bool) -> Tensor:
         raise NotImplementedError

@@ -25,6 +25,7 @@ from moe_ep.core import arrays
 from moe_ep.core.caller import warn_caller
 from moe_ep.core.calls import on_stream, own_stream, refuse_capture
 from moe_ep.core.comm.member import Member
+from moe_ep.core.conversion import Conversion
 from moe_ep.core.custom_op import (
     call_operator,
     call_operator_with_weights,
@@ -111,7 +112,7 @@ class MoEEpMegaLayer(LayerBase):
         weights: MoEWeightPack | None = None,
         return_workspace_view: bool = False,
     ) -> Tensor:
-        """The experts' weighted sum for each token, as a new bf16 [T, H] tensor. Collective.
+        """The experts' weighted sum for each token, as a new [T, H] tensor. Collective.
 
         On the GPU it only queues work, on torch's current stream unless the bootstrap names
         another, and can be captured in a CUDA graph. The next call raises what the device recorded.
@@ -355,6 +356,7 @@ class MoEEpMegaLayer(LayerBase):
         built_in = (getattr(type(kernel), step) is getattr(FusedKernel, step) for step in _STEPS)
         if all(built_in) and isinstance(self._transformed, PackedExperts):
             self._launch_directly = self._transformed.launch
+            self._conversion = Conversion.of(fleet_params) if self._quantize_input else None
 
     def _require_fit(self, weights: object) -> None:
         """The core checks the weights of the built-in kernels."""

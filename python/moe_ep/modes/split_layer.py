@@ -24,6 +24,7 @@ from moe_ep.core.calls import (
 )
 from moe_ep.core.comm.member import Member
 from moe_ep.core.comm.options import FleetOptions, fleet_options
+from moe_ep.core.conversion import Conversion
 from moe_ep.core.kernel.base import SplitKernelBackend
 from moe_ep.core.kernel.registry import create_split_kernel
 from moe_ep.core.torch_support import TorchTensor, torch
@@ -80,6 +81,8 @@ class MoEEpSplitLayer(LayerBase):
         self._kernel: SplitKernelBackend | None = kernel
         self._hidden_size = int(fleet_params.token_hidden_size)
         self._in_core = type(kernel).compute in (CoreExperts.compute, IdentityKernel.compute)
+        if isinstance(kernel, CoreExperts):
+            self._conversion = Conversion.of(fleet_params)
         self._packs = (
             type(kernel).pack_dispatch_payload is not SplitKernelBackend.pack_dispatch_payload
         )

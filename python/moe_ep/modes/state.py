@@ -37,13 +37,19 @@ class ModuleState(Balancing, Module):
         """None while the layer has no memory on any device."""
         raise NotImplementedError
 
-    def _has_state(self, prefix: str) -> bool:
-        is_wanted = self.persistent_weights or not prefix
-        return is_wanted and bool(self.describe().get("packed_weight_bytes"))
+    def _connection(self, method: str) -> object:
+        """Raises once destroyed."""
+        raise NotImplementedError
+
+    def _has_state(self, method: str, prefix: str) -> bool:
+        if prefix and not self.persistent_weights:
+            return False
+        self._connection(method)
+        return bool(self.describe().get("packed_weight_bytes"))
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        if not self._has_state(prefix):
+        if not self._has_state("state_dict", prefix):
             return
         core, gpu, own_stream = self._experts_for("state_dict")
         layout, experts = core.save_weights(own_stream or current_stream(gpu))
@@ -72,7 +78,7 @@ class ModuleState(Balancing, Module):
                 _core.synchronize(gpu, current_stream(gpu))  # Tensors there were made on it.
             experts = {int(key[len(start) :]): state.pop(key) for key in keys}
             core.load_weights(layout, experts, own_stream or current_stream(gpu))
-        elif strict and self._has_state(prefix):
+        elif strict and self._has_state("load_state_dict", prefix):
             missing.append(prefix + _LAYOUT)
         super()._load_from_state_dict(state, prefix, metadata, strict, missing, *others)
 

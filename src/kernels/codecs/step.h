@@ -5,6 +5,8 @@
 //   read(source, row)              fills in a Row that holds padding
 //   write(rows, thread, to)        stores a 128th of the step, from all of the slab's Rows
 //   expand(from, thread, emit)     calls emit(row, channel, value) for a 128th of the step
+//   group(from, row, channel)      what `expand` applied to a code, if it is an integer or has a
+//                                  scale that is no power of two
 //   row_scale(from, row)           what multiplies a row's partial sum over the step
 //
 // A codec whose stored scales fall short of the source's also has `rescale(source)`. The matrix's
@@ -20,8 +22,8 @@
 
 namespace moe_ep::kernels {
 
-/// Sizes are multiples of this many channels, so such a group is all values or all padding.
-inline constexpr int kGroupChannels = protocol::kWidthMultiple;
+/// That share a scale in the MX formats.
+inline constexpr int kGroupChannels = 32;
 
 /// One step's part of a source row.
 struct SourceRow {
@@ -37,6 +39,11 @@ struct SourceRow {
     return row.unscaled(first + channel);
   }
 
+  /// A row's last group may be partial.
+  [[nodiscard]] MOE_EP_HD int group_end(int group_start) const {
+    return smaller(group_start + kGroupChannels, channels);
+  }
+
   /// Of the whole row, by magnitude.
   [[nodiscard]] MOE_EP_HD float largest_scale() const {
     float largest = 0;
@@ -49,7 +56,7 @@ struct SourceRow {
   /// Whether a group of e2m1 codes holds anything but zeros. The scales of other groups mean
   /// nothing, and quantisers fill them in differently.
   [[nodiscard]] MOE_EP_HD bool has_e2m1_values(int group_start) const {
-    for (int channel = group_start; channel < group_start + kGroupChannels; ++channel) {
+    for (int channel = group_start; channel < group_end(group_start); ++channel) {
       if ((code(channel) & 7U) != 0) return true;
     }
     return false;
@@ -73,6 +80,12 @@ struct StepMemory {
 };
 using StepTarget = StepMemory<std::byte, float>;
 using PackedStep = StepMemory<const std::byte, const float>;
+
+/// A value is its code, less the zero point in INT4, times the scale.
+struct Group {
+  double scale = 1;
+  uint32_t zero_point = formats::kUsualZeroPoint;
+};
 
 /// A thread of the warpgroup that holds a slab's weights, as four_bit.h describes it.
 struct FragmentSeat {

@@ -7,7 +7,8 @@ namespace moe_ep::kernels {
 
 /// `Format` is the encoding. It has its `Step` and `expand`, and their inverse: `kScaleChannels`,
 /// `scale_code`, `kZeroCode` and `place`, which gives a code's bits in a word. Where a group's
-/// codes depend on its scale, `read_group` fills them in and returns the scale's code.
+/// codes depend on its scale, `read_group` fills them in and returns the scale's code. `group_of`
+/// decodes a scale.
 template <class Format>
 struct ToBf16Codec : Format {
   using Step = typename Format::Step;
@@ -17,13 +18,14 @@ struct ToBf16Codec : Format {
   /// A word of scales has 16 bits for each octet, so this is also a row's count of those.
   static constexpr int kHalfWords = sizeof(typename Step::Scales) / sizeof(uint32_t) / 2;
 
+  static constexpr int kScaleBits = 16 * kHalfWords * Format::kScaleChannels / kChannels;
+
   struct Row {
     uint8_t codes[kChannels];  ///< Exclusive-or the code of zero, so that `Row{}` is zeros.
     uint32_t scales[kHalfWords];
   };
 
   MOE_EP_HD static void read(const SourceRow& source, Row& row) {
-    constexpr int kScaleBits = 16 * kHalfWords * Format::kScaleChannels / kChannels;
     for (int first = 0; first < source.channels; first += Format::kScaleChannels) {
       const int bit = first / Format::kScaleChannels * kScaleBits;
       if constexpr (requires { &Format::read_group; }) {
@@ -76,6 +78,17 @@ struct ToBf16Codec : Format {
                        depth, emit);
       }
     }
+  }
+
+  static Group group(PackedStep from, int row, int channel)
+    requires requires { &Format::group_of; }
+  {
+    const SlabRow place = SlabRow::of(row);
+    const int bit = channel / Format::kScaleChannels * kScaleBits;
+    const auto& scales =
+        reinterpret_cast<const Step*>(from.codes)->scales[8 * place.warp + row % 8];
+    const uint32_t word = scales.at[kHalfWords * place.half + bit / 16];
+    return Format::group_of(word >> (16 * place.octet + bit % 16) & ((1U << kScaleBits) - 1));
   }
 
   MOE_EP_HD static float row_scale(PackedStep /*from*/, int /*row*/) { return 1; }

@@ -67,6 +67,11 @@ struct BytesToBf16 {
     }
     return integers ? scale : scale & ~kIntegerMark;
   }
+  static Group group_of(uint32_t code) {
+    if (code == 0) return {0};
+    return {formats::from_bf16(code | kIntegerMark) *
+            ((code & kIntegerMark) != 0 ? 0x1p-133 : -0x1p-120)};
+  }
 };
 
 }  // namespace moe_ep::kernels::encodings

@@ -39,6 +39,7 @@ struct Int4ToBf16 {
   MOE_EP_HD static uint32_t scale_code(float scale, float /*factor*/) {
     return formats::to_bf16(scale);
   }
+  static Group group_of(uint32_t code) { return {formats::from_bf16(code)}; }
 };
 
 using Int4By128ToBf16 = Int4ToBf16<1>;

@@ -66,7 +66,7 @@ struct Mxfp4ToFp8 {
       const int shift = formats::to_e8m0(source.scale(first)) - lowest;
       if (shift < 0 || shift > kLargestShift || source.scale(first) == 0) continue;
       row.scale |= static_cast<uint32_t>(shift) << (first / kGroupChannels * 4);
-      for (int i = first; i < first + kGroupChannels; ++i) {
+      for (int i = first; i < source.group_end(first); ++i) {
         row.codes[i] = static_cast<uint8_t>(source.code(i));
       }
     }

@@ -37,6 +37,9 @@ struct Nvfp4ToBf16 : E2m1Codes {
   MOE_EP_HD static uint32_t scale_code(float scale, float /*factor*/) {
     return (formats::float_bits(scale / kRescale) >> 20) - ((127U - 29U) << 3);
   }
+  static Group group_of(uint32_t code) {
+    return {formats::bits_float((code + ((127U - 29U) << 3)) << 20)};
+  }
 };
 
 }  // namespace moe_ep::kernels::encodings

@@ -66,6 +66,9 @@ struct Uint4ToBf16 {
     }
     return (zero ^ mirror) << 12 | (magnitude - kLeastScale);
   }
+  static Group group_of(uint32_t code) {
+    return {formats::from_bf16(kLeastScale + (code & 0xfffU)), code >> 12};
+  }
 };
 
 using Uint4By64ToBf16 = Uint4ToBf16<1>;

@@ -15,7 +15,8 @@ from moe_ep.modes.mega_layer import MoEEpMegaLayer
 from moe_ep.tensors import MoEEpTensors, Tensor
 from moe_ep.weights import MoEWeightPack
 
-_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+_TOKENS = (torch.bfloat16, torch.float16)
+_FLOATS = (torch.float32, *_TOKENS)
 _INTEGERS = (torch.int32, torch.int64)
 
 
@@ -56,7 +57,7 @@ class MoEBlock(torch.nn.Module):
         topk_weights: Tensor | None = None,
         return_routing: bool = False,
     ) -> Any:
-        """The block's result for bf16 [..., H], as a new tensor like `x`. Collective.
+        """The block's result for bf16 or fp16 [..., H], as a new tensor like `x`. Collective.
 
         Args:
             x: The tokens.
@@ -119,8 +120,8 @@ class MoEBlock(torch.nn.Module):
 
     def _run(self, x: Tensor, *routing: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
         try:
-            self._check("x", x, (torch.bfloat16,), getattr(x, "shape", ())[:-1], self.hidden_size)
-            tokens = x.reshape(-1, self.hidden_size)
+            self._check("x", x, _TOKENS, getattr(x, "shape", ())[:-1], self.hidden_size)
+            tokens = x.reshape(-1, self.hidden_size).bfloat16()
             ids, weights, *shared_routes = self._route(tokens, x.shape[:-1], *routing)
             inputs = _project(tokens, self._latent[0]) if self._latent else tokens
         except Exception:
@@ -133,7 +134,7 @@ class MoEBlock(torch.nn.Module):
             y = y + self.shared_experts(MoEEpTensors(tokens, *shared_routes))
         if self._averages:
             y = y / 2
-        return y.view(x.shape), ids, weights
+        return y.view(x.shape).to(x.dtype), ids, weights
 
     def _route(
         self,

@@ -188,12 +188,31 @@ def _before_loading(
 
 @cache
 def _guard_models() -> None:
-    """These write a config, or create a repository, before they ask for the weights."""
+    """These write a config, create a repository or empty a file before they ask for the weights."""
     from transformers import GenerationMixin, PreTrainedModel
 
     for name in "save_pretrained", "push_to_hub":
         setattr(PreTrainedModel, name, _refusing(getattr(PreTrainedModel, name)))
     GenerationMixin.generate = _checking(GenerationMixin.generate)  # type: ignore[method-assign]
+    torch.save = torch.serialization.save = _refusing_shares(torch.save)
+
+
+def _refusing_shares(save: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(save)
+    def refuse_or_save(obj: Any, *arguments: Any, **keywords: Any) -> Any:
+        pending, seen = [obj], set()
+        while pending:
+            if id(item := pending.pop()) in seen:
+                continue
+            seen.add(id(item))
+            is_module = isinstance(item, torch.nn.Module)
+            if isinstance(item, ExpertShare) or (is_module and is_distributed(item)):
+                raise refusal("torch.save")
+            if isinstance(item, dict | list | tuple):
+                pending += item.values() if isinstance(item, dict) else item
+        return save(obj, *arguments, **keywords)
+
+    return refuse_or_save
 
 
 def _refusing(method: Callable[..., Any]) -> Callable[..., Any]:
