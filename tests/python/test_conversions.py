@@ -107,3 +107,11 @@ def test_fp8_blocks_must_not_span_a_padded_gate():
     with pytest.raises(MoEEpConfigError, match="blocks that span gate and up"):
         problem.layer()
     assert problem.layer(activation_format="bf16").describe()["kernel"] == "cpu_bytes_to_bf16"
+
+
+def test_padded_weights_in_12_bits_keep_their_values(device):
+    problem = Problem(device, ranks=1, experts=2, biases=True)
+    t = cut(problem, 201, 77)
+    layer = problem.layer(weight_format="bf16_12bit")
+    assert torch.equal(layer.read_weights().w13, problem.pack.w13.float().cpu())
+    assert_right(problem, t, layer(t))
