@@ -116,6 +116,13 @@ def test_nan_stays_in_its_token(deepseek, device):
     block.check()
 
 
+def test_fp16_tokens(deepseek, device):
+    block = load_block(*deepseek[:2], device=device, max_tokens_per_rank=8)
+    x = torch.randn(2, 4, block.hidden_size, device=device).half()
+    y = block(x)
+    assert y.dtype == torch.float16 and y.any() and torch.equal(y, block(x.bfloat16()).half())
+
+
 @pytest.mark.parametrize("part", ["experts", "shared_experts"])
 def test_routed_and_shared_experts_differ_in_format(deepseek, tmp_path, device, part):
     quantised, values = {}, {}

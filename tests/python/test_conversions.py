@@ -7,7 +7,16 @@ import torch
 
 from either_path import PathProblem, each_path
 from layer_problem import Problem, same_bits
-from moe_ep import MoEEpConfigError, MoEEpTensors, MoEWeightPack, dequantize, quantize, run_ranks
+from moe_ep import (
+    BootstrapConfig,
+    MoEEpConfigError,
+    MoEEpLayer,
+    MoEEpTensors,
+    MoEWeightPack,
+    dequantize,
+    quantize,
+    run_ranks,
+)
 from moe_ep.reference import ERROR_BOUNDS, compare, reference_forward
 
 
@@ -64,6 +73,19 @@ def test_widths_that_are_no_multiples_of_32(device, mode):
         return first, layer
 
     assert_right(problem, t, run_ranks(work, 2, device)[1][0])
+
+
+def test_a_shared_expert_is_cut_at_the_unpadded_width(device):
+    routed = Problem(device, ranks=1, experts=1, top_k=1, biases=True)
+    wide = replace(routed, seed=1)
+    t, _ = cut(routed, 250, 50), cut(wide, 250, 100)
+    backend = routed.backend(top_k=3)
+    backend.shared_expert = wide.pack
+    layer = MoEEpLayer(BootstrapConfig(1, 0), routed.fleet(), routed.pack, backend=backend)
+    x, ids, weights = t.hidden_states, t.topk_ids, t.topk_weights
+    y = layer(MoEEpTensors(x, ids + torch.arange(3, device=device), weights.expand(-1, 3)))
+    expected = sum(reference_forward(each.pack, x, ids, weights) for each in (routed, wide))
+    assert compare(y, expected).meets(ERROR_BOUNDS["bf16"])
 
 
 def test_the_split_path_pads_only_the_intermediate(device):
