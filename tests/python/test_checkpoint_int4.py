@@ -120,6 +120,14 @@ def test_gptq_zero_conventions(tmp_path, config, short_by, zeros):
     assert_holds(tmp_path, *write(tmp_path, gptq(short_by), 64, config, zeros=zeros))
 
 
+@pytest.mark.parametrize(("packing", "short_by"), [("auto_round", 1), ("auto_round:auto_gptq", 0)])
+def test_symmetric_layers_are_read_in_either_convention(tmp_path, packing, short_by):
+    config = AUTO_ROUND | {"sym": False, "extra_config": {"experts": {"sym": True}}}
+    assert_holds(
+        tmp_path, *write(tmp_path, gptq(short_by), 64, config | {"packing_format": packing})
+    )
+
+
 def test_gptq_int8(tmp_path, device):
     values = write(tmp_path, gptq(1, 8), 128, GPTQ | {"bits": 8}, zeros=(128, 129))
     assert_holds(tmp_path, *values, "int8", device)

@@ -127,10 +127,17 @@ class Reader(Geometry):
         per_word = encoding.codes_per_item
         rows, groups = self.scale_shape(encoding, stems)
         words = self._read(stems, ZEROS, [rows // per_word, groups], WORDS)
+        middle = 8 if per_word == 8 else 128
         if self.suffixes(stems)[CODES] == GPTQ and not awq:
+            # AutoRound writes a symmetric layer of an asymmetric model in the other convention.
+            stored = integers.unpack(words, per_word)
+            if self.quantization.says("sym", "true") and any(
+                stored.eq(zero).all() for zero in (middle - 1, middle)
+            ):
+                return None
             words = integers.restore_gptq_zeros(words, per_word, self.quantization)
         zeros = integers.unpack_rows(words, per_word, awq)
-        return None if zeros.eq(8 if per_word == 8 else 128).all() else zeros
+        return None if zeros.eq(middle).all() else zeros
 
     def _read_groups(self, stems: Stems) -> torch.Tensor | None:
         """None if each group is a run of neighbouring columns."""
