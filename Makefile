@@ -18,12 +18,14 @@ endif
 SOURCES := CMakeLists.txt \
            $(shell find cmake include src python -name __pycache__ -prune -o -print)
 
-# The engines stay out of .venv, whose transformers is older than theirs.
+# The engines stay out of .venv, whose transformers is older than theirs, and apart from each other.
 VLLM ?= 0.36.0
-ENGINES := build/engines-$(VLLM)
-ENGINE_TESTS := $(addprefix tests/python/test_,vllm.py vllm_serve.py sglang.py)
+ENGINES := $(CURDIR)/build/engines
+INSTALL_ALONE = rm -rf $@; "$(PYTHON)" -m pip install --quiet --no-compile --no-deps --target $@
+TEST_WITH = PYTHONDONTWRITEBYTECODE= PYTHONPATH="$<:$(ENGINES)/common$${PYTHONPATH:+:$$PYTHONPATH}" \
+            "$(PYTHON)" -m pytest -k '$(ONLY)'
 
-.PHONY: setup engines run test test-engines lint format clean
+.PHONY: setup engines run test test-vllm test-sglang lint format clean
 
 setup: $(READY)
 
@@ -33,11 +35,13 @@ run: $(READY)
 test: $(READY)
 	tests/run_tests.sh all
 
-engines: $(ENGINES)/.installed
+engines: $(addprefix $(ENGINES)/,common vllm-$(VLLM) sglang-1.0.1)
 
-test-engines: $(READY) engines
-	PYTHONDONTWRITEBYTECODE= PYTHONPATH="$(CURDIR)/$(ENGINES)$${PYTHONPATH:+:$$PYTHONPATH}" \
-	    "$(PYTHON)" -m pytest $(ENGINE_TESTS) -k '$(ONLY)'
+test-vllm: $(ENGINES)/vllm-$(VLLM) $(ENGINES)/common $(READY)
+	$(TEST_WITH) tests/python/test_vllm.py tests/python/test_vllm_serve.py
+
+test-sglang: $(ENGINES)/sglang-1.0.1 $(ENGINES)/common $(READY)
+	$(TEST_WITH) tests/python/test_sglang.py
 
 lint: $(READY)
 	scripts/lint.sh
@@ -55,11 +59,11 @@ clean:
 	.venv/bin/python -m pip install --no-compile --group dev
 	touch $@
 
-$(ENGINES)/.installed: pyproject.toml | $(READY)
-	rm -rf $(ENGINES)
-	"$(PYTHON)" -m pip install --quiet --no-compile --no-deps --target $(ENGINES) \
-	    --group engines vllm==$(VLLM)
-	touch $@
+$(ENGINES)/common: pyproject.toml | $(READY)
+	$(INSTALL_ALONE) --group engines
+
+$(ENGINES)/%: | $(READY)
+	$(INSTALL_ALONE) $(subst -,==,$*)
 
 # The stamp bears the time at which the build began, so an edit made meanwhile still counts.
 .venv/.installed: .venv/.dependencies $(SOURCES)

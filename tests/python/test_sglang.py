@@ -53,7 +53,7 @@ def run_rank(rank, name, folder, arguments):
 @pytest.fixture
 def needs_sglang(monkeypatch):
     if find_spec("sglang") is None:
-        pytest.skip("needs SGLang; `make test-engines` installs it")
+        pytest.skip("needs SGLang; `make test-sglang` installs it")
     monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests/python"), prepend=os.pathsep)
 
 

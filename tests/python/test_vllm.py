@@ -45,7 +45,7 @@ def test_another_release_is_refused_by_name(monkeypatch):
 @pytest.fixture
 def plug_in(monkeypatch, tmp_path):
     if find_spec("vllm") is None:
-        pytest.skip("needs vLLM; `make test-engines` installs it")
+        pytest.skip("needs vLLM; `make test-vllm` installs it")
     monkeypatch.setenv("MOE_EP_VLLM", "1")
     monkeypatch.setenv("VLLM_HOST_IP", "127.0.0.1")
     monkeypatch.setenv("VLLM_NO_USAGE_STATS", "1")

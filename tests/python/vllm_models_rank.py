@@ -74,7 +74,8 @@ def serve_and_reload(name, mode, bound=1e-2, **options):
         model = loader.load_model(config, config.model_config)
         assert_as_transformers(model, first.with_suffix(".plain"), bound)
         addresses = addresses_in(model)
-        loader.reload_model(config, engine_config(retrained, **options).model_config, model)
+        config.model_config.model = str(retrained)  # As vLLM's `reload_weights` does.
+        loader.reload_model(config, config.model_config, model)
         assert addresses_in(model) == addresses  # Graphs hold them.
         assert_as_transformers(model, retrained.with_suffix(".plain"), bound)
     (line,) = [call.args[-1] for call in info.call_args_list if "moe_ep" in call.args[0].name]
