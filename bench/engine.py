@@ -57,10 +57,11 @@ def main(argv: list[str] | None = None) -> None:
     )
     program.add_argument("--vllm", default="", metavar="'ARGUMENTS'", help="vLLM's, for both")
     program.add_argument("--stock", default="", metavar="'ARGUMENTS'", help="more, for stock alone")
+    program.add_argument("--ours", default="", metavar="'ARGUMENTS'", help="more, for ours alone")
     with program.running(argv) as args:
         if args.device.type != "cuda":
             raise ValueError("this benchmark needs a GPU")
-        sides = {STOCK: f"{args.vllm} {args.stock}", OURS: args.vllm}
+        sides = {STOCK: f"{args.vllm} {args.stock}", OURS: f"{args.vllm} {args.ours}"}
         rows = [
             run_engine(model, side, args.tables_of, shlex.split(arguments))
             for model in args.models

@@ -24,7 +24,7 @@ BATCHES, CONTEXT = (1, 16, 128), 64
 WINDOWS, STEPS = 5, 16
 
 _SETTINGS = """--skip-tokenizer-init --max-model-len 4096 --max-num-batched-tokens 8192
-    --max-num-seqs 128 --no-enable-prefix-caching --disable-log-stats --kv-cache-memory-bytes 2200M
+    --max-num-seqs 128 --no-enable-prefix-caching --disable-log-stats --kv-cache-memory-bytes 2600M
     --cudagraph-capture-sizes 1 16 128 --worker-extension-cls bench.engine_run.Witness"""
 _WARM_STEPS = 8
 _IDS = itertools.count()
@@ -69,8 +69,13 @@ def step_ends(engine: Any, prompts: int, length: int, tokens: int) -> list[float
         engine.add_request(last := str(next(_IDS)), prompt, how)
     ends, start = [], time.perf_counter()
     while engine.has_unfinished_requests():
-        if any(output.request_id == last for output in engine.step()):
+        if last in (served := [output.request_id for output in engine.step()]):
             ends.append(time.perf_counter() - start)
+            if _WARM_STEPS < len(ends) < tokens - _WARM_STEPS // 2 and len(served) != prompts:
+                raise SystemExit(
+                    f"A step served {len(served)} of {prompts} requests; "
+                    "give vLLM a larger --kv-cache-memory-bytes."
+                )
     return ends
 
 

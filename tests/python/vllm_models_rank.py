@@ -65,7 +65,7 @@ def addresses_in(model):
 def serve_and_reload(name, mode, bound=1e-2, **options):
     """Returns our line of the log. `mode` is one of vLLM's two ways to reload."""
     os.environ["VLLM_RELOAD_MODE"] = mode
-    if mode == "auto":  # Which is the direct way, if it can be.
+    if mode == "auto":  # Which is the direct way, if it can be. A trainer gets weights in place.
         options["weight_transfer_config"] = WeightTransferConfig(backend="nccl")
     first, retrained = FOLDER / name / "first", FOLDER / name / "retrained"
     config = engine_config(first, **options)
@@ -73,6 +73,9 @@ def serve_and_reload(name, mode, bound=1e-2, **options):
         loader = get_model_loader(config.load_config)
         model = loader.load_model(config, config.model_config)
         assert_as_transformers(model, first.with_suffix(".plain"), bound)
+        if name == QWEN and mode == "layerwise" and "quantization" not in options:
+            with pytest.raises(MoEEpConfigError, match="are packed, so load_weights cannot"):
+                model.load_weights(loader.get_all_weights(config.model_config, model))
         addresses = addresses_in(model)
         config.model_config.model = str(retrained)  # As vLLM's `reload_weights` does.
         loader.reload_model(config, config.model_config, model)
@@ -91,17 +94,15 @@ def main():
             line = serve_and_reload(name, mode, bound, enable_expert_parallel=is_spread)
             count = 1 if family in ("deepseek", "kimi", "glm", "nemotron") else 2
             assert line.startswith(f"moe_ep serves {count} of {count} MoE layers; {count} with ")
-            how = "packed weights" if "4" in format else "vLLM's weights in place"
+            is_packed = "4" in format or mode == "layerwise"
+            how = "packed weights" if is_packed else "vLLM's weights in place"
             assert f"({format}) on {how}" in line, line
-    for format in "fp8_tensor", "fp8_block", "fp8_channel":
-        scheme = {"moe": format.replace("_", "_per_")}
-        line = serve_and_reload(
-            QWEN, "auto", 0.14, quantization="online", quantization_config=scheme
-        )
-        assert f"({format}) on vLLM's weights in place" in line, line
+    for format, mode in ("tensor", "auto"), ("block", "layerwise"), ("channel", "auto"):
+        online = {"quantization": "online", "quantization_config": {"moe": f"fp8_per_{format}"}}
+        assert f"(fp8_{format}) on " in serve_and_reload(QWEN, mode, 0.14, **online)
     converted = {"additional_config": {"moe_ep": {"weight_format": "fp8_block"}}}
     assert "(fp8_block) on packed weights" in serve_and_reload(QWEN, "auto", 0.14, **converted)
-    with pytest.raises(MoEEpConfigError, match="a weight_format for unquantised gpt-oss"):
+    with pytest.raises(MoEEpConfigError, match="packing unquantised gpt-oss"):
         serve_and_reload(BF16_OSS, "auto", **converted)
 
     dense = {"hf_overrides": {"first_k_dense_replace": 2}, "load_format": "dummy"}

@@ -179,29 +179,34 @@ def serve(config, problem, quantization=None, names=PLAIN, **options):
     return runner, t
 
 
+def each_way(config, quantizations):
+    """Packed, and then in place for the formats that can be."""
+    for name, quantization, names in quantizations:
+        yield name, quantization, names
+        if name.startswith(("bf16", "fp8")):
+            with mock.patch.dict(config.additional_config["moe_ep"], weights_in_place=True):
+                yield name, quantization, names
+
+
 def formats(config, **options):
-    for name, quantization, names in QUANTIZATIONS:
+    for name, quantization, names in each_way(config, QUANTIZATIONS):
         problem = Problem("cpu", name, intermediate=256)
         runner, t = serve(config, problem, quantization(), names, **options)
         experts = runner.routed_experts
-        matrix = getattr(experts, f"w2_{names['']}")
-        assert (
-            bool(matrix.numel())
-            == experts.quant_method.in_place
-            == name.startswith(("bf16", "fp8"))
-        )
-        if not matrix.numel():
-            packed_bytes = experts.quant_method.layer.describe()["packed_weight_bytes"]
-            assert 1 <= sum(x.nbytes for x in experts.parameters()) / packed_bytes < 1.01
-        else:
+        in_place = bool(getattr(experts, f"w2_{names['']}").numel())
+        assert in_place == ("weights_in_place" in config.additional_config["moe_ep"])
+        if in_place:
             problem = Problem("cpu", name, intermediate=256, seed=1)
             assert list(runner.load_weights(checkpoint(problem, names)))
             check(config, problem, runner, t)
+        else:
+            packed_bytes = experts.quant_method.layer.describe()["packed_weight_bytes"]
+            assert 1 <= sum(x.nbytes for x in experts.parameters()) / packed_bytes < 1.01
 
 
 def awkward_widths(config):
     """A rank has 176 columns of GLM-4.5-Air on 8 GPUs, and 192 of Qwen3-235B."""
-    for name, quantization, names in QUANTIZATIONS[:7]:
+    for name, quantization, names in each_way(config, QUANTIZATIONS[:7]):
         width = 384 if name == "fp8_block" else 352
         serve(config, Problem("cpu", name, intermediate=width), quantization(), names)
 
@@ -273,6 +278,17 @@ def refusals(config):
         with pytest.raises(NotImplementedError, match="No WNA16 MoE backend"):  # On this host.
             build(problem, quantization=integers(group_size=16))
     with (
+        mock.patch.dict(options, weights_in_place=True),
+        pytest.raises(MoEEpConfigError, match="weights_in_place is true, which takes bf16"),
+    ):
+        build(problem, quantization=integers())
+    with (
+        mock.patch.dict(options, weight_format="bf16_12bit"),
+        mock.patch.object(config.parallel_config, "enable_eplb", True),
+        pytest.raises(MoEEpConfigError, match="EPLB with bf16_12bit weights"),
+    ):
+        build(problem)
+    with (
         mock.patch.dict(options, weight_fromat="fp8_block"),
         pytest.raises(MoEEpConfigError, match="'weight_fromat'; did you mean 'weight_format'"),
     ):
@@ -305,7 +321,7 @@ def main():
     with running(config):
         formats(config)
         own_classes_and_activations(config)
-        for each in QUANTIZATIONS:
+        for each in each_way(config, [x for x in QUANTIZATIONS if x[0] != "mxfp8"]):
             expert_moves(config, *each)
         refusals(config)
         a_step_that_recorded_an_error_gives_no_output(config)

@@ -50,8 +50,10 @@ class Server:
         (package / "entry_points.txt").write_text(
             _ENTRY_POINTS + _HOST_PLATFORM * (device == "cpu")
         )
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            self._port = probe.getsockname()[1]
+        self._claim = socket.socket()  # It never listens, and keeps other engines off the port.
+        self._claim.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        self._claim.bind(("127.0.0.1", 0))
+        self._port = self._claim.getsockname()[1]
         paths = folder, Path(__file__).parent, os.environ.get("PYTHONPATH")
         environment = _ENVIRONMENT | {
             "MOE_EP_VLLM": str(int(ours)),
@@ -81,6 +83,7 @@ class Server:
         with suppress(ProcessLookupError):  # It stops if it loses a rank.
             os.killpg(self._process.pid, signal.SIGKILL)
         self._process.wait()
+        self._claim.close()
 
     def log(self):
         return self._log.read_text(errors="replace")

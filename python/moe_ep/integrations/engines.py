@@ -12,6 +12,7 @@ from moe_ep.errors import MoEEpConfigError
 FP8_BLOCK = [128, 128]
 IN_PLACE_FORMATS = ("bf16", "fp8_block", "fp8_tensor", "fp8_channel")
 UNGROUPED_FORMATS = ("bf16", "fp8_tensor", "fp8_channel")  # Any width can be padded.
+FORMATS_OF_VARYING_SIZE = ("mxfp8", "bf16_12bit")  # EPLB cannot exchange their experts.
 INTEGER_FORMATS = ("int4", "int8")
 # Ranks compile minutes apart. Still we give up before the engine, so that the error names the rank.
 SHARE_OF_TIMEOUT = 0.8

@@ -20,7 +20,7 @@ from sglang.srt.runtime_context import (
 )
 
 from moe_ep.errors import MoEEpConfigError
-from moe_ep.integrations.engines import SHARE_OF_TIMEOUT, UnservedError
+from moe_ep.integrations.engines import FORMATS_OF_VARYING_SIZE, SHARE_OF_TIMEOUT, UnservedError
 from moe_ep.integrations.serving import check_options
 
 OPTIONS = "MOE_EP_SGLANG_OPTIONS"
@@ -110,6 +110,7 @@ def require_settings(options: Options, *, in_place: bool) -> None:
         "--weight-cache-mode": get_model().weight_cache_mode != "off",
     }
     if not in_place:
+        held_as = options.kernel.get("weight_format")
         unsupported |= {
             "loading 4-bit or converted weights during start-up": (
                 get_model().is_startup_weight_load_overlap
@@ -117,6 +118,9 @@ def require_settings(options: Options, *, in_place: bool) -> None:
             # The balancer would try to send the host's copy between GPUs.
             "--enable-eplb with keep_host_copy": moe.enable_eplb and options.keep_host_copy,
             "--enable-eplb with spare_slots": moe.enable_eplb and options.kernel.get("spare_slots"),
+            f"--enable-eplb with {held_as} weights, whose size depends on their values,": (
+                moe.enable_eplb and held_as in FORMATS_OF_VARYING_SIZE
+            ),
         }
     for feature, is_asked in unsupported.items():
         if is_asked:

@@ -10,7 +10,6 @@ from functools import cache, partial, wraps
 from typing import Any
 from weakref import WeakSet
 
-from vllm import envs
 from vllm.config import get_current_vllm_config
 from vllm.logger import init_logger
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
@@ -18,15 +17,13 @@ from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 from vllm.model_executor.model_loader.reload import direct
 
 from moe_ep.errors import MoEEpConfigError
-from moe_ep.integrations.engines import SHARE_OF_TIMEOUT, UnservedError, summarize
-from moe_ep.integrations.serving import check_options
+from moe_ep.integrations.engines import UnservedError, summarize
 from moe_ep.integrations.vllm.method import Serving, take_over
+from moe_ep.integrations.vllm.settings import read_options
 
 _logger = init_logger(f"vllm.{__name__}")
 
 _methods: WeakSet[Serving] = WeakSet()
-
-_LEAVE = "leave_to_vllm"
 
 
 @cache
@@ -86,25 +83,9 @@ def _polling(get_output: Any) -> Any:
     return get_and_poll
 
 
-def _options(config: Any) -> tuple[dict[str, Any], bool]:
-    """The layers' options, and whether the user leaves to vLLM what we cannot serve."""
-    additional = config.additional_config
-    given = additional.get("moe_ep", {}) if isinstance(additional, dict) else {}
-    if not isinstance(given, dict):
-        raise MoEEpConfigError(
-            f'additional_config["moe_ep"] is {given!r}; pass options, as in {{"timeout_s": 60}}.'
-        )
-    check_options(given, [_LEAVE])
-    options = {"timeout_s": SHARE_OF_TIMEOUT * envs.VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS}
-    options |= given
-    if not isinstance(leaves := options.pop(_LEAVE, False), bool):
-        raise MoEEpConfigError(f"{_LEAVE} is {leaves!r}; pass true or false.")
-    return options, leaves
-
-
 def _serve(choose: Callable[[], Any], experts: Any) -> Any:
     config = get_current_vllm_config()
-    options, leaves = _options(config)
+    options = read_options(config)
     try:
         method, failure = choose(), None
     except (NotImplementedError, ValueError) as error:
@@ -112,7 +93,7 @@ def _serve(choose: Callable[[], Any], experts: Any) -> Any:
     try:
         method = take_over(method, experts, config, options)
     except UnservedError as reason:
-        if not leaves:
+        if not options.leave_to_vllm:
             raise _refusal(experts.layer_name, str(reason)) from None
         if failure is not None:
             raise failure from None
@@ -144,7 +125,7 @@ def _without_a_kernel(choose: Callable[[], Any]) -> Any:
 def _refusal(what: str, reason: str) -> MoEEpConfigError:
     return MoEEpConfigError(
         f"moe_ep cannot serve {what}: {reason}. Change that, unset MOE_EP_VLLM, or give such "
-        f"""layers to vLLM with --additional-config '{{"moe_ep": {{"{_LEAVE}": true}}}}'."""
+        """layers to vLLM with --additional-config '{"moe_ep": {"leave_to_vllm": true}}'."""
     )
 
 
@@ -159,7 +140,8 @@ def _report(model: Any, config: Any, model_config: Any) -> None:
     is_whole = (
         model_config is config.model_config and config.parallel_config.pipeline_parallel_size == 1
     )
-    if not _options(config)[1] and not layers and is_whole and model_config.is_moe:
+    leaves = read_options(config).leave_to_vllm
+    if not leaves and not layers and is_whole and model_config.is_moe:
         raise _refusal(type(model).__name__, "it runs its experts without vLLM's RoutedExperts")
     clauses = summarize("vLLM", _methods_in(model), len(layers))
     left = Counter(each.moe_ep_reason for each in layers if hasattr(each, "moe_ep_reason"))

@@ -6,7 +6,7 @@ A result is this rank's part of a sum over the tensor-parallel group, as vLLM's 
 from __future__ import annotations
 
 from dataclasses import replace
-from functools import cache
+from functools import cache, wraps
 from typing import Any
 
 import torch
@@ -16,10 +16,10 @@ from vllm.model_executor.layers.fused_moe.oracle.fp8 import pad_tp_shard_to_weig
 from vllm.model_executor.utils import replace_parameter
 
 from moe_ep.config import BootstrapConfig
+from moe_ep.errors import MoEEpConfigError
 from moe_ep.formats import quantize
 from moe_ep.integrations.engines import (
     FP8_BLOCK,
-    IN_PLACE_FORMATS,
     INTEGER_FORMATS,
     UNGROUPED_FORMATS,
 )
@@ -31,18 +31,19 @@ from moe_ep.integrations.parameters import (
     with_integers_in_order,
 )
 from moe_ep.integrations.serving import (
-    asks_to_own,
     build_layer,
     forward_in_pieces,
     packed_shape,
     padding_for,
     with_zeros,
 )
+from moe_ep.integrations.vllm.settings import Options
 from moe_ep.integrations.vllm.support import (
     dispatches,
     format_of,
     formula_of,
     integer_layout,
+    reads_in_place,
     require_features,
 )
 from moe_ep.modes.mega_layer import MoEEpMegaLayer
@@ -52,11 +53,11 @@ from moe_ep.weights import Formula, MoEWeightPack
 _MX_GROUP = 32
 
 
-def take_over(method: Any, experts: Any, config: Any, options: dict[str, Any]) -> Any:
+def take_over(method: Any, experts: Any, config: Any, options: Options) -> Any:
     """A `Serving` in place of `method`. If it refuses the layer, `method` can still serve it."""
     weight_format, (formula, order) = format_of(method), formula_of(experts)
-    in_place = weight_format in IN_PLACE_FORMATS and not asks_to_own(options)
-    require_features(experts, config, options, in_place=in_place)
+    in_place = reads_in_place(weight_format, experts, config, options)
+    require_features(weight_format, experts, config, options, in_place=in_place)
     if weight_format == "fp8_block" and not method.uses_meta_device:
         # vLLM would cut the blocks where a rank's width ends. We give each rank whole ones.
         pad_tp_shard_to_weight_blocks(method.moe, FP8_BLOCK)
@@ -65,9 +66,26 @@ def take_over(method: Any, experts: Any, config: Any, options: dict[str, Any]) -
     state, method = vars(method), object.__new__(_serving(stock))
     vars(method).update(state)
     method.experts_cls = MoEEpMegaLayer  # What vLLM's log names as the back end.
-    method.in_place, method.weight_format, method.options = in_place, weight_format, options
+    method.in_place, method.weight_format, method.options = in_place, weight_format, options.kernel
     method.formula, method.order = formula, order
     return method
+
+
+def _explaining(load: Any) -> Any:
+    """The loader of an emptied parameter. Even a reload calls it, for other ranks' experts."""
+
+    @wraps(load)
+    def load_or_explain(*arguments: Any, **keywords: Any) -> Any:
+        try:
+            return load(*arguments, **keywords)
+        except IndexError as error:
+            raise MoEEpConfigError(
+                "The experts are packed, so load_weights cannot write to them. Use vLLM's "
+                "reload_weights, or for bf16 or FP8 experts start it with --additional-config "
+                """'{"moe_ep": {"weights_in_place": true}}'."""
+            ) from error
+
+    return load_or_explain
 
 
 @cache
@@ -130,6 +148,9 @@ class Serving(FusedMoEMethodBase):
             object.__setattr__(self, "layer", built)  # Some methods are modules.
             if not self.in_place:
                 self.room = hand_over(layer, built, self.room)
+                for parameter in layer.parameters():
+                    if not parameter.numel() and hasattr(parameter, "weight_loader"):
+                        parameter.weight_loader = _explaining(parameter.weight_loader)
         elif self.room is not None:
             self.layer.update_weights(self._labelled_pack(layer))
             release_sources(layer, self.room)

@@ -8,7 +8,15 @@ import torch
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.model_loader.reload.direct import direct_reload_enabled
 
-from moe_ep.integrations.engines import UnservedError, fp8_format, integer_format
+from moe_ep.integrations.engines import (
+    FORMATS_OF_VARYING_SIZE,
+    IN_PLACE_FORMATS,
+    UnservedError,
+    fp8_format,
+    integer_format,
+)
+from moe_ep.integrations.serving import asks_to_own
+from moe_ep.integrations.vllm.settings import Options
 from moe_ep.weights import Formula
 
 # vLLM's methods whose parameters, as loaded, are a pack in checkpoint layout.
@@ -89,10 +97,39 @@ def dispatches(moe_config: Any) -> bool:
     return bool(parallel.use_ep and (parallel.dp_size > 1 or parallel.is_sequence_parallel))
 
 
-def require_features(experts: Any, config: Any, options: dict[str, Any], *, in_place: bool) -> None:
+def reads_in_place(weight_format: str, experts: Any, config: Any, options: Options) -> bool:
+    """Packed weights decode faster. But trainers and offloaders use vLLM's parameters directly."""
+    can = weight_format in IN_PLACE_FORMATS and not asks_to_own(options.kernel)
+    if options.weights_in_place is not None:
+        if options.weights_in_place and not can:
+            raise UnservedError(
+                f"weights_in_place is true, which takes {', '.join(IN_PLACE_FORMATS)} weights, "
+                "and no option that converts them"
+            )
+        return options.weights_in_place
+    model, offload = config.model_config, config.offload_config
+    return can and (
+        config.weight_transfer_config is not None
+        or (model is not None and model.enable_sleep_mode)
+        or config.load_config.load_format == "dummy"
+        or offload.uva.cpu_offload_gb > 0
+        or offload.prefetch.offload_group_size > 0
+        or _is_plain_gpt_oss(experts)
+    )
+
+
+def _is_plain_gpt_oss(experts: Any) -> bool:
+    """Packed layers reload layer by layer, which vLLM's loader of these checkpoints skips."""
+    return type(experts).__name__ == "GptOssRoutedExperts" and experts.quant_config is None
+
+
+def require_features(
+    weight_format: str, experts: Any, config: Any, options: Options, *, in_place: bool
+) -> None:
     """Refuses the settings, and the experts classes, that the plug-in does not serve."""
     moe, kind = experts.moe_config, type(experts)
     parallel, placement = moe.moe_parallel_config, experts.expert_placement_strategy
+    held_as = options.kernel.get("weight_format") or weight_format
     is_uneven = moe.num_experts % parallel.ep_size != 0
     unsupported = {
         f"{kind.__name__}'s own way to run the experts": any(
@@ -105,13 +142,12 @@ def require_features(experts: Any, config: Any, options: dict[str, Any], *, in_p
         "elastic expert parallelism": config.parallel_config.enable_elastic_ep,
         "prefill context parallelism": parallel.pcp_size > 1,
         "fusing the shared experts": experts.expert_map_manager.num_fused_shared_experts > 0,
-        "EPLB with spare_slots": parallel.enable_eplb and options.get("spare_slots"),
-        # Packed layers reload layer by layer, which vLLM's loader of these checkpoints skips.
-        "a weight_format for unquantised gpt-oss, unless VLLM_RELOAD_MODE=layerwise,": (
-            kind.__name__ == "GptOssRoutedExperts"
-            and experts.quant_config is None
-            and direct_reload_enabled()
-            and not in_place
+        "EPLB with spare_slots": parallel.enable_eplb and options.kernel.get("spare_slots"),
+        f"EPLB with {held_as} weights, whose size depends on their values,": (
+            parallel.enable_eplb and held_as in FORMATS_OF_VARYING_SIZE
+        ),
+        "packing unquantised gpt-oss, unless VLLM_RELOAD_MODE=layerwise,": (
+            _is_plain_gpt_oss(experts) and direct_reload_enabled() and not in_place
         ),
         f"the expert placement {placement!r}": dispatches(moe) and placement != "linear",
         f"spreading {moe.num_experts} experts over {parallel.ep_size} ranks": (

@@ -1,0 +1,45 @@
+"""The plug-in's options, from vLLM's --additional-config."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from vllm import envs
+
+from moe_ep.errors import MoEEpConfigError
+from moe_ep.integrations.engines import SHARE_OF_TIMEOUT
+from moe_ep.integrations.serving import check_options
+
+_SWITCHES = ("leave_to_vllm", "weights_in_place")
+
+
+@dataclass(frozen=True)
+class Options:
+    """What the user has put under "moe_ep".
+
+    Attributes:
+        kernel: Fields of `AutoMegaMoeConfig`.
+        leave_to_vllm: vLLM's own kernels get the layers that we cannot serve.
+        weights_in_place: None leaves it to vLLM's other settings.
+    """
+
+    kernel: dict[str, Any]
+    leave_to_vllm: bool = False
+    weights_in_place: bool | None = None
+
+
+def read_options(config: Any) -> Options:
+    additional = config.additional_config
+    given = additional.get("moe_ep", {}) if isinstance(additional, dict) else {}
+    if not isinstance(given, dict):
+        raise MoEEpConfigError(
+            f'additional_config["moe_ep"] is {given!r}; pass options, as in {{"timeout_s": 60}}.'
+        )
+    check_options(given, _SWITCHES)
+    kernel = {"timeout_s": SHARE_OF_TIMEOUT * envs.VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS} | given
+    switches = {name: kernel.pop(name) for name in _SWITCHES if name in kernel}
+    for name, value in switches.items():
+        if not isinstance(value, bool):
+            raise MoEEpConfigError(f"{name} is {value!r}; pass true or false.")
+    return Options(kernel, **switches)
