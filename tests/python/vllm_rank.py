@@ -138,10 +138,10 @@ def checkpoint(problem, names=PLAIN):
                 yield f"{expert}.{name}_proj.{theirs}", as_stored(tensor, ours, names)
 
 
-def build(problem, t=None, quantization=None, **options):
+def build(problem, t=None, quantization=None, dtype=torch.bfloat16, **options):
     return FusedMoEFactory(
         *(problem.experts, problem.top_k, problem.hidden, problem.intermediate),
-        params_dtype=torch.bfloat16,
+        params_dtype=dtype,
         quant_config=quantization,
         prefix=next(NAMES),
         custom_routing_function=lambda **_: (t.topk_weights, t.topk_ids),
@@ -156,7 +156,10 @@ def finish_loading(runner):
 def check(config, problem, runner, t):
     counts = torch.tensor([12, 5][:DP], dtype=torch.int32)
     with set_forward_context(None, config, num_tokens=len(t.topk_ids), num_tokens_across_dp=counts):
-        y = runner(t.hidden_states, torch.zeros(len(t.topk_ids), problem.experts))
+        x = t.hidden_states.to(runner.routed_experts.params_dtype)
+        y = runner(x, torch.zeros(len(t.topk_ids), problem.experts))
+    assert y.dtype == x.dtype
+    y = y.bfloat16()
     if problem.mode.format in ("fp8_tensor", "fp8_channel") and problem.intermediate % 256:
         # A rank rounds its own activations, in other groups of 128 than the oracle's.
         exact = reference_forward(problem.pack, t.hidden_states, t.topk_ids, t.topk_weights)
@@ -202,6 +205,13 @@ def formats(config, **options):
         else:
             packed_bytes = experts.quant_method.layer.describe()["packed_weight_bytes"]
             assert 1 <= sum(x.nbytes for x in experts.parameters()) / packed_bytes < 1.01
+
+
+def float16_models(config):
+    """As AWQ's and GPTQ's checkpoints mostly are."""
+    for name, quantization, names in QUANTIZATIONS:
+        if names in (AWQ, GPTQ, BLOCK):
+            serve(config, Problem("cpu", name), quantization(), names, dtype=torch.float16)
 
 
 def awkward_widths(config):
@@ -266,6 +276,7 @@ def refusals(config):
         "swiglu_alpha is 2.0, and not 1.702": {"activation": "swigluoai", "swiglu_alpha": 2.0},
         "situ_beta is 2.0, and not 4.0": {"activation": "situ", "activation_situ_beta": 2.0},
         "Own's own way to run the experts": {"routed_experts_cls": Own},
+        "torch.float16, in place of --dtype bfloat16": {"dtype": torch.float16},
         "asymmetric INT8": {"quantization": integers(num_bits=8, symmetric=False)},
         "INT4 groups are of 16": {"quantization": integers(group_size=16)},
         r"blocks are \[64, 64\]": {"quantization": Fp8Config(True, weight_block_size=[64, 64])},
@@ -323,6 +334,7 @@ def main():
         own_classes_and_activations(config)
         for each in each_way(config, [x for x in QUANTIZATIONS if x[0] != "mxfp8"]):
             expert_moves(config, *each)
+        float16_models(config)
         refusals(config)
         a_step_that_recorded_an_error_gives_no_output(config)
         if TP > 1:

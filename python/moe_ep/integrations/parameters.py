@@ -44,6 +44,8 @@ def pack_of(experts: Any) -> MoEWeightPack:
             tensor = parameter.data
             if tensor.ndim == 2 and "scale" in name:
                 tensor = tensor.squeeze(1)  # [L, 1] without a gate.
+            if tensor.dtype == torch.float16 and "bias" in name:
+                tensor = tensor.float()
             # compressed-tensors divides by its global scale.
             tensors[_FIELDS[name]] = 1 / tensor if name.endswith("global_scale") else tensor
     return MoEWeightPack(**tensors)

@@ -57,7 +57,10 @@ def take_over(method: Any, experts: Any, config: Any, options: Options) -> Any:
     """A `Serving` in place of `method`. If it refuses the layer, `method` can still serve it."""
     weight_format, (formula, order) = format_of(method), formula_of(experts)
     in_place = reads_in_place(weight_format, experts, config, options)
-    require_features(weight_format, experts, config, options, in_place=in_place)
+    is_quantized = weight_format != "bf16" and not method.uses_meta_device
+    require_features(
+        weight_format, experts, config, options, in_place=in_place, is_quantized=is_quantized
+    )
     if weight_format == "fp8_block" and not method.uses_meta_device:
         # vLLM would cut the blocks where a rank's width ends. We give each rank whole ones.
         pad_tp_shard_to_weight_blocks(method.moe, FP8_BLOCK)

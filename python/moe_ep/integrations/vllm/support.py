@@ -124,19 +124,27 @@ def _is_plain_gpt_oss(experts: Any) -> bool:
 
 
 def require_features(
-    weight_format: str, experts: Any, config: Any, options: Options, *, in_place: bool
+    weight_format: str,
+    experts: Any,
+    config: Any,
+    options: Options,
+    *,
+    in_place: bool,
+    is_quantized: bool,
 ) -> None:
     """Refuses the settings, and the experts classes, that the plug-in does not serve."""
     moe, kind = experts.moe_config, type(experts)
     parallel, placement = moe.moe_parallel_config, experts.expert_placement_strategy
     held_as = options.kernel.get("weight_format") or weight_format
+    # float16 tokens are converted. Weights that a checkpoint has in float16 would be rounded.
+    dtypes = (torch.bfloat16, torch.float16) if is_quantized else (torch.bfloat16,)
     is_uneven = moe.num_experts % parallel.ep_size != 0
     unsupported = {
         f"{kind.__name__}'s own way to run the experts": any(
             getattr(kind, name) is not getattr(RoutedExperts, name)
             for name in ("forward_modular", "forward_monolithic", "_get_quant_method")
         ),
-        f"the dtype {moe.in_dtype}, in place of --dtype bfloat16,": moe.in_dtype != torch.bfloat16,
+        f"the dtype {moe.in_dtype}, in place of --dtype bfloat16,": moe.in_dtype not in dtypes,
         "LoRA": moe.is_lora_enabled,
         "dual-batch overlap": config.parallel_config.use_ubatching,
         "elastic expert parallelism": config.parallel_config.enable_elastic_ep,
