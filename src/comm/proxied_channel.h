@@ -93,7 +93,7 @@ MOE_EP_HD Heard await_port(const Link& link, int port, int index, uint32_t epoch
                            uint64_t timeout_ns) {
   const int peer = kFirstPort + port;
   uint64_t& flag = mail_from(link, peer).flag(index, epoch);
-  Heard heard{poll_briefly(flag, epoch, load_acquire(flag))};
+  Heard heard{load_acquire(flag)};
   if (!has_reached(heard.flag, epoch)) {
     ProxyState& proxy = *link.channel.state;
     uint64_t polls = 0;

@@ -238,11 +238,14 @@ struct Exchange {
     const uint32_t kernel_epoch = protocol::read_epoch(host);
     uint64_t& routing = protocol::flag_from(host, mate, Awaited::kRouting, kernel_epoch);
     // A mate that resynchronises raises the kernel's flags instead, and the kernel reports that.
-    const auto has_begun = [&] { return comm::has_reached(comm::load_acquire(routing), kernel_epoch); };
+    const auto has_begun = [&] {
+      return comm::has_reached(comm::load_acquire(routing), kernel_epoch);
+    };
     if (comm::has_failed(link)) return;
     const uint64_t flag = comm::await_unless_silent(
-        link, tables.ready_flags[host.rank][mate], epoch, mate, timeout_ns,
-        [&] { return comm::has_failed(link) || comm::notice_from(link, mate) != 0 || has_begun(); });
+        link, tables.ready_flags[host.rank][mate], epoch, mate, timeout_ns, [&] {
+          return comm::has_failed(link) || comm::notice_from(link, mate) != 0 || has_begun();
+        });
     if (comm::has_reached(flag, epoch) || has_begun()) return;
     const uint64_t notice = comm::notice_from(link, mate);
     give_up(link,
@@ -254,7 +257,8 @@ struct Exchange {
   MOE_EP_HD void count_host_rounds() const {
     uint32_t rounds = 0;
     for (int mate = 0; mate < host.world_size(); ++mate) {
-      rounds = larger(rounds, static_cast<uint32_t>(comm::load_acquire(tables.ready_flags[host.rank][mate])));
+      rounds = larger(
+          rounds, static_cast<uint32_t>(comm::load_acquire(tables.ready_flags[host.rank][mate])));
     }
     *tables.host_rounds = static_cast<int>(rounds);
   }

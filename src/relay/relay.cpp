@@ -141,7 +141,8 @@ Relay::Relay(world::Rendezvous& rendezvous, world::Rendezvous& among_mates,
   upload(tables_.partners, listed);
   upload(tables_.mates, mates);
   std::vector<uint64_t*> ready_flags;
-  for (std::byte* block : shared_.peers()) ready_flags.push_back(reinterpret_cast<uint64_t*>(block));
+  for (std::byte* block : shared_.peers())
+    ready_flags.push_back(reinterpret_cast<uint64_t*>(block));
   own_ready_flags_ = ready_flags[hosts.local_rank(spec.rank)];
   upload(tables_.ready_flags, ready_flags);
   upload(tables_.row_map, identity);

@@ -52,7 +52,7 @@ struct Tables {
 
   protocol::Counters* counters = nullptr;   ///< Of the whole group: its calls, and its mask.
   comm::RankSet* masked_relays = nullptr;   ///< Bit i: `partners[i]` is masked.
-  int* host_rounds = nullptr;  ///< That any mate has rows for, in this call.
+  int* host_rounds = nullptr;               ///< That any mate has rows for, in this call.
   Counts* counts = nullptr;                 ///< [depth][R + 1]
   Arrival* arrivals = nullptr;              ///< [S]
   transports::Segment* segments = nullptr;  ///< [S + 1], among the kernel's rows. The own is last.

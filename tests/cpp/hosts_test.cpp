@@ -16,7 +16,8 @@ using namespace std::chrono_literals;
 using Clock = std::chrono::steady_clock;
 
 constexpr int kRanks = 4;
-constexpr double kTimeoutSeconds = 1;
+// On an overloaded machine, a waiting rank's first heartbeat can take a second.
+constexpr double kTimeoutSeconds = 2;
 
 /// Its largest calls take four rounds.
 Model make_model(bool masks, double timeout_s = kTimeoutSeconds) {

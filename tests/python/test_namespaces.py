@@ -60,8 +60,7 @@ def test_two_ranks_on_each_of_two_nodes(nodes, tmp_path):
     if not have_nixl_ep():
         pytest.skip("NIXL is not installed")
     (tmp_path / "cases").write_text("\n".join(CASES) + "\n")
-    # The namespaces share a kernel, so UCX would otherwise copy between the processes directly.
-    env = os.environ | {"UCX_TLS": "tcp", "OMP_NUM_THREADS": "1"}
+    env = os.environ | {"OMP_NUM_THREADS": "1"}
     env.pop("UCX_NET_DEVICES", None)
     with ExitStack() as stack:
         processes = []
