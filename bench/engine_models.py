@@ -39,7 +39,7 @@ def save_config(shape: str, folder: Path) -> None:
 
 
 class RandomLoader(DummyModelLoader):
-    """vLLM's dummy weights are so small that the router's scores tie. These spread the tokens."""
+    """vLLM's dummy weights are so small that the router's scores tie. These do not."""
 
     def load_weights(self, model: Any, model_config: Any) -> None:
         torch.manual_seed(0)

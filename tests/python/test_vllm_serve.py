@@ -102,6 +102,8 @@ class Trial:
         return rows, SLACK * yardstick
 
     def check_start(self, server):
+        if self.device == "cuda":
+            self.yardstick(None)  # Stock vLLM runs while ours starts.
         rows, bound = self.check(server, "at the start")
         control = Reference(self.folder / "first.plain", drops_experts=True).errors(rows)
         self.report("without an eighth of the experts", control=control)
@@ -178,7 +180,6 @@ def test_two_hosts(trial, device):
 def test_one_gpu(trial, name):
     model = trial(name, "cuda")
     with model.serve(f"{UNCOMPILED} {SLEEPS}") as server:
-        model.yardstick(None)  # While ours starts.
         model.check_start(server)
         model.check_reload(server)
         model.check_sleep(server, "retrained")
