@@ -207,7 +207,7 @@ BlockRouter::BlockRouter(const RouterConfig& config, const RouterWeights& weight
 
   State& self = *(state_ = std::make_shared<State>(device));
   Arena arena;
-  arena.take(sizeof(uint64_t));
+  arena.take(sizeof(uint64_t) * kFewTokens);
   const size_t words = arena.take(sizeof(uint64_t) * kFewTokens * rows);
   const size_t logit_bias_at = arena.take(logit_bias.size() * sizeof(float));
   const size_t bias_at = arena.take(bias.size() * sizeof(float));
@@ -218,8 +218,11 @@ BlockRouter::BlockRouter(const RouterConfig& config, const RouterWeights& weight
     gpu::copy(device, self.memory.get() + offset, from.data(), from.size() * sizeof(T), stream);
     return reinterpret_cast<const T*>(self.memory.get() + offset);
   };
+  // Four choosing warps each have one of an SM's schedulers, but every group needs SMs of its own.
+  const int blocks = rows / RouterProduct::kRowMultiple * (kFewTokens / 4);
   self.mail = {reinterpret_cast<uint64_t*>(self.memory.get()),
-               reinterpret_cast<uint64_t*>(self.memory.get() + words)};
+               reinterpret_cast<uint64_t*>(self.memory.get() + words),
+               blocks <= gpu::processor_count(device) ? 4 : 8};
   self.product = {.matrix = upload(planes, planes_at),
                   .planes = static_cast<int>(planes.size() / values.size()),
                   .rows = rows,

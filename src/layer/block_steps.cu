@@ -153,7 +153,7 @@ __device__ void send_products(const RouterProduct& product, ProductMail mail, Ti
       "{ .reg .pred first; setp.eq.s32 first, %3, 0; "
       "@first atom.relaxed.gpu.global.add.u64 %0, [%1], %2; }"
       : "+l"(drawn)
-      : "l"(mail.tickets), "l"(step), "r"(thread));
+      : "l"(mail.tickets + blockIdx.y), "l"(step), "r"(thread));
   if (product.planes * product.hidden > 8 * kWarps * kTurnChannels) {  // Past one round of loads.
 #pragma unroll 1
     for (int plane = 0; plane < product.planes; ++plane) {
@@ -167,16 +167,19 @@ __device__ void send_products(const RouterProduct& product, ProductMail mail, Ti
     }
   }
   __syncwarp();
-  tile.multiply(product, 0, first_row);
+  const int first_token = static_cast<int>(blockIdx.y) * mail.group_tokens;
+  tile.multiply(product, first_token, first_row);
   if (thread == 0) {
     ticket = {static_cast<uint32_t>(drawn / kLaunchTickets + 1),
               (drawn + step) % kLaunchTickets == 0};
   }
   sync_threads(kSummed, kThreads);
-  if (const int token = thread / kMmaRows; token < product.tokens) {
+  if (const int token = thread / kMmaRows;
+      token < smaller(mail.group_tokens, product.tokens - first_token)) {
     const uint64_t word =
         uint64_t{ticket.launch} << 32 | __float_as_uint(tile.sum(token, thread % kMmaRows));
-    uint64_t* to = mail.words + (token * product.rows + first_row + thread % kMmaRows);
+    uint64_t* to =
+        mail.words + ((first_token + token) * product.rows + first_row + thread % kMmaRows);
     asm volatile("st.relaxed.gpu.global.u64 [%0], %1;" ::"l"(to), "l"(word) : "memory");
   }
   asm volatile("barrier.arrive %0, %1;" ::"n"(kTicketKnown), "r"(blockDim.x) : "memory");
@@ -212,9 +215,10 @@ __device__ void receive_products(uint64_t* words, int rows, uint32_t launch, boo
   __syncwarp();
 }
 
-/// A block multiplies eight rows, and draws a ticket meanwhile. The one with the last ticket knows
-/// that all the others have started, so it may wait for their products, and its further warps
-/// choose. Those first rehearse in every block, which fetches their code while the rows load.
+/// A block multiplies eight rows by a group of tokens, and draws a ticket meanwhile. The one with
+/// the group's last ticket knows that all the others have started, so it may wait for their
+/// products, and its further warps choose, each for a token. Those first rehearse in every block,
+/// which fetches their code while the rows load.
 template <int kCapacity>
 __global__ void __launch_bounds__(2 * kThreads, 1)
     multiply_and_choose(const __grid_constant__ RouterProduct product,
@@ -226,11 +230,12 @@ __global__ void __launch_bounds__(2 * kThreads, 1)
 #endif
   if (threadIdx.x < kThreads) return send_products(product, mail, ticket);
   const int warp = static_cast<int>(threadIdx.x - kThreads) / Lanes::kCount;
+  const int own_token = static_cast<int>(blockIdx.y) * mail.group_tokens + warp;
+  const int token = smaller(own_token, product.tokens - 1);
   uint32_t launch = 0;
 #pragma unroll 1
-  for (int turn = warp - kWarps; turn < product.tokens; turn += kWarps) {
+  for (int turn = -1; turn < (own_token < product.tokens ? 1 : 0); ++turn) {
     const bool rehearses = turn < 0;
-    const int token = larger(turn, warp);
     receive_products(mail.words + int64_t{token} * product.rows, product.rows, launch, rehearses,
                      products[warp]);
     choose.route<Lanes, kCapacity>(token, products[warp], rehearses);
@@ -242,7 +247,7 @@ __global__ void __launch_bounds__(2 * kThreads, 1)
   }
 }
 
-constexpr int kUsualExperts = 256;
+constexpr int kUsualExperts = ChooseExperts::kUsualExperts;
 
 }  // namespace
 
@@ -264,8 +269,8 @@ void multiply_on_gpu(const RouterProduct& product, float* products, Stream strea
 void multiply_and_choose_on_gpu(const RouterProduct& product, const ChooseExperts& choose,
                                 ProductMail mail, Stream stream) {
   const cudaLaunchConfig_t launch{
-      .gridDim = dim3(product.rows / kMmaRows),
-      .blockDim = dim3(kThreads + smaller(product.tokens, kWarps) * Lanes::kCount),
+      .gridDim = dim3(product.rows / kMmaRows, ceil_div(product.tokens, mail.group_tokens)),
+      .blockDim = dim3(kThreads + smaller(product.tokens, mail.group_tokens) * Lanes::kCount),
       .stream = static_cast<cudaStream_t>(stream)};
   const auto kernel = choose.rule.num_experts <= kUsualExperts
                           ? multiply_and_choose<kUsualExperts>

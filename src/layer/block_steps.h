@@ -22,8 +22,9 @@ struct RouterProduct {
 
 /// How the blocks of one launch hand their products to the one that chooses. It starts as zeros.
 struct ProductMail {
-  uint64_t* tickets = nullptr;
-  uint64_t* words = nullptr;  ///< [kFewTokens, rows]: the launch's number, and a product.
+  uint64_t* tickets = nullptr;  ///< A counter for each group of tokens.
+  uint64_t* words = nullptr;    ///< [kFewTokens, rows]: the launch's number, and a product.
+  int group_tokens = 0;         ///< At most 8, and the same in every launch.
 };
 
 void load_block_kernels();

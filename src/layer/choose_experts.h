@@ -91,6 +91,7 @@ struct Candidates {
 struct ChooseExperts {
   static constexpr int kThreads = transports::kWideThreads;
   static constexpr int kMaxExperts = 1024;
+  static constexpr int kUsualExperts = 256;  ///< Up to these, shorter code serves.
   static constexpr int kMaxGroups = 32;
 
   /// float32, a row for each token.
@@ -126,7 +127,10 @@ struct ChooseExperts {
   template <class Block>
   MOE_EP_HD void operator()(const Block& block) const {
     transports::for_each_token_piece(block, tokens, 1, [&](int token, int /*piece*/) {
-      route<typename Block::Lanes, kMaxExperts>(token, products.first + token * products.stride);
+      const float* own = products.first + token * products.stride;
+      if (rule.num_experts <= kUsualExperts)
+        return route<typename Block::Lanes, kUsualExperts>(token, own);
+      route<typename Block::Lanes, kMaxExperts>(token, own);
     });
   }
 

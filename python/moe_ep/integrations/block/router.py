@@ -16,8 +16,6 @@ from moe_ep.modes.base import needs_operator
 from moe_ep.options import AutoMegaMoeConfig
 from moe_ep.tensors import MoEEpTensors, Tensor
 
-_MOST_OWN_TOKENS = 256  # Past these, cuBLAS multiplies faster than the core.
-
 
 class Router:
     """Its tensors are no module's buffers, so that casting a model does not round them.
@@ -75,7 +73,7 @@ class Router:
         """As `route`, unseen by torch."""
         x, products, stream = dense(x, TOKEN_ALIGNMENT), None, current_stream(self.device.index)
         if len(x) > _core.FEW_TOKENS and (self._gated or (logits is None and weights is None)):
-            if self._matrix is not None and len(x) > _MOST_OWN_TOKENS:
+            if self._matrix is not None:
                 products = torch.mm(x.detach(), self._matrix, out_dtype=torch.float32)
             else:
                 products = x.new_empty(len(x), self._product_columns, dtype=torch.float32)
