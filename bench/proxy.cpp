@@ -20,7 +20,7 @@ namespace {
 
 namespace nixl = transports::nixl;
 
-constexpr int kTrips = 1000;
+constexpr int kTrips = 2000;
 constexpr int kRuns = 5;
 constexpr size_t kBytes = 256;
 

@@ -10,6 +10,7 @@
 #include "relay/bounce.h"
 #include "transports/launcher.h"
 #include "transports/nixl/courier.h"
+#include "world/agreement.h"
 #include "world/hosts.h"
 #include "world/symmetric_memory.h"
 #include "world/waiting.h"
@@ -163,6 +164,7 @@ std::vector<Reach> survey(const Bootstrap& bootstrap, Device device, int trips) 
     const int ranks = rendezvous.world_size();
     check_range("world_size", ranks, comm::kMaxRanksInAll);
     gpu::require_device(device);
+    world::require_same(rendezvous, {{"device", device.type == DeviceType::kCpu ? "cpu" : "cuda"}});
     const gpu::DeviceGuard guard(device);
     Surveyor surveyor(rendezvous, device, trips);
     for (int turn = 0; turn < ranks; ++turn) {

@@ -111,16 +111,17 @@ def test_doctor_tests_every_pair_of_ranks(device, tmp_path):
             [sys.executable, "-m", "moe_ep", "doctor", "--json", "--require", "pairs"],
             env=os.environ | place | {"RANK": str(rank), "MOE_EP_HOST": host},
             stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
         )
         for rank, host in enumerate("aab")
     ]
     try:
-        reports = [json.loads(rank.communicate(timeout=200)[0]) for rank in ranks]
+        printed = [rank.communicate(timeout=200) for rank in ranks]
     finally:
         for rank in ranks:
             rank.kill()
-    assert [rank.returncode for rank in ranks] == [0] * 3, reports
-    pairs = {(pair["rank"], pair["peer"]): pair for pair in reports[0]["pairs"]}
+    assert [rank.returncode for rank in ranks] == [0] * 3, printed
+    pairs = {(pair["rank"], pair["peer"]): pair for pair in json.loads(printed[0][0])["pairs"]}
     assert set(pairs) == {(a, b) for a in range(3) for b in range(3) if a != b}
     for ends, pair in pairs.items():
         assert pair["path"].startswith("NIXL over TCP on lo" if 2 in ends else "Shared memory")
