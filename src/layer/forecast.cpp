@@ -18,8 +18,9 @@ namespace {
 constexpr double kNodeExchangeUs = 20;
 constexpr double kNetworkExchangeUs = 75;
 constexpr double kHostWaitUs = 20;
-// From a kernel's signal to its peer's. The proxies add what proxy_bench measures on an H100. NIXL's
-// notification follows a flush, so the network is crossed three times, at an assumed 3 us each.
+// From a kernel's signal to its peer's. The proxies add what proxy_bench measures on an H100.
+// NIXL's notification follows a flush, so the network is crossed three times, at an assumed 3 us
+// each.
 constexpr double kProxyUs = 4.4 + 3 * 3;
 
 // What the first tile of every SM needs: about a patch of full blocks.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import json
+import os
 import platform
 from collections.abc import Callable
 from contextlib import suppress
@@ -42,6 +43,7 @@ class _Pair:
 
 def doctor(args: argparse.Namespace) -> int:
     """Prints the findings. Returns 1 if a part that `--require` names is not available."""
+    os.environ.setdefault("UCX_LOG_FILE", "stderr")  # Its default would spoil the JSON.
     gpus = _check_gpus()
     findings = [
         _check("cpu", partial(_run_layer, None)),
