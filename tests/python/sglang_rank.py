@@ -150,6 +150,11 @@ def serve_and_update(rank, folder, says, bounds, **arguments):
     assert addresses_in(runner) == addresses  # Graphs hold them.
 
 
+def serve_on_two_hosts(rank, folder, **arguments):
+    os.environ["MOE_EP_HOST"] = f"host{rank}"
+    serve_and_update(rank, folder, **arguments)
+
+
 @torch.no_grad()
 def refuse_updates(rank, folder, remedy, bound, **arguments):
     runner, _ = start(rank, folder, **arguments)

@@ -13,6 +13,7 @@ import torch
 
 from engine_checkpoints import QUANTIZATIONS, W4A4, edit_config, save_checkpoints
 from manual import ROOT
+from moe_ep import have_nixl_ep
 from moe_ep.integrations.sglang import register
 
 # The errors of the experts, by the layer's promise for a token, and of the logits of a bf16 model.
@@ -77,6 +78,13 @@ def on_ranks(needs_sglang, tmp_path):
 def test_each_kind_of_parallelism(on_ranks, tmp_path, parallel):
     save_checkpoints(tmp_path, "qwen3_moe", moe_intermediate_size=80)  # The ranks pad it.
     on_ranks("serve_and_update", says=f"(bf16) {IN_PLACE}", bounds=BF16, **PARALLEL[parallel])
+
+
+@pytest.mark.skipif(not have_nixl_ep(), reason="needs NIXL")
+def test_ranks_that_count_as_two_hosts(on_ranks, tmp_path):
+    save_checkpoints(tmp_path, "qwen3_moe")
+    arguments = PARALLEL["data and dispatch"]
+    on_ranks("serve_on_two_hosts", says="2 hosts meet by NIXL", bounds=BF16, **arguments)
 
 
 @pytest.mark.parametrize("parallel", ["tensor", "expert", "dispatch"])

@@ -105,6 +105,11 @@ def main():
     with pytest.raises(MoEEpConfigError, match="packing unquantised gpt-oss"):
         serve_and_reload(BF16_OSS, "auto", **converted)
 
+    for name in "gpt_oss.mxfp4", "kimi.int4", "nemotron.nvfp4":  # As trainers start.
+        config = engine_config(FOLDER / name / "first", load_format="dummy")
+        with running(config):
+            get_model_loader(config.load_config).load_model(config, config.model_config)
+
     dense = {"hf_overrides": {"first_k_dense_replace": 2}, "load_format": "dummy"}
     with pytest.raises(MoEEpConfigError, match="without vLLM's RoutedExperts"):
         serve_and_reload("deepseek.fp8_block", "auto", **dense)
