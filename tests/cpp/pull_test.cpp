@@ -39,8 +39,8 @@ TEST_P(Pulls, BeginOnceAnyRankHasManyTokens) {
 
 TEST_P(Pulls, MixStagedPushedAndEmptyRanks) {
   // Rows of several pieces, of which the last ends within a line.
-  const Model model =
-      make_model({.intermediate_size = 160, .top_k = 3, .max_sms = 3}, {4, 150, 2208});
+  Model model = make_model({.intermediate_size = 160, .top_k = 3, .max_sms = 3}, {4, 150, 2208});
+  model.config.batch_invariant = true;  // Or 5 tokens beside none would make a short call.
   constexpr std::array kCounts{150, 5, 0, 87};
   on_ranks([&](const Bootstrap& rank) {
     MegaLayer layer = model.build(rank, device());
