@@ -34,6 +34,7 @@ from moe_ep.workload.shapes import (
 RANKS = 4
 SHAPE = Shape("soak", 256, 128, 16, 4)
 TOKEN_COUNTS = (0, 0, 1, 1, 2, 3, 5, 8, 9, 16, 17, 31, 64, 400)  # The last is pulled.
+SHORT_TOKENS = 3  # A call is short on a GPU if no rank has more.
 KINDS = 4  # Of routing. See `Subject`.
 TOKENS_OF_A_KIND = 256
 SCRIPTS = 3
@@ -74,6 +75,8 @@ class Subject:
         self, path: str, weight_format: Format, device: torch.device, hosts: str = "aaaa"
     ) -> None:
         self.device, self._hosts = device, hosts
+        self._bound = ERROR_BOUNDS[weight_format.activations]
+        self.has_short_calls = (path, device.type, len(set(hosts))) == ("mega", "cuda", 1)
         self._build = partial(
             build_layer,
             transport=None if path == "mega" else "peer",
@@ -99,7 +102,7 @@ class Subject:
         alone.destroy()
         reference = reference_forward(weights, t.hidden_states, t.topk_ids, t.topk_weights)
         accuracy = compare(self.expected, reference)
-        if not accuracy.meets(ERROR_BOUNDS[weight_format.activations]):
+        if not accuracy.meets(self._bound):
             raise RuntimeError(f"One rank's output is not the reference's: {accuracy}.")
 
     def start(self, bootstrap: BootstrapConfig) -> tuple[Layer, torch.Tensor]:
@@ -111,9 +114,17 @@ class Subject:
         layer.check()
         return layer, y
 
-    def wrong_tokens(self, y: torch.Tensor, index: torch.Tensor | slice) -> torch.Tensor:
-        """How many rows of `y` lack the bits of those tokens of the pool."""
-        return torch.ne(y.view(torch.int16), self.expected[index].view(torch.int16)).any(1).sum()
+    def wrong_tokens(
+        self, y: torch.Tensor, index: torch.Tensor | slice, is_short: torch.Tensor | bool = False
+    ) -> torch.Tensor:
+        """How many rows of `y` lack the bits of those tokens of the pool.
+
+        A short call sums in another order, so its rows need only be within the error bound.
+        """
+        expected = self.expected[index]
+        differs = torch.ne(y.view(torch.int16), expected.view(torch.int16)).any(1)
+        is_near = (y - expected).float().norm(dim=1) <= self._bound * expected.float().norm(dim=1)
+        return (differs & ~(is_near & is_short)).sum()
 
 
 @dataclass
@@ -124,10 +135,14 @@ class Script:
     layer: Layer
     counts: list[int]
     kinds: torch.Tensor
+    short_steps: torch.Tensor
 
     def __post_init__(self) -> None:
         first = self.kinds.repeat_interleave(torch.tensor(self.counts)) * TOKENS_OF_A_KIND
         self._first = first.to(self.subject.device)
+        self._is_short = self.short_steps.repeat_interleave(torch.tensor(self.counts)).to(
+            self._first.device
+        )
         self.picks = torch.zeros_like(self._first)
         self.wrong = self.picks.new_zeros(())
 
@@ -137,7 +152,7 @@ class Script:
         t = rows_of(self.subject.pool, index)
         parts = (each.split(self.counts) for each in (t.hidden_states, t.topk_ids, t.topk_weights))
         outputs = [self.layer(MoEEpTensors(*step)) for step in zip(*parts, strict=True)]
-        self.wrong += self.subject.wrong_tokens(torch.cat(outputs), index)
+        self.wrong += self.subject.wrong_tokens(torch.cat(outputs), index, self._is_short)
 
     def captured(self, stream: torch.cuda.Stream) -> Callable[[], None]:
         """`run`, as a graph that is replayed on `stream`."""
@@ -161,9 +176,11 @@ def soak(subject: Subject, steps: int) -> bool:
     scripts = []
     for kinds in torch.randint(KINDS, (SCRIPTS, length)):
         counts = choices[torch.randint(len(choices), (RANKS, length))]
+        counts[:, ::5] %= SHORT_TOKENS + 1
         counts[:, 0] += counts[:, 0] == 0  # No rank's script is empty.
+        short = (counts <= SHORT_TOKENS).all(0) & subject.has_short_calls
         pairs = zip(layers, counts.tolist(), strict=True)
-        scripts.append([Script(subject, layer, own, kinds) for layer, own in pairs])
+        scripts.append([Script(subject, layer, own, kinds, short) for layer, own in pairs])
     streams = [torch.cuda.Stream(device) for _ in layers] if on_gpu else []
     runs = [
         [each.captured(streams[rank]) if on_gpu else each.run for rank, each in enumerate(script)]
