@@ -19,6 +19,7 @@ from moe_ep.console.terminal import Table, markdown
 from moe_ep.planning.calibrate import calibrate
 from moe_ep.planning.forecast import Deployment, Scenario
 from moe_ep.planning.models import MODELS
+from moe_ep.workload.shapes import Shape
 
 _V3, _FLASH, _PRO = (MODELS[f"deepseek-{name}"][0] for name in ("v3", "v4-flash", "v4-pro"))
 _H800_LINK_GB_PER_S = 160
@@ -45,11 +46,11 @@ def compare(constants: dict[str, float]) -> list[Series]:
         step: str,
         tokens: int = 128,
         path: tuple[str, str] = ("nixl_ep", "expert_major"),
-        top_k: int = _V3.top_k,
+        shape: Shape = _V3,
         link: float = Deployment.link_gb_per_s,
     ) -> Series:
         sites = (Deployment(gpus, tokens, tokens, link_gb_per_s=link) for gpus in published)
-        scenarios = (Scenario(replace(_V3, top_k=top_k), "fp8_block", site) for site in sites)
+        scenarios = (Scenario(shape, "fp8_block", site) for site in sites)
         predicted = [each.predict(constants, *path)[f"{step}_link_us"] for each in scenarios]
         if path[0] == "nixl_ep":  # It uses the network within a host too, where DeepEP has NVLink.
             near = (Deployment.gpus_per_node - 1) * Deployment.network_gb_per_s / link
@@ -105,13 +106,14 @@ def compare(constants: dict[str, float]) -> list[Series]:
             4096,
             packed,
         ),
-        # It sends a row for every token and expert, as nccl_ep does once top-k reaches them all.
+        # It sends an FP8 row for every token and expert. nccl_ep returns as many bytes in bf16 at
+        # half the width, once top-k reaches them all.
         links(
             "NCCL all-to-all",
             {8: 699.9, 16: 3213.9, 32: 4225.9, 64: 5418.1, 128: 4972.0},
-            "dispatch",
+            "combine",
             path=("nccl_ep", "expert_major"),
-            top_k=32,
+            shape=replace(_V3, hidden=_V3.hidden // 2, top_k=32),
         ),
         *layers,
     ]

@@ -76,7 +76,7 @@ std::string obstacle_of(const Scenario& scenario, const Path& path) {
 
 world::Hosts hosts_of(const Deployment& deployment) {
   std::vector<std::string> names(deployment.gpus);
-  for (int rank = 0; std::string& name : names) name = concat(rank++ / deployment.gpus_per_node);
+  for (int rank = 0; std::string & name : names) name = concat(rank++ / deployment.gpus_per_node);
   return world::Hosts(names);
 }
 
@@ -160,16 +160,16 @@ class Forecaster {
         row.values.bytes + row.scales.bytes + row.ids.bytes + row.weights.bytes;
     const TransportKind transport = result.path->transport;
     const bool whole_slots = transport == TransportKind::kNcclEp && result.graphs;
-    const double sent =
-        whole_slots ? 1.0 * shape.bucket_rows() * std::min(sizes_.top_k, shape.local_buckets())
-                    : rows;
+    const double sent = whole_slots ? shape.bucket_rows() : rows;
+    const double returned =
+        sent * (whole_slots ? std::min(sizes_.top_k, shape.local_buckets()) : 1);
     // `nixl_ep` reaches even the ranks of its own host through the network.
     const auto wire_us = [&](double bytes) {
       if (transport != TransportKind::kNixlEp) return link_us(bytes);
       return bytes * (site_.gpus - 1) / site_.gpus / site_.network_rate;
     };
     result.dispatch_link_us = wire_us(sent * row_bytes);
-    result.combine_link_us = wire_us(sent * result_bytes_);
+    result.combine_link_us = wire_us(returned * result_bytes_);
 
     // `waits` are those of the host, each of which stalls the GPU.
     const auto step_us = [&](double bytes, double on_links, int exchanges, int waits) {

@@ -91,6 +91,7 @@ struct Columns {
   Column scales;
   Column ids;
   Column weights;
+  Column tokens;  ///< int32: a row's token. With it, the other fields lie at the token's number.
 };
 
 /// A block of memory for each rank: from a table, or evenly spaced.

@@ -120,7 +120,7 @@ def test_link_times_follow_sampled_routing(gpus, per_node):
         (("nccl_ep", "expert_major"), torch.full_like(routes, V3.top_k)),
     ):
         found = predict(V3, "bf16", *path, **site)
-        assert found["dispatch_link_us"] == link_us(rows), path
+        assert found["dispatch_link_us"] == link_us(rows.clamp(max=1)), path
         assert found["combine_link_us"] == link_us(rows), path
     found = predict(V3, "bf16", "nixl_ep", "expert_major", **site)
     far_us = 2 * V3.hidden * routes[:, :-1].sum().item() / 10e3

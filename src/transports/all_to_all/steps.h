@@ -1,8 +1,9 @@
 // The steps on either side of a wire.
 //
 // What one rank sends another lies in a box: a header, then a record for each row, by bucket and
-// token. Results come back in the order of the records. A rank reads its own box where it wrote
-// it. The boxes to and from a masked rank are left alone.
+// token. Where boxes travel whole, it lists the rows' tokens instead, and has a record for each
+// token. Results come back in the order of the rows. A rank reads its own box where it wrote it.
+// The boxes to and from a masked rank are left alone.
 #pragma once
 
 #include <cstdint>
@@ -110,6 +111,11 @@ struct Unpack {
     const int bytes = records.values.bytes;
     for_each_received(round, block, bytes, [&](int source, int record, int row, int piece) {
       const std::byte* box = boxes.from(source, round.rank);
+      if (records.tokens.bytes > 0) {
+        // After an aborted exchange, the list may hold anything.
+        const auto token = *reinterpret_cast<const uint32_t*>(records.tokens.at(box, record));
+        record = static_cast<int>(smaller<uint32_t>(token, round.shape.max_tokens - 1));
+      }
       Piece<Lanes>::load(records.values.at(box, record), piece, bytes)
           .store(delivered.values.at(round.delivery, row), piece, bytes);
       if (piece != 0) return;

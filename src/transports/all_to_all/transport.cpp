@@ -23,12 +23,14 @@ size_t header_bytes(const FleetShape& shape) {
   return round_up<size_t>((2 + static_cast<size_t>(shape.local_buckets())) * sizeof(int), 256);
 }
 
-/// Places the fields of a row side by side, in the records after a header.
-Columns as_records(const FleetShape& shape, Columns columns) {
+/// Places the fields of a row side by side, in records after a header and a list of `listed_rows`.
+Columns as_records(const FleetShape& shape, Columns columns, int listed_rows = 0) {
   const auto fields = {&columns.values, &columns.ids, &columns.weights, &columns.scales};
+  if (listed_rows > 0) columns.tokens = {header_bytes(shape), sizeof(int32_t), sizeof(int32_t)};
+  const size_t first = header_bytes(shape) + round_up<size_t>(sizeof(int32_t) * listed_rows, 16);
   int bytes = 0;
   for (Column* column : fields) {
-    column->offset = header_bytes(shape) + bytes;
+    column->offset = first + bytes;
     bytes += column->bytes;
   }
   for (Column* column : fields) column->stride = round_up(bytes, kChunkBytes);
@@ -77,7 +79,10 @@ class AllToAllTransport final : public Transport {
     const int row_bytes = round.delivered.values.bytes;
     const uint32_t signature =
         signature_of(Awaited::kRouting, round.top_k, row_bytes, round.dtype) | capture_bit(stream);
-    const Columns records = as_records(round.shape, round.delivered);
+    // A box that travels whole carries a token once, however many of the rank's experts it goes to.
+    const bool lists = is_nccl() && round.most_rows_sent() > round.shape.max_tokens;
+    const Columns records =
+        as_records(round.shape, round.delivered, lists ? round.most_rows_sent() : 0);
     const all_to_all::Admit admit{{round, boxes_, signature, received_records()}};
     if (half != Half::kReceive) {
       wire_->await_outbox(Awaited::kRouting, stream);
@@ -85,13 +90,14 @@ class AllToAllTransport final : public Transport {
       launcher_.run(all_to_all::Announce{{round, boxes_, signature, sent_records()}}, stream);
       launch_send(launcher_, round, boxes_.outgoing, records, false, stream);
       if (!is_queued()) {
-        begin(round, 0, nullptr, nullptr, stream);
+        begin(round, {header_bytes_}, sent_records(), received_records(), stream);
         wire_->finish(stream);
         launcher_.run(admit, stream);
         wire_->synchronize(stream);
         comm::throw_if_recorded(*round.failure, "dispatch", spec_.options.timeout_s, "fleet");
       }
-      begin(round, records.values.stride, sent_records(), received_records(), stream);
+      begin(round, {records.values.offset, records.values.stride, round.shape.max_tokens},
+            sent_records(), received_records(), stream);
     }
     if (half == Half::kSend) return;
     wire_->receive(stream, [&] {
@@ -112,7 +118,8 @@ class AllToAllTransport final : public Transport {
       launcher_.run(seal, stream);
       launch_return(launcher_, round, results, boxes_.outgoing, header_bytes_, /*as_records=*/true,
                     stream);
-      begin(round, results.row_bytes, received_records(), sent_records(), stream);
+      begin(round, {header_bytes_, results.row_bytes, round.most_rows_sent()}, received_records(),
+            sent_records(), stream);
     }
     if (half == Half::kSend) return;
     wire_->receive(stream, [&] {
@@ -183,17 +190,23 @@ class AllToAllTransport final : public Transport {
   [[nodiscard]] int* sent_records() const { return reinterpret_cast<int*>(records_.get()); }
   [[nodiscard]] int* received_records() const { return sent_records() + ranks_; }
 
-  /// Exchanges the headers, and records of this size: `out[p]` to rank p and `in[p]` from it, or
-  /// all that there could be.
-  void begin(const Round& round, size_t record_bytes, const int* out, const int* in,
-             Stream stream) {
+  struct Contents {
+    size_t first_record = 0;  ///< Its offset in a box.
+    int record_bytes = 0;
+    int most_records = 0;
+  };
+
+  /// Exchanges boxes with `out[p]` records for rank p and `in[p]` from it, or the most there may
+  /// be.
+  void begin(const Round& round, Contents box, const int* out, const int* in, Stream stream) {
+    const auto record_bytes = static_cast<size_t>(box.record_bytes);
     if (!is_nccl()) {
-      return wire_->begin({boxes_.stride, {}, {}, header_bytes_, record_bytes, out}, stream);
+      return wire_->begin({boxes_.stride, {}, {}, box.first_record, record_bytes, out}, stream);
     }
     const auto sizes = [&](const int* counts) {
-      std::vector<size_t> bytes(ranks_, header_bytes_);
+      std::vector<size_t> bytes(ranks_, box.first_record);
       for (size_t peer = 0; record_bytes > 0 && peer < ranks_; ++peer) {
-        bytes[peer] += record_bytes * (is_queued() ? round.most_rows_sent() : counts[peer]);
+        bytes[peer] += record_bytes * (is_queued() ? box.most_records : counts[peer]);
       }
       bytes[round.rank] = 0;
       return bytes;

@@ -86,7 +86,11 @@ struct Send {
       const int owner = places.owners[choice];
       const int row = places.rows[choice];
       if (owner < 0 || round.is_masked(owner)) continue;
-      store(to.of(owner), row);
+      const bool by_token = columns.tokens.bytes > 0;
+      store(to.of(owner), by_token ? token : row);
+      if (piece == 0 && by_token && Lanes::index() == 0) {
+        *reinterpret_cast<int32_t*>(columns.tokens.at(to.of(owner), row)) = token;
+      }
       if (piece == 0 && columns.weights.bytes > 0) {
         store_routing<Lanes>(round, token, owner, columns, to.of(owner), row);
       }
