@@ -32,8 +32,7 @@ The **floor** is the time that the GPU needs to read the weights or to multiply 
 longer. **Efficiency** is the floor divided by the measured time. Decode is 2 to 128 tokens, middle
 is 129 to 2,047, and prefill is 2,048 or more. Each figure is a mean over the [shapes](#shapes).
 
-`python -m bench.page bench/results docs/performance.md` generates this page.
-[The command line](cli.md#moe-ep-bench) says how to measure your own GPU.
+`bench/page.py` generates this page, and [`moe-ep bench`](cli.md#moe-ep-bench) measures your GPU.
 """
 
 _METHOD = f"""\
@@ -75,8 +74,8 @@ lossless copy of the bf16 weights in 12 bits.
 ## Other measurements
 
 `bench/results/` holds every cell. `python -m bench.page bench/results --tables` prints them, with
-further tables: other models, recorded routing, ranks that share a GPU, the split path, the host's
-time and memory. [What has run](architecture.md#what-has-run) says how today's kernels compare.
+each run's command, other models, recorded routing, ranks that share a GPU, the split path, the
+host's time and memory. [What has run](architecture.md#what-has-run) says how today's kernels compare.
 """
 
 
@@ -116,7 +115,7 @@ def _over_the_floor(runs: list[Results], rows: list[Row]) -> Iterator[str]:
         if cells := [cell for cell in past if cell[0] == index]:
             _, tokens, efficiencies = zip(*cells, strict=True)
             yield (
-                f"{len(cells)} of the {len(rows)} cells are over 100%, by up to "
+                f"{len(cells)} of {len(rows)} cells are over 100%, by up to "
                 f"{max(efficiencies) - 1:.0%}: at {min(tokens):,} tokens or more, they {cause} "
                 "that sets their floor.\n"
             )
@@ -165,13 +164,13 @@ def _shapes_table(rows: list[Row]) -> Table:
     return Table("Shapes", header, [list(map(str, shape)) for shape in shapes], labels=1)
 
 
-def _runs_table(runs: list[Results]) -> Table:
-    header = ["Command", "Date", "Commit", "PyTorch", "Peers", "Ceilings"]
+def _runs_table(runs: list[Results], *, with_commands: bool) -> Table:
+    header = ["Date", "Commit", "PyTorch", "Peers", "Ceilings", *["Command"] * with_commands]
     lines = [
         [
-            run.command + ("" if run.complete else " (cut off)"),
-            *(run.date[:10], run.commit, run.torch),
-            *(tables.versions_text(run), tables.ceilings_text(run)),
+            run.date[:10] + ("" if run.complete else " (cut off)"),
+            *(run.commit, run.torch, tables.versions_text(run), tables.ceilings_text(run)),
+            *[run.command] * with_commands,
         ]
         for run in runs
     ]
@@ -191,12 +190,15 @@ def _card_section(runs: list[Results], plot: Path) -> list[str]:
         f"![Efficiency against tokens](<{plot.name}>)\n",
         markdown(Table("Efficiency", ["Format", *tables.GROUPS], ours, labels=1)),
     ]
-    parts += _over_the_floor(runs, rows)
+    plain = [row for row in rows if row.format != "bf16_12bit"]
+    if len(plain) < len(rows):
+        parts.append("`bf16_12bit` is set against bf16's floor, and reads fewer bytes.\n")
+    parts += _over_the_floor(runs, plain)
     if (speed_ups := tables.speed_up_table(results, "grid", "Speed-up over the fastest peer")).rows:
         parts += [markdown(speed_ups), "A figure is the fastest peer's time divided by ours.\n"]
     parts += [markdown(_shapes_table(rows)), "Each is one rank's share of a model.\n"]
     used = [run for run in runs if any(row in rows for row in run.rows)]
-    return [*parts, markdown(_runs_table(used))]
+    return [*parts, markdown(_runs_table(used, with_commands=False))]
 
 
 def _in_place_section(files: list[Path]) -> list[str]:
@@ -235,7 +237,8 @@ def all_tables(folder: Path) -> str:
     parts = []
     for runs in _runs_by_card(folder):
         results = _merged(runs)
-        every = *tables.tables(results), _shapes_table(results.rows), _runs_table(runs)
+        commands = _runs_table(runs, with_commands=True)
+        every = *tables.tables(results), _shapes_table(results.rows), commands
         notes = [*results.notes, *(f"Failed: {failure}" for failure in tables.failures(results))]
         parts.append(f"## {markdown_text(results.card)}\n")
         parts += [markdown(table) for table in every if table.rows]
