@@ -77,21 +77,26 @@ const Format& infer_format(const WeightPack& pack) {
   const auto [w13, w2] = tensors_of(pack);
   std::vector<WeightFormat> fitting;
   std::vector<std::string> choices;
+  std::vector<std::string> nearest;  // Those that have w13's codes, or like it have no scales.
   for (const Format& format : all_formats()) {
     // Nothing in a pack's tensors asks for 12 bits.
     if (pack.format ? *pack.format != format.id : format.id == WeightFormat::kBf16In12Bits)
       continue;
     if (stores(format, w13) && stores(format, w2)) fitting.push_back(format.id);
     choices.push_back(describe_dtypes(format));
+    if (contains(format.data_dtypes, w13.data.dtype) ||
+        (!w13.scale && format.scale_dtypes.empty())) {
+      nearest.push_back(choices.back());
+    }
   }
   if (fitting.size() == 1) return format_info(fitting.front());
   if (fitting.size() > 1 && w13.scale && w2.scale) {
     return choose_by_shapes(fitting, pack, shape_of(*w13.scale), shape_of(*w2.scale));
   }
-  refuse(
-      describe_dtypes(w13), ", and ", describe_dtypes(w2), ". That does not identify ",
-      pack.format ? "the format that the pack names: " : "one weight format: ", join(choices, "; "),
-      ". Convert the tensors to match; to quantise plain values, set weight_format.");
+  refuse(describe_dtypes(w13), ", and ", describe_dtypes(w2), ". That does not identify ",
+         pack.format ? "the format that the pack names: " : "one weight format: ",
+         join(nearest.empty() ? choices : nearest, "; "),
+         ". Convert the tensors to match; to quantise plain values, set weight_format.");
 }
 
 void check_placement(std::string_view name, const TensorView& view, Device device) {

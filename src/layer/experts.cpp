@@ -367,7 +367,7 @@ SavedWeights Experts::save_weights(Stream stream) {
   const auto turn = self.lock.take("save_weights");
   const gpu::DeviceGuard guard(self.recipe.spec.device);
   self.wait(stream);
-  return layer::save_experts(self.recipe.spec, self.params, self.experts, self.slots, stream);
+  return layer::save_experts(self.recipe, self.params, self.experts, self.slots, stream);
 }
 
 void Experts::load_weights(const SavedWeights& saved, Stream stream) {
@@ -375,7 +375,7 @@ void Experts::load_weights(const SavedWeights& saved, Stream stream) {
   auto turn = self.lock.take("load_weights");
   const gpu::DeviceGuard guard(self.recipe.spec.device);
   self.wait(stream);
-  if (layer::load_experts(self.recipe.spec, self.params, saved, self.experts, self.slots, stream)) {
+  if (layer::load_experts(self.recipe, self.params, saved, self.experts, self.slots, stream)) {
     self.count_update(std::move(turn), stream);
   }
 }

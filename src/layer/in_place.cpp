@@ -41,7 +41,7 @@ void require_on_device(const kernels::KernelSpec& spec, const WeightPack& weight
 void keep_in_place(Recipe& recipe, const WeightPack& weights) {
   kernels::KernelSpec& spec = recipe.spec;
   require_readable(weights, recipe.source_format);
-  if (recipe.conversion) {
+  if (spec.weight_format != recipe.source_format) {
     refuse("weights_in_place is set, but weight_format is ", spec.weight_format,
            " and the weights are ", recipe.source_format, ". ", kOwnACopy);
   }

@@ -305,7 +305,7 @@ SavedWeights MegaLayer::save_weights(Stream stream) {
   const State& self = state("save_weights");
   const gpu::DeviceGuard guard(self.spec.device);
   self.wait("save_weights", stream);
-  return layer::save_experts(self.spec, self.limits.fleet, self.experts, self.slots, stream);
+  return layer::save_experts(self.recipe, self.limits.fleet, self.experts, self.slots, stream);
 }
 
 void MegaLayer::load_weights(const SavedWeights& saved, Stream stream) {
@@ -314,7 +314,7 @@ void MegaLayer::load_weights(const SavedWeights& saved, Stream stream) {
   const gpu::DeviceGuard guard(self.spec.device);
   self.wait("load_weights", stream);
   const bool is_update =
-      layer::load_experts(self.spec, self.limits.fleet, saved, self.experts, self.slots, stream);
+      layer::load_experts(self.recipe, self.limits.fleet, saved, self.experts, self.slots, stream);
   if (self.workspace && is_update) self.workspace->count(&comm::History::updates, stream);
 }
 

@@ -226,6 +226,7 @@ void replace_experts(const Recipe& recipe, const MegaConfig& config, const Weigh
         "update_weights was called on a layer with weights_in_place, which holds none. Write "
         "to the tensors that you pass it, or pass others.");
   }
+  if (slots.empty()) return;
   const Recipe replacement = replacement_recipe(recipe, config, source);
   PackedExperts dry_run;
   if (const auto objection = pack(replacement, source, slots, nullptr, dry_run, stream)) {

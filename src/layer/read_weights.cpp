@@ -76,7 +76,7 @@ class Target {
         to_.factors.rows > 0
             ? to_.factors.line(expert_, row * to_.factors.rows / to_.rows()).element<float>(0)
             : to_.scales.line(expert_, to_.scale_row(row)).element<float>(group);
-    // Blocks of w13 that spanned gate and up may give one of ours two scales.
+    // If w13 was blocked in another way, one of these blocks gets two scales.
     const auto own = static_cast<float>(scale);
     if (to_.block_rows > 1) is_exact_ &= written_.insert(&place).second || place == own;
     place = own;
@@ -125,8 +125,9 @@ bool expand_matrix(const kernels::PackJob& job, const std::byte* expert, int ind
 
 bool read_expert(const kernels::KernelSpec& spec, const std::byte* expert, const WeightPack& pack,
                  int index) {
+  const W13Order order = pack.w13_order.value_or(W13Order::kGateUp);
   const auto matrices =
-      formats::matrices_of(pack, pack.format.value_or(WeightFormat::kBf16), W13Order::kGateUp);
+      formats::matrices_of(pack, pack.format.value_or(WeightFormat::kBf16), order);
   bool is_exact = true;
   for (const kernels::Phase phase : {kernels::Phase::kFc1, kernels::Phase::kFc2}) {
     const kernels::PackJob job{
@@ -134,6 +135,7 @@ bool read_expert(const kernels::KernelSpec& spec, const std::byte* expert, const
         .layout = kernels::make_weight_layout(spec),
         .phase = phase,
         .activation_format = spec.geometry.activation_format,
+        .order = order,
         .has_gate = phase == kernels::Phase::kFc1 && spec.activation != ActivationKind::kRelu2};
     kernels::with_encoding(spec.encoding, [&]<class Chosen>(Chosen) {
       is_exact &= expand_matrix<typename Chosen::Codec>(job, expert, index);
@@ -142,25 +144,36 @@ bool read_expert(const kernels::KernelSpec& spec, const std::byte* expert, const
   return is_exact;
 }
 
+/// A layout of a pack.
+struct Form {
+  Quantization target;
+  std::optional<W13Order> spanned;  ///< The order of w13, if its blocks span gate and up.
+};
+
 /// The forms to try, of which the last holds any weights.
-std::vector<Quantization> targets_for(const kernels::KernelSpec& spec) {
+std::vector<Form> forms_for(const kernels::KernelSpec& spec) {
   const formats::Format& format = formats::format_info(spec.weight_format);
-  std::vector<Quantization> targets;
+  std::vector<Form> forms;
   // Values whose scales are powers of two lose nothing when they are quantised again.
   if (!format.scale_dtypes.empty() && format.rule != formats::ScaleRule::kPowerOfTwo) {
     for (const DType dtype : format.data_dtypes) {
       const bool is_fp8 = dtype == DType::kFloat8E4M3 || dtype == DType::kFloat8E5M2;
       if (is_fp8 && info_of(spec.encoding).codes.value_or(dtype) != dtype) continue;
-      targets.emplace_back(format.id).dtype = dtype;
+      Quantization target(format.id);
+      target.dtype = dtype;
+      forms.push_back({target, {}});
+      for (const auto order : {W13Order::kGateUp, W13Order::kUpGate, W13Order::kInterleaved}) {
+        if (format.block_rows > 1) forms.push_back({target, order});
+      }
     }
   }
-  targets.push_back(formats::float32());
-  return targets;
+  forms.push_back({formats::float32(), {}});
+  return forms;
 }
 
 /// Scales are float32 where the format allows it.
-OwnedWeightPack allocate_zeros(const kernels::KernelSpec& spec, const Quantization& target,
-                               int64_t experts) {
+OwnedWeightPack allocate_zeros(const kernels::KernelSpec& spec, const Form& form, int64_t experts) {
+  const Quantization& target = form.target;
   const WeightFormat id = target.format;
   const formats::Format& format = formats::format_info(id);
   const kernels::EncodingInfo& info = info_of(spec.encoding);
@@ -178,15 +191,17 @@ OwnedWeightPack allocate_zeros(const kernels::KernelSpec& spec, const Quantizati
   const auto scales = [&](const formats::MatrixSize& size) {
     const bool has_choice = format.group_sizes.size() > 1;
     const auto group = has_choice ? std::optional(info.least_group) : std::nullopt;
+    // Interleaved rows always share blocks.
+    const W13Order blocking = form.spanned ? W13Order::kInterleaved : W13Order::kGateUp;
     return view(format.scale_dtypes.back(),
                 format.is_per_tensor()
                     ? formats::factor_shapes(size).back()
-                    : formats::scale_shapes(format, size, W13Order::kGateUp, group).front());
+                    : formats::scale_shapes(format, size, blocking, group).front());
   };
   WeightPack layout{.w13 = codes(w13),
                     .w2 = codes(w2),
                     .format = id,
-                    .w13_order = W13Order::kGateUp,
+                    .w13_order = form.spanned.value_or(W13Order::kGateUp),
                     .formula = Formula{spec.activation, spec.clamp,
                                        spec.route_weighting == RouteWeighting::kOnInput}};
   if (!format.scale_dtypes.empty()) {
@@ -230,8 +245,8 @@ OwnedWeightPack read_experts(const kernels::KernelSpec& spec, const PackedExpert
   const size_t bytes = kernels::packed_expert_bytes(spec);
   const world::Buffer expert = world::allocate({.device = {}, .bytes = bytes});
   OwnedWeightPack read;
-  for (const Quantization& target : targets_for(spec)) {
-    read = allocate_zeros(spec, target, std::ssize(wanted));
+  for (const Form& form : forms_for(spec)) {
+    read = allocate_zeros(spec, form, std::ssize(wanted));
     bool is_exact = true;
     for (int index = 0; is_exact && index < std::ssize(wanted); ++index) {
       gpu::copy(spec.device, expert.get(), packed.memory.get() + (wanted[index] * bytes), bytes,

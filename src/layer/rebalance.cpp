@@ -101,10 +101,10 @@ Rebalancing MegaLayer::rebalance(const Bootstrap& bootstrap, const RebalanceOpti
     self.wait("rebalance", stream);
     self.throw_if_failed("rebalance");
     if (self.config.masks_ranks) require_no_mask(self.workspace->faults(), stream);
-    world::require_same(rendezvous,
-                        {{"the layer", self.name},
-                         {"the weights' layout", layer::packed_layout(spec, self.limits.fleet)},
-                         {"tolerance", concat(options.tolerance)}});
+    world::require_same(
+        rendezvous, {{"the layer", self.name},
+                     {"the weights' layout", layer::packed_layout(self.recipe, self.limits.fleet)},
+                     {"tolerance", concat(options.tolerance)}});
     require_same_load(rendezvous, options);
 
     const layer::Migration::Site site{spec.rank,

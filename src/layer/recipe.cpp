@@ -76,10 +76,10 @@ Encoding choose_encoding(const kernels::KernelSpec& spec, const WeightPack& layo
 
 /// The first encoding for these formats need not be the one that a layer has.
 Encoding keep_encoding(const kernels::KernelSpec& spec, const WeightPack& layout) {
-  if (obstacle_to(info_of(spec.encoding), spec, layout).empty()) return spec.encoding;
-  refuse("The weights would be held as ", choose_encoding(spec, layout), ", but the layer's are ",
-         spec.encoding,
-         ". Quantise them with the code type and groups of those it was built with.");
+  const std::string obstacle = obstacle_to(info_of(spec.encoding), spec, layout);
+  if (obstacle.empty()) return spec.encoding;
+  refuse("The layer's weights are held as ", spec.encoding, ", but ", obstacle,
+         ". Quantise them as those that it was built with, or build a new layer.");
 }
 
 }  // namespace

@@ -27,15 +27,31 @@ void require_loadable(int32_t expert, const TensorView& view, size_t bytes, Devi
   require_aligned("A saved expert", view, 1);
 }
 
+/// The expert in each slot, or -1. A shared expert's pieces come last.
+std::vector<int32_t> held_experts(const Recipe& recipe, const FleetParams& fleet,
+                                  const Slots& slots) {
+  std::vector<int32_t> held = slots.own_experts();
+  for (int piece = 0; piece < recipe.shared_slots; ++piece) {
+    held.push_back(static_cast<int32_t>(fleet.num_experts) + piece);
+  }
+  return held;
+}
+
 }  // namespace
 
-std::string packed_layout(const kernels::KernelSpec& spec, const FleetParams& fleet) {
-  return concat(
-      "version ", kPackedVersion, ": ", fleet.num_experts, " experts of ", spec.own_hidden(), " x ",
-      spec.own_intermediate(), ", ", spec.weight_format, " held as ", spec.encoding,
-      spec.has_biases ? ", with biases, " : ", no biases, ", spec.activation, ", clamp ",
-      std::setprecision(std::numeric_limits<float>::max_digits10), spec.clamp.value_or(INFINITY),
-      spec.route_weighting == RouteWeighting::kOnInput ? ", weighted on input" : "");
+std::string packed_layout(const Recipe& recipe, const FleetParams& fleet) {
+  const kernels::KernelSpec& spec = recipe.spec;
+  // Weights that did not fit in 12 bits are held as any bf16 ones are.
+  const bool is_plain = spec.weight_format == WeightFormat::kBf16In12Bits &&
+                        spec.encoding == kernels::Encoding::kBf16;
+  return concat("version ", kPackedVersion, ": ", fleet.num_experts, " experts of ",
+                spec.own_hidden(), " x ", spec.own_intermediate(), ", ",
+                is_plain ? WeightFormat::kBf16 : spec.weight_format, " held as ", spec.encoding,
+                spec.has_biases ? ", with biases, " : ", no biases, ", spec.activation, ", clamp ",
+                std::setprecision(std::numeric_limits<float>::max_digits10),
+                spec.clamp.value_or(INFINITY),
+                spec.route_weighting == RouteWeighting::kOnInput ? ", weighted on input" : "",
+                recipe.shared_slots > 0 ? concat(", and ", recipe.shared_slots, " shared") : "");
 }
 
 void require_own_weights(const kernels::KernelSpec& spec) {
@@ -44,13 +60,14 @@ void require_own_weights(const kernels::KernelSpec& spec) {
          "that you pass it.");
 }
 
-SavedWeights save_experts(const kernels::KernelSpec& spec, const FleetParams& fleet,
+SavedWeights save_experts(const Recipe& recipe, const FleetParams& fleet,
                           const PackedExperts& packed, const Slots& slots, Stream stream) {
+  const kernels::KernelSpec& spec = recipe.spec;
   require_own_weights(spec);
   slots.require_weights();
   const size_t bytes = kernels::packed_expert_bytes(spec);
-  const std::vector<int32_t> own = slots.own_experts();
-  SavedWeights saved{.layout = packed_layout(spec, fleet)};
+  const std::vector<int32_t> own = held_experts(recipe, fleet, slots);
+  SavedWeights saved{.layout = packed_layout(recipe, fleet)};
   for (size_t slot = 0; slot < own.size(); ++slot) {
     if (own[slot] < 0) continue;
     const TensorView copy =
@@ -62,17 +79,18 @@ SavedWeights save_experts(const kernels::KernelSpec& spec, const FleetParams& fl
   return saved;
 }
 
-bool load_experts(const kernels::KernelSpec& spec, const FleetParams& fleet,
-                  const SavedWeights& saved, PackedExperts& packed, Slots& slots, Stream stream) {
+bool load_experts(const Recipe& recipe, const FleetParams& fleet, const SavedWeights& saved,
+                  PackedExperts& packed, Slots& slots, Stream stream) {
+  const kernels::KernelSpec& spec = recipe.spec;
   require_own_weights(spec);
   slots.require_settled();
-  if (const std::string layout = packed_layout(spec, fleet); saved.layout != layout) {
+  if (const std::string layout = packed_layout(recipe, fleet); saved.layout != layout) {
     refuse("The saved layout is \"", saved.layout, "\", but the layer's is \"", layout,
            "\". Build the layer as the saved one was, with a release of that version, or call ",
            "update_weights with the weights' source.");
   }
   const size_t bytes = kernels::packed_expert_bytes(spec);
-  const std::vector<int32_t> own = slots.own_experts();
+  const std::vector<int32_t> own = held_experts(recipe, fleet, slots);
   std::vector<int> filled;
   WeightPack written;  // Only its ids count.
   for (int slot = 0; slot < std::ssize(own); ++slot) {
@@ -83,10 +101,12 @@ bool load_experts(const kernels::KernelSpec& spec, const FleetParams& fleet,
              "of all ranks, or load this rank's own after set_placement with the saved placement.");
     }
     require_loadable(own[slot], found->second, bytes, spec.device);
+    if (own[slot] >= fleet.num_experts) continue;
     filled.push_back(slot);
     written.expert_ids.push_back(own[slot]);
   }
-  for (const int slot : filled) {
+  for (size_t slot = 0; slot < own.size(); ++slot) {
+    if (own[slot] < 0) continue;
     gpu::copy(spec.device, packed.memory.get() + (slot * bytes), saved.experts.at(own[slot]).data,
               bytes, stream);
   }

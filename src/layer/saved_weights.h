@@ -11,17 +11,17 @@
 namespace moe_ep::layer {
 
 /// Equal for layers whose packed experts are interchangeable.
-[[nodiscard]] std::string packed_layout(const kernels::KernelSpec& spec, const FleetParams& fleet);
+[[nodiscard]] std::string packed_layout(const Recipe& recipe, const FleetParams& fleet);
 
 /// Throws ConfigError if the weights are in place.
 void require_own_weights(const kernels::KernelSpec& spec);
 
-[[nodiscard]] SavedWeights save_experts(const kernels::KernelSpec& spec, const FleetParams& fleet,
+[[nodiscard]] SavedWeights save_experts(const Recipe& recipe, const FleetParams& fleet,
                                         const PackedExperts& packed, const Slots& slots,
                                         Stream stream);
 
 /// Returns whether that was an update: see `Slots::renew`.
-[[nodiscard]] bool load_experts(const kernels::KernelSpec& spec, const FleetParams& fleet,
+[[nodiscard]] bool load_experts(const Recipe& recipe, const FleetParams& fleet,
                                 const SavedWeights& saved, PackedExperts& packed, Slots& slots,
                                 Stream stream);
 

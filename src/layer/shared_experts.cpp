@@ -57,6 +57,8 @@ SharedFit fit_shared(const Recipe& recipe, const MegaConfig& config, const Weigh
   if (spec.emulation.any() || spec.geometry.return_format != CombineRounding::kNone)
     return misfit("the layer would round its tokens or results further");
   if (recipe.may_expand) return misfit("their values decide how they are held");
+  const int slots = static_cast<int>(w2.columns / width);
+  if (recipe.shared_slots > 0) return {slots, {}};  // An update is converted, as any other is.
   kernels::KernelSpec alone = spec;
   alone.w13_order = order;
   alone = make_recipe(alone, shared, format, {}).spec;
@@ -64,7 +66,7 @@ SharedFit fit_shared(const Recipe& recipe, const MegaConfig& config, const Weigh
     return misfit("it is ", format, " held as ", alone.encoding, ", and they are ",
                   spec.weight_format, " held as ", spec.encoding);
   }
-  return {static_cast<int>(w2.columns / width), {}};
+  return {slots, {}};
 }
 
 /// How one of a pack's tensors is dealt to the pieces.
@@ -148,7 +150,8 @@ int require_shared_slots(const Recipe& recipe, const MegaConfig& config, const W
   const auto [slots, obstacle] = fit_shared(recipe, config, shared);
   if (slots > 0) return slots;
   refuse("The shared expert cannot run with the routed ones, as ", obstacle,
-         ". Give it a layer of its own, with one rank.");
+         recipe.shared_slots > 0 ? ". Pass one like the layer's first."
+                                 : ". Give it a layer of its own, with one rank.");
 }
 
 void require_room_for_shared(const Recipe& recipe) {
@@ -177,7 +180,7 @@ void write_shared(const Recipe& recipe, const MegaConfig& config, const WeightPa
   own.given = recipe.shared_given;
   OwnedWeightPack cut{shared, {}};
   if (pieces > 1) cut = cut_expert(recipe.spec, shared, pieces, stream);
-  cut.pack.format = recipe.spec.weight_format;
+  cut.pack.format = format_of(shared, order_of(recipe.spec, shared));
   cut.pack.formula.reset();  // Its routes are weighted as the layer's others are.
   std::vector<int> slots(pieces);
   std::iota(slots.begin(), slots.end(), recipe.spec.geometry.slots());

@@ -98,9 +98,18 @@ def test_the_shared_expert_runs_in_either_launch_and_can_be_updated(qwen, device
     )
     for x in tokens(1, 2), tokens(1, 40), tokens(1, 300):
         assert_close(block(x.to(device)), own_result(own, x), 1e-2 if slots else 7e-2)
+    restored = load_block(*qwen[:2], max_tokens_per_rank=300, device=device, **options)
+    torch.nn.Sequential(restored).load_state_dict(torch.nn.Sequential(block).state_dict())
+    assert torch.equal(restored(x.to(device)), block(x.to(device)))
     with pytest.raises(MoEEpRoutingError):
         block(x.to(device), topk_ids=torch.full((1, 300, TOP_K), EXPERTS, device=device))
         block.check()
+
+
+def test_a_state_is_refused_beside_another_router(qwen, tmp_path):
+    other = edited(qwen, tmp_path, tensors={"gate.weight": -qwen[2].gate.weight.bfloat16()})
+    with pytest.raises(MoEEpConfigError, match="another router"):
+        load(other).load_state_dict(load(qwen).state_dict())
 
 
 def test_nan_stays_in_its_token(deepseek, device):

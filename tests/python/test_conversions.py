@@ -79,10 +79,13 @@ def test_a_shared_expert_is_cut_at_the_unpadded_width(device):
     routed = Problem(device, ranks=1, experts=1, top_k=1, biases=True)
     wide = replace(routed, seed=1)
     t, _ = cut(routed, 250, 50), cut(wide, 250, 100)
-    backend = routed.backend(top_k=3)
+    backend = routed.backend()
     backend.shared_expert = wide.pack
     layer = MoEEpLayer(BootstrapConfig(1, 0), routed.fleet(), routed.pack, backend=backend)
     x, ids, weights = t.hidden_states, t.topk_ids, t.topk_weights
+    if device == "cpu":
+        with pytest.raises(MoEEpConfigError, match=r"hidden_states is a ndarray.*torch tensor"):
+            layer(replace(t, hidden_states=x.half().numpy()))
     y = layer(MoEEpTensors(x, ids + torch.arange(3, device=device), weights.expand(-1, 3)))
     expected = sum(reference_forward(each.pack, x, ids, weights) for each in (routed, wide))
     assert compare(y, expected).meets(ERROR_BOUNDS["bf16"])

@@ -22,7 +22,8 @@ def test_is_a_module_that_takes_parameters(device):
     t.hidden_states.requires_grad_()
     t.topk_weights.requires_grad_()
     y = model(t)
-    assert model.state_dict() == {}
+    with pytest.warns(UserWarning, match="persistent_weights"):
+        assert model.state_dict() == {}
     with torch.inference_mode():
         assert same_bits(model(t), y)
         problem.assert_accurate([t], [y])

@@ -16,6 +16,7 @@ from moe_ep import (
     MoEEpMegaLayer,
     MoEEpRoutingError,
     MoEEpTensors,
+    quantize,
     run_ranks,
 )
 from several_hosts import needs_nixl, run_on_hosts
@@ -36,7 +37,7 @@ class Shared:
 
     def layer(self, bootstrap=ALONE, shared=None, fleet_knobs=(), **options):
         routed = self.routed
-        backend = routed.backend(top_k=routed.top_k + self.pieces, **options)
+        backend = routed.backend(**options)
         backend.shared_expert = shared or self.wide.pack
         pack = routed.shard(bootstrap.rank, bootstrap.world_size)
         return MoEEpMegaLayer(bootstrap, routed.fleet(), pack, backend, fleet_knobs=fleet_knobs)
@@ -146,13 +147,11 @@ def test_it_has_an_update_of_its_own(device):
     layer, t, new = problem.layer(), problem.batch(8), problem.another(seed=5)
     layer.update_shared_expert(new.pack)
     layer.update_weights(problem.routed.pack)
-    layer.load_state_dict(layer.state_dict())
     for pack, message in [
         (replace(new, intermediate=128).pack, "has a width of 128, but the layer's has 256"),
         (replace(new, intermediate=160).pack, "width of 160 cannot be cut into pieces of 128"),
         (replace(new, hidden=128).pack, "hidden size is 128, and theirs 256"),
         (replace(new, experts=2).pack, "it has 2 experts"),
-        (replace(new, mode_name="fp8_block").pack, "it is fp8_block"),
         (replace(new.pack, formula=Formula(clamp=1.0)), "another formula"),
         (replace(new.pack, w2_bias=None), "w2_bias is missing"),
     ]:
@@ -165,6 +164,33 @@ def test_it_has_an_update_of_its_own(device):
     with pytest.raises(MoEEpRoutingError):
         layer(t)
         layer.check()
+
+
+def test_a_batch_without_routes_to_it_still_takes_it(device):
+    problem = Shared(device)
+    layer, whole = problem.layer(), problem.batch(8)
+    whole.topk_weights[:, 2:] = 1
+    t = MoEEpTensors(whole.hidden_states, whole.topk_ids[:, :2], whole.topk_weights[:, :2])
+    layer.warmup()
+    problem.assert_accurate(whole, layer(t))
+    t.topk_ids[0, 0] = problem.routed.experts
+    with pytest.raises(MoEEpRoutingError):
+        layer(t)
+        layer.check()
+
+
+def test_an_update_is_converted_and_saved(device):
+    problem = Shared(device, "fp8_block")
+    layer, restored, t = problem.layer(), problem.layer(), problem.batch(8)
+    new = replace(problem.another(seed=5), mode_name="bf16")
+    layer.update_shared_expert(new.pack)
+    restored.update_shared_expert(quantize(new.pack, "fp8_block"))
+    assert same_bits(restored(t), layer(t))
+    restored = problem.layer()
+    restored.load_state_dict(layer.state_dict())
+    assert same_bits(restored(t), layer(t))
+    with pytest.raises(MoEEpConfigError, match="and 2 shared"):
+        problem.routed.layer().load_state_dict(layer.state_dict())
 
 
 def test_what_would_change_its_values_is_refused():

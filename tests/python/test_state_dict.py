@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import warnings
 from dataclasses import replace
 
 import pytest
@@ -58,14 +59,39 @@ def test_the_weights_read_back_restore_the_bits(device, mode, options):
     assert same_bits(restored(t), layer(t))
 
 
-def test_fp8_blocks_that_span_gate_and_up_come_back_as_values():
-    problem = Problem("cpu", "fp8_block", 1, 2, 2, 160, 160, options={"w13_order": "interleaved"})
-    read, given = problem.layer().read_weights(), dequantize(problem.pack, w13_order="interleaved")
-    assert read.w13_scale is None
-    assert torch.equal(read.w13, torch.cat([given.w13[:, ::2], given.w13[:, 1::2]], dim=1))
+@pytest.mark.parametrize("mode", ["fp8_block", "fp8_block+bf16"])
+@pytest.mark.parametrize("order", ["gate_up", "up_gate", "interleaved"])
+def test_fp8_blocks_that_span_gate_and_up_come_back_as_given(mode, order):
+    problem = Problem("cpu", mode, 1, 2, 2, 160, 160, options={"w13_order": order})
+    pack = replace(problem.pack, w13_scale=problem.pack.w13_scale[:, :3])
+    layer, t = problem.layer(weights=pack), problem.batch(8)
+    read, expected = layer.read_weights(), layer(t)
+    assert read.w13_order == order and torch.equal(read.w13.float(), pack.w13.float())
+    layer.update_weights(read)
+    assert same_bits(layer(t), expected)
 
 
-@pytest.mark.parametrize("mode", ["bf16", "uint4"])
+def test_experts_that_are_blocked_in_two_ways_come_back_as_values():
+    problem = Problem("cpu", "fp8_block", 1, 2, 2, 160, 160)
+    mixed = replace(problem.pack, w13_scale=problem.pack.w13_scale[:, :3], w13_order="interleaved")
+    layer = problem.layer()
+    layer.update_weights(map_tensors(lambda x: x[1:], mixed), slots=[1])
+    read, second = layer.read_weights(), dequantize(mixed).w13[1]
+    assert torch.equal(read.w13[0], dequantize(problem.pack).w13[0])
+    assert torch.equal(read.w13[1], torch.cat([second[::2], second[1::2]]))
+
+
+def test_a_state_that_did_not_fit_in_12_bits_loads_as_bf16():
+    problem = Problem("cpu", ranks=1, **SMALL)
+    plain, t = problem.layer(), problem.batch(8)
+    problem.pack.w13[..., ::2] /= 2**30
+    with pytest.warns(UserWarning, match="do not fit in 12 bits"):
+        layer = problem.layer(weight_format="bf16_12bit")
+    plain.load_state_dict(layer.state_dict())
+    assert same_bits(plain(t), layer(t))
+
+
+@pytest.mark.parametrize("mode", ["bf16", "uint4", "mxfp4"])
 def test_a_rank_without_experts_takes_its_own_empty_pack(mode):
     problem = Problem("cpu", mode, 3, 2, **SMALL)
     batches = problem.batches()
@@ -200,8 +226,12 @@ def test_a_model_saves_the_experts_only_if_asked():
 
     problem, other = (Problem("cpu", **SMALL, seed=seed) for seed in range(2))
     model, restored, t = model_of(problem), model_of(other), problem.batch(8)
-    plain = model.state_dict()
-    assert list(plain) == ["router.weight"]
+    with pytest.warns(UserWarning, match="lacks the experts.*persistent_weights"):
+        plain = model.state_dict()
+    model.moe.persistent_weights = False
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert list(plain) == list(model.state_dict()) == ["router.weight"]
     restored.load_state_dict(plain)
     other.assert_accurate([t], [restored.moe(t)])
     model.moe.persistent_weights = True

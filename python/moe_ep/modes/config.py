@@ -22,8 +22,8 @@ class MegaConfig:
         weights_in_place: The layer keeps no weights. Each call passes `weights=`, which the kernel
             reads where they lie. For bf16, and for e4m3 with float32 scales.
         shared_expert: A pack of one expert that every rank runs on its own tokens, n times as wide
-            as the routed ones. A token takes it by routes to the ids E to E + n - 1, which `top_k`
-            counts. For `AutoMegaMoeConfig`.
+            as the routed ones. Every token takes it with a weight of 1, unless the batch has n more
+            routes, to the ids E to E + n - 1. For `AutoMegaMoeConfig`.
     """
 
     megakernel: Any

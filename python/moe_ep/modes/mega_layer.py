@@ -166,7 +166,7 @@ class MoEEpMegaLayer(LayerBase):
         core.move_weights_into(alias, own_stream or current_stream(gpu))
 
     def update_shared_expert(self, weights: MoEWeightPack) -> None:
-        """As `update_weights`, for the config's `shared_expert`, in its format and width."""
+        """As `update_weights`, for the config's `shared_expert`."""
         core, gpu, own_stream = self._experts_for("update_shared_expert")
         assert isinstance(core, _core.MegaLayer)
         require_type("weights", weights, MoEWeightPack)
@@ -356,7 +356,9 @@ class MoEEpMegaLayer(LayerBase):
         built_in = (getattr(type(kernel), step) is getattr(FusedKernel, step) for step in _STEPS)
         if all(built_in) and isinstance(self._transformed, PackedExperts):
             self._launch_directly = self._transformed.launch
-            self._conversion = Conversion.of(fleet_params) if self._quantize_input else None
+            if self._quantize_input:
+                pieces = kernel.describe()["shared_slots"]
+                self._conversion = Conversion.of(fleet_params, self._top_k, pieces)
 
     def _require_fit(self, weights: object) -> None:
         """The core checks the weights of the built-in kernels."""

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from moe_ep import _core
+from moe_ep.core.caller import warn_caller
 from moe_ep.core.torch_support import Module, current_stream, torch
 from moe_ep.errors import MoEEpConfigError
 from moe_ep.modes.balancing import Balancing
@@ -19,10 +20,10 @@ class ModuleState(Balancing, Module):
 
     Attributes:
         persistent_weights: Whether the `state_dict` of a module that holds the layer has them too.
-            They differ between ranks and are large, so by default it does not.
+            They differ between ranks and are large, so by default it does not, and warns of that.
     """
 
-    persistent_weights = False
+    persistent_weights: bool | None = None
 
     @property
     def placement(self) -> Tensor:
@@ -49,6 +50,13 @@ class ModuleState(Balancing, Module):
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
+        # Tracers and other tools ask with keep_vars, and save nothing.
+        is_unasked = prefix and self.persistent_weights is None and not keep_vars
+        if is_unasked and self._fixed_device() and self.describe().get("packed_weight_bytes"):
+            warn_caller(
+                "The state_dict lacks the experts of the model's moe_ep layers. Set each layer's "
+                "persistent_weights to True to save them, or to False if they are kept elsewhere."
+            )
         if not self._has_state("state_dict", prefix):
             return
         core, gpu, own_stream = self._experts_for("state_dict")

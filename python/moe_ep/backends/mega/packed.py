@@ -82,12 +82,17 @@ class PackedExperts:
     ) -> None:
         options = settle(options, weights)
         self.usual_order = options.w13_order or "gate_up"  # Of a later pack that names none.
-        self._fleet_params, self._options = fleet_params, options
         member = self.member = Member(bootstrap, timeout_s)
         member.fault_tolerance = layer.fault_tolerance
         with member.telling_peers():
             member.settle_on(choose_gpu(bootstrap, weights))
             place = member.place()
+            if layer.shared_expert is not None:  # The core's top_k counts the routes to it.
+                rank = bootstrap.rank, bootstrap.world_size, layer.capacity
+                routed = fleet_params, weights, replace(options, top_k=1)
+                pieces = _core.shared_expert_slots(*rank, *routed, layer.shared_expert)
+                options = replace(options, top_k=options.top_k + pieces)
+        self._fleet_params, self._options = fleet_params, options
         self.gpu, self._must_connect = member.gpu, not member.can_join
         choices = bool(layer.fault_tolerance.enabled), layer.capacity, layer.weights_in_place
         self.core = _core.MegaLayer(

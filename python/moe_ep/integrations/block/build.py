@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Iterable
-from dataclasses import replace
+
+import torch
 
 from moe_ep import _core
 from moe_ep.algo_knobs import AlgoKnob, FleetAlgoKnobTopologyCapacity, list_knobs
@@ -46,12 +48,22 @@ def build_block(
     except Exception as error:
         tell_peers(bootstrap, kernel, str(error))
         raise
-    whole = replace(kernel, top_k=kernel.top_k + slots)
-    config = MegaConfig(whole, shared_expert=parts.shared if slots else None)
+    config = MegaConfig(kernel, shared_expert=parts.shared if slots else None)
     experts = WatchedLayer(bootstrap, sizes, pack, config, fleet_knobs=knobs)
     experts.launch_early(True)
     averages = rule.combine == "average" and parts.shared is not None
-    return MoEBlock(router, experts, apart, parts.latent, averages, bootstrap.stream)
+    fixed = parts.latent, averages, bootstrap.stream, _fingerprint(parts)
+    return MoEBlock(router, experts, apart, *fixed)
+
+
+def _fingerprint(parts: BlockParts) -> bytes:
+    """Of the tensors that no update changes."""
+    fixed = parts.router, parts.logit_bias, parts.correction_bias, parts.shared_gate, parts.table
+    digest = hashlib.sha256()
+    for tensor in (*fixed, *(parts.latent or ())):
+        if tensor is not None:
+            digest.update(tensor.cpu().flatten().view(torch.uint8).numpy().tobytes())
+    return digest.digest()
 
 
 def _shared_layer(

@@ -18,6 +18,7 @@ from moe_ep.weights import MoEWeightPack
 _TOKENS = (torch.bfloat16, torch.float16)
 _FLOATS = (torch.float32, *_TOKENS)
 _INTEGERS = (torch.int32, torch.int64)
+_ROUTER = "router_fingerprint"
 
 
 class MoEBlock(torch.nn.Module):
@@ -38,6 +39,7 @@ class MoEBlock(torch.nn.Module):
         latent: tuple[Tensor, Tensor] | None,
         averages: bool,
         stream: int,
+        fingerprint: bytes,
     ) -> None:
         super().__init__()
         self.experts, self.shared_experts = experts, shared_experts
@@ -46,6 +48,9 @@ class MoEBlock(torch.nn.Module):
         self._latent = latent and [weight.bfloat16() for weight in latent]
         self._layers = [layer for layer in (experts, shared_experts) if layer is not None]
         experts.companions = router, shared_experts
+        self._fingerprint = fingerprint
+        for layer in self._layers:
+            layer.persistent_weights = True
 
     def forward(
         self,
@@ -82,7 +87,7 @@ class MoEBlock(torch.nn.Module):
         )
 
     def update_shared_expert(self, weights: MoEWeightPack) -> None:
-        """Replaces its weights by a pack of one, in its format. Not collective; graphs follow."""
+        """Replaces its weights by a pack of one. Not collective; graphs follow."""
         if self.shared_experts is None:
             self.experts.update_shared_expert(weights)
         else:
@@ -117,6 +122,19 @@ class MoEBlock(torch.nn.Module):
         with ExitStack() as stack:  # Each layer is freed, even if another raises.
             for layer in self._layers:
                 stack.callback(layer.destroy)
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        """The router never changes, so its fingerprint stands for it. The layers add the rest."""
+        destination[prefix + _ROUTER] = torch.tensor(list(self._fingerprint), dtype=torch.uint8)
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *others: Any) -> None:
+        saved = state.pop(prefix + _ROUTER, None)
+        if saved is not None and saved.tolist() != list(self._fingerprint):
+            raise MoEEpConfigError(
+                f"{prefix}{_ROUTER} is that of another router than this block's; load the block "
+                "from the checkpoint and the layer that the saved one came from."
+            )
+        super()._load_from_state_dict(state, prefix, *others)
 
     def _run(self, x: Tensor, *routing: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
         try:
