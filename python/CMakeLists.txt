@@ -6,7 +6,6 @@ find_package(nanobind CONFIG REQUIRED)
 
 # STABLE_ABI takes effect from Python 3.12 and CMake 3.26; else the module is for one version.
 nanobind_add_module(_core STABLE_ABI NB_STATIC NB_SUPPRESS_WARNINGS NOMINSIZE
-  bindings/arrays.cpp
   bindings/dlpack.cpp
   bindings/faults.cpp
   bindings/fleet.cpp
@@ -16,7 +15,6 @@ nanobind_add_module(_core STABLE_ABI NB_STATIC NB_SUPPRESS_WARNINGS NOMINSIZE
   bindings/module.cpp
   bindings/records.cpp
   bindings/router.cpp
-  bindings/saved_weights.cpp
   bindings/split_layer.cpp
   bindings/weights.cpp
   bindings/world.cpp)

@@ -2,9 +2,11 @@
 #pragma once
 
 #include <nanobind/nanobind.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
 
-#include <bit>
-#include <cstdint>
 #include <optional>
 
 #include "moe_ep/tensor.h"
@@ -29,7 +31,11 @@ inline Device device_at(std::optional<int> gpu) {
   return gpu ? Device{DeviceType::kCuda, *gpu} : Device{};
 }
 
-/// Python holds a stream as an integer.
-inline Stream to_stream(uintptr_t handle) { return std::bit_cast<Stream>(handle); }
+inline std::optional<int> gpu_of(Device device) {
+  return device.type == DeviceType::kCuda ? std::optional(device.index) : std::nullopt;
+}
+
+/// An unnamed argument that may be None.
+inline constexpr auto kOrNone = nb::arg().none();
 
 }  // namespace moe_ep::python

@@ -121,15 +121,37 @@ bool is_negated_view(nb::handle tensor) {
   return !is_neg.is_none() && is_neg(tensor).is(nb::bool_(true));
 }
 
-}  // namespace
-
-nb::dlpack::dtype to_dlpack(DType dtype) {
-  return std::ranges::find(kRows, dtype, &Row::dtype)->in_dlpack();
+template <class... Framework>
+nb::object to_array(const TensorView& view, nb::handle owner) {
+  std::array<size_t, TensorView::kMaxDims> shape{};
+  std::ranges::copy(view.shape, shape.begin());
+  const bool on_gpu = view.device.type == DeviceType::kCuda;
+  return nb::cast(nb::ndarray<Framework...>(
+      view.data, view.ndim, shape.data(), owner, view.strides.data(),
+      std::ranges::find(kRows, view.dtype, &Row::dtype)->in_dlpack(),
+      on_gpu ? nb::device::cuda::value : nb::device::cpu::value, view.device.index));
 }
 
+/// An array that offers nothing but DLPack.
+nb::object empty_matrix(std::string_view dtype_name, int64_t rows, int64_t columns,
+                        std::optional<int> gpu) {
+  for (const DType dtype : {DType::kBFloat16, DType::kInt32, DType::kFloat32}) {
+    if (name_of(dtype) != dtype_name) continue;
+    const Tensor tensor(dtype, device_at(gpu), {rows, columns});
+    return to_array<nb::array_api>(tensor.view(), owner_of(tensor));
+  }
+  refuse("dtype is ", dtype_name, ". Pass bfloat16, int32 or float32.");
+}
+
+nb::tuple shape_and_gpu(nb::handle tensor, const char* field) {
+  const TensorView view = Lender().view(tensor, field);
+  return nb::make_tuple(shape_of(view), gpu_of(view.device));
+}
+
+}  // namespace
+
 // NOLINTNEXTLINE(misc-no-recursion): once, on a view as integers.
-BorrowedTensor borrow_tensor(nb::handle tensor, const char* field) {
-  BorrowedTensor borrowed;
+TensorView Lender::view(nb::handle tensor, const char* field) {
   nb::dlpack::dltensor description;
   if (const ExchangeTable* table = exchange_table(tensor)) {
     if (table->describe(tensor.ptr(), &description) != 0) {
@@ -138,7 +160,7 @@ BorrowedTensor borrow_tensor(nb::handle tensor, const char* field) {
       refuse(field, " cannot be read (", reason.substr(0, reason.find('\n')),
              "). Pass a strided tensor on the CPU or a CUDA device.");
     }
-  } else if (auto& array = borrowed.exported;
+  } else if (auto& array = exports_.emplace_back();
              nb::try_cast(tensor, array, false) && array.is_valid()) {
     description = {.data = const_cast<void*>(array.data()),
                    .device = {array.device_type(), array.device_id()},
@@ -147,28 +169,32 @@ BorrowedTensor borrow_tensor(nb::handle tensor, const char* field) {
                    .shape = const_cast<int64_t*>(array.shape_ptr()),
                    .strides = const_cast<int64_t*>(array.stride_ptr())};
   } else if (const std::optional<DType> dtype = narrow_float_of(tensor)) {
-    borrowed =
-        borrow_tensor(tensor.attr("view")(element_bytes(*dtype) == 1 ? "int8" : "int16"), field);
-    borrowed.view.dtype = *dtype;
-    return borrowed;
+    TensorView integers =
+        view(tensor.attr("view")(element_bytes(*dtype) == 1 ? "int8" : "int16"), field);
+    integers.dtype = *dtype;
+    return integers;
   } else {
     refuse(field, " is a ", nb::inst_name(tensor).c_str(),
            ". Pass a torch tensor, or another tensor that DLPack can export.");
   }
-  borrowed.view = to_view(description, field);
+  const TensorView described = to_view(description, field);
   if (is_negated_view(tensor)) {
     refuse(field, " is a negated view, whose memory has the other sign. Pass its resolve_neg().");
   }
-  return borrowed;
+  tensors_.push_back(nb::borrow(tensor));
+  return described;
 }
 
-nb::object export_tensor(const TensorView& view, nb::handle owner) {
-  std::array<size_t, TensorView::kMaxDims> shape{};
-  std::ranges::copy(view.shape, shape.begin());
-  const bool on_gpu = view.device.type == DeviceType::kCuda;
-  return nb::cast(nb::ndarray<>(
-      view.data, view.ndim, shape.data(), owner, view.strides.data(), to_dlpack(view.dtype),
-      on_gpu ? nb::device::cuda::value : nb::device::cpu::value, view.device.index));
+nb::object export_tensor(const TensorView& view, nb::handle owner) { return to_array(view, owner); }
+
+nb::capsule owner_of(const Tensor& tensor) {
+  return {new Tensor(tensor), [](void* held) noexcept { delete static_cast<Tensor*>(held); }};
+}
+
+void bind_arrays(nb::module_& module) {
+  module.def("shape_and_gpu", &shape_and_gpu, nb::arg("tensor").none(), nb::arg("field"));
+  module.def("empty_matrix", &empty_matrix, nb::arg("dtype"), nb::arg("rows"), nb::arg("columns"),
+             nb::arg("gpu").none());
 }
 
 }  // namespace moe_ep::python

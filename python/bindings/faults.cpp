@@ -1,30 +1,22 @@
-#include "faults.h"
-
-#include <nanobind/stl/vector.h>
-
+// The fault mask of a fleet or a layer, and the plans that move experts.
 #include <cstdint>
 
+#include "bound.h"
 #include "comm/error_records.h"
 #include "moe_ep/placement.h"
-#include "records.h"
 
 namespace moe_ep::python {
 namespace {
 
-template <auto kMethod>
-auto on_stream(const BoundMask& mask, uintptr_t stream) {
-  return mask.call<kMethod>(to_stream(stream));
-}
-
-void set_active(const BoundMask& mask, nb::handle given, uintptr_t stream) {
+void set_active(const BoundMask& mask, nb::handle given, GivenStream stream) {
   const auto values = convert<std::vector<int32_t>>(given, "mask", "a 1 or a 0 for each rank");
-  mask.call<&FaultMask::set_active>(values, to_stream(stream));
+  mask.call(&FaultMask::set_active, values, stream);
 }
 
 std::vector<int32_t> reconcile(const BoundMask& mask, const Bootstrap& bootstrap,
                                nb::handle timeout_s, double takeover_s) {
   const auto seconds = convert<double>(timeout_s, "timeout_s", "a number of seconds");
-  return mask.call<&FaultMask::reconcile>(bootstrap, seconds, takeover_s);
+  return mask.call(&FaultMask::reconcile, bootstrap, seconds, takeover_s);
 }
 
 Placement plan(const std::vector<int64_t>& load, nb::handle world_size, nb::handle spare_slots,
@@ -40,24 +32,18 @@ Placement plan(const std::vector<int64_t>& load, nb::handle world_size, nb::hand
 
 }  // namespace
 
-std::vector<int> to_slots(nb::handle slots) {
-  if (slots.is_none()) return {};
-  return convert<std::vector<int>>(slots, "slots", "a list of slots, or None");
-}
-
 void bind_faults(nb::module_& module) {
-  const auto any = nb::arg().none();
   nb::class_<BoundMask>(module, "FaultMask")
-      .def("active", &on_stream<&FaultMask::active>)
-      .def("epoch", &on_stream<&FaultMask::epoch>)
-      .def("has_fault", &on_stream<&FaultMask::has_fault>)
-      .def("clear", &on_stream<&FaultMask::clear>)
-      .def("set_active", &set_active, any, nb::arg())
-      .def("readmit", &BoundMask::call<&FaultMask::readmit, Bootstrap>)
+      .def("active", method<BoundMask>(&FaultMask::active))
+      .def("epoch", method<BoundMask>(&FaultMask::epoch))
+      .def("has_fault", method<BoundMask>(&FaultMask::has_fault))
+      .def("clear", method<BoundMask>(&FaultMask::clear))
+      .def("set_active", &set_active, kOrNone, nb::arg())
+      .def("readmit", method<BoundMask>(&FaultMask::readmit))
       .def("reconcile", &reconcile);
   nb::module_::import_("atexit").attr("register")(nb::cpp_function(&comm::print_unraised_errors));
   module.def("fork_depth", &fork_depth);
-  module.def("plan_placement", &plan, nb::arg(), any, any, any, any);
+  module.def("plan_placement", &plan, nb::arg(), kOrNone, kOrNone, kOrNone, kOrNone);
   module.def("share_of", [](int num_experts, int world_size, int rank) {
     const auto [first, count] = share_of(num_experts, world_size, rank);
     return nb::make_tuple(first, first + count);

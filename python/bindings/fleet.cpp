@@ -1,19 +1,13 @@
 // Fleets, their handles, and what a dispatch delivers.
 #include "moe_ep/fleet.h"
 
-#include <nanobind/stl/string_view.h>
 #include <nanobind/stl/unique_ptr.h>
 
-#include <bit>
-#include <cstdint>
 #include <memory>
 #include <optional>
-#include <string>
 #include <utility>
 
-#include "faults.h"
-#include "records.h"
-#include "split.h"
+#include "bound.h"
 
 namespace moe_ep::python {
 namespace {
@@ -40,131 +34,68 @@ class Delivery {
   Received received_;
 };
 
-/// A Python tensor that the core goes on using after the call that passed it.
-struct KeptTensor {
-  KeptTensor(nb::handle given, const char* field)
-      : tensor(nb::borrow(given)), borrowed(borrow_tensor(given, field)) {}
-
-  nb::object tensor;
-  BorrowedTensor borrowed;
+/// The tensors that a handle goes on using after the call that passed them.
+struct HandleTensors {
+  Lender routing;
+  Lender input{};  ///< Of the last call, whose second half may be yet to come.
+  Lender output{};
 };
 
-using Kept = std::optional<KeptTensor>;
+using BoundHandle = Bound<Handle, HandleTensors>;
+using BoundFleet = Bound<Fleet>;
 
-Kept keep_if_given(nb::handle tensor, const char* field) {
-  return tensor.is_none() ? Kept() : KeptTensor(tensor, field);
+void make_fleet(BoundFleet* self, const Bootstrap& bootstrap, const FleetParams& params,
+                const FleetOptions& options, std::optional<int> gpu) {
+  new (self) BoundFleet([&] { return Fleet(bootstrap, params, device_at(gpu), options); });
 }
 
-std::optional<TensorView> view_of(const Kept& kept) {
-  return kept ? std::optional(kept->borrowed.view) : std::nullopt;
+std::unique_ptr<BoundHandle> create_handle(const BoundFleet& fleet, nb::handle topk_ids,
+                                           nb::handle topk_weights, nb::handle received_total,
+                                           bool staged) {
+  Lender routing;
+  const TensorView ids = routing.view(topk_ids, "topk_ids");
+  const HandleOptions options{.topk_weights = routing.optional(topk_weights, "topk_weights"),
+                              .received_total = routing.optional(received_total, "target"),
+                              .staged = staged};
+  auto handle =
+      std::make_unique<BoundHandle>([&] { return fleet.core->create_handle(ids, options); },
+                                    HandleTensors{std::move(routing)}, fleet.turns);
+  handle->turns = fleet.turns;
+  return handle;
 }
 
-class BoundHandle {
- public:
-  BoundHandle(Fleet& fleet, Turns turns, nb::handle topk_ids, nb::handle topk_weights,
-              nb::handle received_total, bool staged)
-      : turns_(std::move(turns)),
-        ids_(topk_ids, "topk_ids"),
-        weights_(keep_if_given(topk_weights, "topk_weights")),
-        total_(keep_if_given(received_total, "target")) {
-    const HandleOptions options{
-        .topk_weights = view_of(weights_), .received_total = view_of(total_), .staged = staged};
-    handle_ = turns_.take(
-        [&] { return std::make_unique<Handle>(fleet.create_handle(ids_.borrowed.view, options)); });
-  }
-  BoundHandle(const BoundHandle&) = delete;
-  BoundHandle& operator=(const BoundHandle&) = delete;
+nb::object dispatch(BoundHandle& handle, nb::handle tokens, GivenStream stream) {
+  Lender input;
+  nb::object received = handle.call(&Handle::dispatch, input.view(tokens, "x"), stream);
+  handle.kept.input = std::move(input);
+  return received;
+}
 
-  ~BoundHandle() { turns_.drop(handle_); }
+void dispatch_send_only(BoundHandle& handle, nb::handle tokens, GivenStream stream) {
+  Lender input;
+  handle.call(&Handle::dispatch_send_only, input.view(tokens, "x"), stream);
+  handle.kept.input = std::move(input);
+}
 
-  nb::object dispatch(nb::handle tokens, uintptr_t stream) {
-    KeptTensor x(tokens, "x");
-    Received received =
-        turns_.take([&] { return handle_->dispatch(x.borrowed.view, to_stream(stream)); });
-    input_ = std::move(x);
-    return to_python(std::move(received));
-  }
+void combine(BoundHandle& handle, nb::handle results, nb::handle out, GivenStream stream) {
+  Lender input;
+  Lender output;
+  const TensorView x = input.view(results, "x");
+  handle.call(&Handle::combine, x, output.view(out, "out"), stream);
+  handle.kept.input = std::move(input);
+  handle.kept.output = std::move(output);
+}
 
-  void dispatch_send_only(nb::handle tokens, uintptr_t stream) {
-    KeptTensor x(tokens, "x");
-    turns_.take([&] { handle_->dispatch_send_only(x.borrowed.view, to_stream(stream)); });
-    input_ = std::move(x);
-  }
-
-  nb::object dispatch_recv_only(uintptr_t stream) {
-    return to_python(turns_.take([&] { return handle_->dispatch_recv_only(to_stream(stream)); }));
-  }
-
-  void combine(nb::handle results, nb::handle output, uintptr_t stream) {
-    KeptTensor x(results, "x");
-    KeptTensor y(output, "out");
-    turns_.take([&] { handle_->combine(x.borrowed.view, y.borrowed.view, to_stream(stream)); });
-    input_ = std::move(x);
-    output_ = std::move(y);
-  }
-
-  void complete(uintptr_t stream) {
-    turns_.take([&] { handle_->complete(to_stream(stream)); });
-  }
-
-  void destroy() {
-    turns_.take([&] { handle_->destroy(); });
-    input_.reset();
-    output_.reset();
-  }
-
- private:
-  Turns turns_;
-  KeptTensor ids_;
-  Kept weights_;
-  Kept total_;
-  Kept input_;  ///< Of the last call, whose second half may be yet to come.
-  Kept output_;
-  std::unique_ptr<Handle> handle_;
-};
-
-class BoundFleet : public BoundCollective<Fleet> {
- public:
-  BoundFleet(const Bootstrap& bootstrap, nb::handle fleet_params, nb::handle fleet_options,
-             std::optional<int> gpu) {
-    const FleetParams params = to_fleet_params(fleet_params);
-    const FleetOptions options = to_fleet_options(fleet_options);
-    core_ = turns_.take(
-        [&] { return std::make_unique<Fleet>(bootstrap, params, device_at(gpu), options); });
-  }
-
-  std::unique_ptr<BoundHandle> create_handle(nb::handle topk_ids, nb::handle topk_weights,
-                                             nb::handle received_total, bool staged) {
-    return std::make_unique<BoundHandle>(*core_, turns_, topk_ids, topk_weights, received_total,
-                                         staged);
-  }
-};
+void destroy_handle(BoundHandle& handle) {
+  handle.call(&Handle::destroy);
+  handle.kept.input = handle.kept.output = {};
+}
 
 }  // namespace
-
-FleetOptions to_fleet_options(nb::handle options) {
-  const auto name = [&](const char* field) {
-    return read_field<std::string>(options, field, "a name");
-  };
-  const auto count = [&](const char* field) {
-    return read_field<std::optional<int>>(options, field, "a count below 2**31");
-  };
-  return {.transport = parse_transport(name("transport")),
-          .layout = parse_dispatch_layout(name("layout")),
-          .format = parse_dispatch_format(name("format")),
-          .dtype_bytes = read_field<int>(options, "dtype_bytes", "the size of a token's values"),
-          .capacity = count("topology_capacity"),
-          .timeout_s = read_field<double>(options, "timeout_s", "a number of seconds"),
-          .nccl_comm = std::bit_cast<void*>(
-              read_field<uintptr_t>(options, "nccl_comm", "an ncclComm_t as an integer")),
-          .channels = count("channels"),
-          .masks_ranks = read_field<bool>(options, "masks_ranks", "True or False")};
-}
 
 nb::object to_python(Received received) { return nb::cast(Delivery(std::move(received))); }
 
 void bind_fleet(nb::module_& module) {
-  const auto any = nb::arg().none();
   nb::class_<Delivery>(module, "Received")
       .def_prop_ro("rows", &Delivery::field<&Received::rows>)
       .def_prop_ro("scales", &Delivery::field<&Received::scales>)
@@ -174,22 +105,23 @@ void bind_fleet(nb::module_& module) {
       .def_prop_ro("results", &Delivery::field<&Received::results>);
 
   nb::class_<BoundHandle>(module, "Handle")
-      .def("dispatch", &BoundHandle::dispatch, any, nb::arg())
-      .def("dispatch_send_only", &BoundHandle::dispatch_send_only, any, nb::arg())
-      .def("dispatch_recv_only", &BoundHandle::dispatch_recv_only)
-      .def("combine", &BoundHandle::combine, any, any, nb::arg())
-      .def("complete", &BoundHandle::complete)
-      .def("destroy", &BoundHandle::destroy);
+      .def("dispatch", &dispatch, kOrNone, nb::arg())
+      .def("dispatch_send_only", &dispatch_send_only, kOrNone, nb::arg())
+      .def("dispatch_recv_only", method<BoundHandle>(&Handle::dispatch_recv_only))
+      .def("combine", &combine, kOrNone, kOrNone, nb::arg())
+      .def("complete", method<BoundHandle>(&Handle::complete))
+      .def("destroy", &destroy_handle);
 
-  BoundFleet::bind<BoundFleet>(module, "Fleet")
-      .def(nb::init<const Bootstrap&, nb::handle, nb::handle, std::optional<int>>(), nb::arg(),
-           nb::arg(), nb::arg(), any)
+  nb::class_<BoundFleet> fleet(module, "Fleet");
+  bind_collective(fleet);
+  fleet.def("__init__", &make_fleet, nb::arg(), nb::arg(), nb::arg(), kOrNone)
       .def_static("abandon", &Fleet::abandon, nb::call_guard<nb::gil_scoped_release>())
-      .def("create_handle", &BoundFleet::create_handle, any, any, any, nb::arg());
+      .def("create_handle", &create_handle, kOrNone, kOrNone, kOrNone, nb::arg())
+      .def("destroy", method<BoundFleet>(&Fleet::destroy));
 
-  module.def("validate_fleet", [](nb::handle params, nb::handle options, nb::handle world_size) {
-    validate_fleet(to_fleet_params(params), to_fleet_options(options),
-                   convert<int>(world_size, "world_size", "the number of ranks"));
+  module.def("validate_fleet", [](const FleetParams& params, const FleetOptions& options,
+                                  nb::handle world_size) {
+    validate_fleet(params, options, convert<int>(world_size, "world_size", "the number of ranks"));
   });
 }
 

@@ -1,15 +1,13 @@
 // The predictions of `moe-ep plan`, from the records of planning/forecast.py.
 #include "layer/forecast.h"
 
-#include <nanobind/stl/string_view.h>
-
 #include "records.h"
 
 namespace moe_ep::python {
 namespace {
 
-layer::Scenario to_scenario(nb::handle params, nb::handle config, nb::handle deployment,
-                            nb::handle constants) {
+layer::Scenario to_scenario(const FleetParams& params, const MegaConfig& config,
+                            nb::handle deployment, nb::handle constants) {
   const auto count = [&](const char* field) {
     return read_field<int>(deployment, field, "a count");
   };
@@ -18,9 +16,8 @@ layer::Scenario to_scenario(nb::handle params, nb::handle config, nb::handle dep
   };
   const auto constant = [&](const char* name) { return nb::cast<double>(constants[name]); };
   constexpr double kMicro = 1e-6;
-  Lender lender;
-  return {to_fleet_params(params),
-          to_mega_config(config, lender),
+  return {params,
+          config,
           {.gpus = count("gpus"),
            .gpus_per_node = count("gpus_per_node"),
            .link_rate = giga("link_gb_per_s") * kMicro,
@@ -70,25 +67,28 @@ nb::dict to_record(const layer::Forecast& forecast) {
   return record;
 }
 
+nb::dict forecast_path(const FleetParams& params, const MegaConfig& config, nb::handle deployment,
+                       nb::handle constants, std::string_view backend, std::string_view layout) {
+  layer::Path path;
+  if (backend != "mega") {
+    path = {.transport = parse_transport(backend), .layout = parse_dispatch_layout(layout)};
+  }
+  return to_record(layer::forecast(to_scenario(params, config, deployment, constants), path));
+}
+
+nb::list rank_paths(const FleetParams& params, const MegaConfig& config, nb::handle deployment,
+                    nb::handle constants) {
+  nb::list records;
+  const auto scenario = to_scenario(params, config, deployment, constants);
+  for (const auto& each : layer::rank_paths(scenario)) records.append(to_record(each));
+  return records;
+}
+
 }  // namespace
 
 void bind_forecast(nb::module_& module) {
-  module.def(
-      "forecast", [](nb::handle params, nb::handle config, nb::handle deployment,
-                     nb::handle constants, std::string_view backend, std::string_view layout) {
-        layer::Path path;
-        if (backend != "mega") {
-          path = {.transport = parse_transport(backend), .layout = parse_dispatch_layout(layout)};
-        }
-        return to_record(layer::forecast(to_scenario(params, config, deployment, constants), path));
-      });
-  module.def("rank_paths",
-             [](nb::handle params, nb::handle config, nb::handle deployment, nb::handle constants) {
-               nb::list records;
-               const auto scenario = to_scenario(params, config, deployment, constants);
-               for (const auto& each : layer::rank_paths(scenario)) records.append(to_record(each));
-               return records;
-             });
+  module.def("forecast", &forecast_path);
+  module.def("rank_paths", &rank_paths);
 }
 
 }  // namespace moe_ep::python

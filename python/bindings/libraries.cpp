@@ -1,14 +1,13 @@
-// The libraries that are loaded at run time.
+// The libraries that are loaded at run time, and the GPUs.
 #include "world/libraries.h"
 
 #include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/pair.h>
-#include <nanobind/stl/string.h>
 
 #include <utility>
 
-#include "bindings.h"
 #include "core/cuda_device.h"
+#include "records.h"
 
 namespace moe_ep::python {
 
@@ -25,10 +24,13 @@ void bind_libraries(nb::module_& module) {
       },
       nb::arg("library"), nb::call_guard<nb::gil_scoped_release>());
   module.def("set_library_file", &set_library_file, nb::arg("library"), nb::arg("file"));
-  module.def(
-      "require_gpu", [](int index) { gpu::require_device({DeviceType::kCuda, index}); },
-      nb::arg("index"));
   module.def("package_of", &world::package_of, nb::arg("library"));
+  module.def("require_gpu", [](int gpu) { gpu::require_device(device_at(gpu)); });
+  module.def("card_name", [](int gpu) { return gpu::card_name(device_at(gpu)); });
+  module.def("synchronize", [](int gpu, GivenStream stream) {
+    const nb::gil_scoped_release unlocked;
+    gpu::synchronize(device_at(gpu), stream);
+  });
 }
 
 }  // namespace moe_ep::python

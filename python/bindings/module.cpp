@@ -1,6 +1,4 @@
 // The module moe_ep._core, and the mapping of the core's errors onto moe_ep.errors.
-#include <nanobind/stl/string.h>
-
 #include <exception>
 
 #include "bindings.h"

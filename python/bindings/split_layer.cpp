@@ -1,187 +1,121 @@
 // The split layer, and the built-in experts that it runs.
 #include "moe_ep/split_layer.h"
 
-#include <nanobind/stl/string.h>
 #include <nanobind/stl/unique_ptr.h>
-#include <nanobind/stl/vector.h>
 
 #include <cstdint>
 #include <memory>
 #include <optional>
 
-#include "faults.h"
-#include "records.h"
-#include "saved_weights.h"
-#include "split.h"
+#include "bound.h"
 
 namespace moe_ep::python {
 namespace {
 
-/// From a kernel's context, whose tensors need not be a fleet's.
-Received to_received(nb::handle context, const FleetOptions& options, Lender& lender) {
+using BoundExperts = Bound<Experts, DispatchLayout>;
+
+/// A layer keeps no Python object between calls, where the garbage collector could not see it.
+struct SplitCall {
+  nb::handle compute;
+  Lender lender{};
+};
+
+/// It points to its call during `forward`.
+using BoundLayer = Bound<SplitLayer, SplitCall*>;
+
+void make_experts(BoundExperts* self, const Bootstrap& bootstrap, const FleetParams& params,
+                  const FleetOptions& options, const WeightPack& weights,
+                  const MegaConfig& config) {
+  new (self) BoundExperts([&] { return Experts(bootstrap, params, options, weights, config); },
+                          options.layout);
+}
+
+std::unique_ptr<BoundExperts> regrouped(const BoundExperts& earlier, const Bootstrap& bootstrap,
+                                        const FleetOptions& options) {
+  return std::make_unique<BoundExperts>([&] { return Experts(*earlier.core, bootstrap, options); },
+                                        options.layout, earlier.turns);
+}
+
+/// On a kernel's context, whose tensors need not be a fleet's.
+void run_experts(const BoundExperts& experts, nb::handle context, GivenStream stream) {
+  Lender lender;
   const auto required = [&](const char* field) {
-    const std::optional<TensorView> view = lender.borrow(context, field);
+    const std::optional<TensorView> view = lender.field(context, field);
     if (!view) refuse(field, " is None. Pass the tensor that dispatch returned.");
     return *view;
   };
-  Received received{.layout = options.layout,
+  Received received{.layout = experts.kept,
                     .rows = required("expert_tensors"),
-                    .scales = lender.borrow(context, "expert_scales"),
+                    .scales = lender.field(context, "expert_scales"),
                     .counts = required("expert_counts"),
-                    .topk_ids = lender.borrow(context, "recv_topk_idx"),
-                    .topk_weights = lender.borrow(context, "recv_topk_weights"),
+                    .topk_ids = lender.field(context, "recv_topk_idx"),
+                    .topk_weights = lender.field(context, "recv_topk_weights"),
                     .row_bound = read_field<int64_t>(context, "num_tokens", "M * W"),
                     .results = required("results")};
   if (const auto& scales = received.scales) {
     const bool by_32 = scales->dtype == DType::kFloat8E8M0;
     received.format = by_32 ? DispatchFormat::kMxfp8 : DispatchFormat::kFp8;
   }
-  return received;
+  experts.call(&Experts::run, received, stream);
 }
 
-class BoundExperts {
- public:
-  BoundExperts(const Bootstrap& bootstrap, nb::handle fleet_params, nb::handle fleet_options,
-               nb::handle weights, nb::handle kernel_config)
-      : options_(to_fleet_options(fleet_options)) {
-    const FleetParams params = to_fleet_params(fleet_params);
-    Lender lender;
-    const MegaConfig config = to_mega_config(kernel_config, lender);
-    const BorrowedPack source = borrow_pack(weights);
-    experts_ = turns_.take([&] {
-      return std::make_shared<Experts>(bootstrap, params, options_, source.pack, config);
-    });
-  }
-  BoundExperts(const BoundExperts& earlier, const Bootstrap& bootstrap, nb::handle fleet_options)
-      : options_(to_fleet_options(fleet_options)), experts_(earlier.turns_.take([&] {
-          return std::make_shared<Experts>(*earlier.experts_, bootstrap, options_);
-        })) {}
-  BoundExperts(const BoundExperts&) = delete;
-  BoundExperts& operator=(const BoundExperts&) = delete;
-
-  ~BoundExperts() { turns_.drop(experts_); }
-
-  void run(nb::handle context, uintptr_t stream) {
-    Lender lender;
-    const Received received = to_received(context, options_, lender);
-    turns_.take([&] { experts_->run(received, to_stream(stream)); });
-  }
-
-  void update_weights(nb::handle weights, nb::handle slots, uintptr_t stream) {
-    const BorrowedPack source = borrow_pack(weights);
-    const std::vector<int> chosen = to_slots(slots);
-    turns_.take([&] { experts_->update_weights(source.pack, chosen, to_stream(stream)); });
-  }
-
-  std::vector<int64_t> expert_load(bool reset, uintptr_t stream) {
-    return turns_.take([&] { return experts_->expert_load(reset, to_stream(stream)); });
-  }
-
-  BoundWeights<Experts> weights() { return {turns_, *experts_}; }
-
-  [[nodiscard]] std::vector<int> missing_slots() const {
-    return turns_.take([&] { return experts_->missing_slots(); });
-  }
-
-  [[nodiscard]] nb::dict describe() const {
-    return to_facts(turns_.take([&] { return experts_->describe(); }));
-  }
-
-  [[nodiscard]] const std::shared_ptr<Experts>& experts() const { return experts_; }
-
- private:
-  Turns turns_;
-  FleetOptions options_;
-  std::shared_ptr<Experts> experts_;
-};
-
-class BoundLayer : public BoundCollective<SplitLayer> {
- public:
-  /// Without `experts`, each call brings a Python kernel, or None for the identity. The
-  /// ranks compare that kernel's `name`, and the settings of the experts that it has `wrapped`.
-  BoundLayer(const Bootstrap& bootstrap, nb::handle fleet_params, nb::handle fleet_options,
-             std::optional<int> gpu, const BoundExperts* experts, const std::string& name,
-             const BoundExperts* wrapped) {
-    const FleetParams params = to_fleet_params(fleet_params);
-    const FleetOptions options = to_fleet_options(fleet_options);
-    const auto kernel = [this](const Received& received, Stream stream) {
-      return call_->compute.is_none() ? identity_experts(received, stream) : call_python(received);
-    };
-    core_ = turns_.take([&] {
-      return experts != nullptr
-                 ? std::make_unique<SplitLayer>(bootstrap, params, options, experts->experts())
-                 : std::make_unique<SplitLayer>(
-                       bootstrap, params, options, device_at(gpu), kernel,
-                       KernelSettings{name, wrapped != nullptr ? wrapped->experts() : nullptr});
-    });
-  }
-
-  /// If `timed`, returns the milliseconds of each stage.
-  nb::object forward(nb::handle hidden_states, nb::handle topk_ids, nb::handle topk_weights,
-                     nb::handle output, uintptr_t stream, nb::handle payload, nb::handle compute,
-                     bool timed) {
-    const BorrowedTensor x = borrow_tensor(hidden_states, "hidden_states");
-    const BorrowedTensor ids = borrow_tensor(topk_ids, "topk_ids");
-    const BorrowedTensor weights = borrow_tensor(topk_weights, "topk_weights");
-    const BorrowedTensor y = borrow_tensor(output, "output");
-    std::optional<BorrowedTensor> sent;
-    if (!payload.is_none()) sent = borrow_tensor(payload, "The result of pack_dispatch_payload");
-    Call call{.compute = compute};
-    SplitTimings timings;
-    turns_.take([&] {
-      call_ = &call;
-      core_->forward(x.view, ids.view, weights.view, y.view, to_stream(stream),
-                     sent ? std::optional(sent->view) : std::nullopt, timed ? &timings : nullptr);
-    });
-    if (!timed) return nb::none();
-    return nb::make_tuple(timings.dispatch_ms, timings.compute_ms, timings.combine_ms);
-  }
-
- private:
-  /// The layer keeps no Python object between calls, where the garbage collector could not see it.
-  struct Call {
-    nb::handle compute;
-    nb::object result{};
-    BorrowedTensor borrowed{};
-  };
-
-  TensorView call_python(const Received& received) {
+/// Without `experts`, each call brings a Python kernel, or None for the identity. The ranks
+/// compare that kernel's `name`, and the settings of the experts that it has `wrapped`.
+void make_split_layer(BoundLayer* self, const Bootstrap& bootstrap, const FleetParams& params,
+                      const FleetOptions& options, std::optional<int> gpu,
+                      const BoundExperts* experts, const std::string& name,
+                      const BoundExperts* wrapped) {
+  const auto kernel = [self](const Received& received, Stream stream) {
+    auto& [compute, lender] = *self->kept;
+    if (compute.is_none()) return identity_experts(received, stream);
     const nb::gil_scoped_acquire locked;
-    call_->result = call_->compute(to_python(received));
-    call_->borrowed = borrow_tensor(call_->result, "The result of compute");
-    return call_->borrowed.view;
-  }
+    return lender.view(compute(to_python(received)), "The result of compute");
+  };
+  new (self) BoundLayer([&] {
+    if (experts != nullptr) return SplitLayer(bootstrap, params, options, experts->core);
+    return SplitLayer(bootstrap, params, options, device_at(gpu), kernel,
+                      {name, wrapped != nullptr ? wrapped->core : nullptr});
+  });
+}
 
-  Call* call_ = nullptr;  ///< Valid during `forward`.
-};
+/// If `timed`, returns the milliseconds of each stage.
+nb::object split_forward(BoundLayer& layer, nb::handle hidden_states, nb::handle topk_ids,
+                         nb::handle topk_weights, nb::handle output, GivenStream stream,
+                         nb::handle payload, nb::handle compute, bool timed) {
+  SplitCall call{compute};
+  const auto [x, ids, weights, y] =
+      call.lender.batch(hidden_states, topk_ids, topk_weights, output);
+  const auto sent = call.lender.optional(payload, "The result of pack_dispatch_payload");
+  SplitTimings timings;
+  layer.turns.take([&] {
+    layer.kept = &call;
+    layer.core->forward(x, ids, weights, y, stream, sent, timed ? &timings : nullptr);
+  });
+  if (!timed) return nb::none();
+  return nb::make_tuple(timings.dispatch_ms, timings.compute_ms, timings.combine_ms);
+}
 
 }  // namespace
 
 void bind_split_layer(nb::module_& module) {
-  const auto any = nb::arg().none();
   nb::class_<BoundExperts> experts(module, "Experts");
-  bind_saved_weights(experts);
-  experts.def(nb::init<const Bootstrap&, nb::handle, nb::handle, nb::handle, nb::handle>())
-      .def("regrouped",
-           [](const BoundExperts& self, const Bootstrap& bootstrap, nb::handle fleet_options) {
-             return std::make_unique<BoundExperts>(self, bootstrap, fleet_options);
-           })
-      .def("missing_slots", &BoundExperts::missing_slots)
-      .def("run", &BoundExperts::run)
-      .def("update_weights", &BoundExperts::update_weights, nb::arg(), any, nb::arg())
-      .def("expert_load", &BoundExperts::expert_load)
-      .def("describe", &BoundExperts::describe);
+  bind_held_weights(experts);
+  experts.def("__init__", &make_experts)
+      .def("regrouped", &regrouped)
+      .def("missing_slots", method<BoundExperts>(&Experts::missing_slots))
+      .def("run", &run_experts);
 
-  BoundLayer::bind<BoundLayer>(module, "SplitLayer")
-      .def(nb::init<const Bootstrap&, nb::handle, nb::handle, std::optional<int>,
-                    const BoundExperts*, const std::string&, const BoundExperts*>(),
-           nb::arg(), nb::arg(), nb::arg(), any, any, nb::arg("name") = "",
-           nb::arg("wrapped") = nb::none())
-      .def("forward", &BoundLayer::forward, any, any, any, nb::arg(), nb::arg(), any, any,
-           nb::arg())
-      .def("raise_recorded_errors", &BoundLayer::call<&SplitLayer::raise_recorded_errors>)
-      .def("count_refusal", &BoundLayer::on_stream<&SplitLayer::count_refusal>)
-      .def("fleet_bytes", &BoundLayer::call<&SplitLayer::fleet_bytes>);
+  nb::class_<BoundLayer> layer(module, "SplitLayer");
+  bind_collective(layer);
+  layer
+      .def("__init__", &make_split_layer, nb::arg(), nb::arg(), nb::arg(), kOrNone, kOrNone,
+           nb::arg("name") = "", nb::arg("wrapped") = nb::none())
+      .def("forward", &split_forward, kOrNone, kOrNone, kOrNone, nb::arg(), nb::arg(), kOrNone,
+           kOrNone, nb::arg())
+      .def("raise_recorded_errors", method<BoundLayer>(&SplitLayer::raise_recorded_errors))
+      .def("count_refusal", method<BoundLayer>(&SplitLayer::count_refusal))
+      .def("fleet_bytes", method<BoundLayer>(&SplitLayer::fleet_bytes))
+      .def("destroy", method<BoundLayer>(&SplitLayer::destroy));
 }
 
 }  // namespace moe_ep::python

@@ -1,15 +1,10 @@
 // quantize and dequantize. Python allocates their results, so that those are ordinary tensors.
 #include "moe_ep/weights.h"
 
-#include <nanobind/stl/string_view.h>
-#include <nanobind/stl/vector.h>
-
-#include <cstdint>
 #include <optional>
 #include <string>
 #include <string_view>
 
-#include "bindings.h"
 #include "formats/pack.h"
 #include "records.h"
 
@@ -30,23 +25,16 @@ nb::dict describe_tensors(const WeightPack& pack) {
   return tensors;
 }
 
-/// Reads every field, so a pack that passes here reaches the core.
-std::optional<int> gpu_of(nb::handle weights) {
-  const Device device = borrow_pack(weights).pack.w13.device;
-  return device.type == DeviceType::kCuda ? std::optional(device.index) : std::nullopt;
-}
-
 /// The format of a gated pack of these sizes, with any number of experts.
-std::string_view format_of_pack(nb::handle weights, nb::handle order_name, nb::handle hidden_size,
-                                nb::handle intermediate_size) {
-  const BorrowedPack source = borrow_pack(weights);
+std::string_view format_of_pack(const WeightPack& source, nb::handle order_name,
+                                nb::handle hidden_size, nb::handle intermediate_size) {
   const auto hidden = convert<int>(hidden_size, "hidden_size", "a positive integer");
   const auto width = convert<int>(intermediate_size, "intermediate_size", "a positive integer");
-  const W13Order order = source.pack.w13_order.value_or(to_w13_order(order_name));
-  static_cast<void>(format_of(source.pack, order));
+  const W13Order order = source.w13_order.value_or(to_w13_order(order_name));
+  static_cast<void>(format_of(source, order));
   return name_of(
-      formats::validate_pack(source.pack, order,
-                             {source.pack.w2.shape[0], hidden, width, true,
+      formats::validate_pack(source, order,
+                             {source.w2.shape[0], hidden, width, true,
                               concat("as hidden_size is ", hidden, " and intermediate_size ", width,
                                      ". Pass the sizes of these weights.")}));
 }
@@ -74,18 +62,18 @@ Quantization to_quantization(const nb::dict& choices) {
   return target;
 }
 
-nb::tuple quantize_pack(nb::handle weights, const nb::dict& choices, nb::handle order_name,
-                        const nb::callable& allocate, uintptr_t stream) {
-  const BorrowedPack source = borrow_pack(weights);
+nb::tuple quantize_pack(const WeightPack& source, const nb::dict& choices, nb::handle order_name,
+                        const nb::callable& allocate, GivenStream stream) {
   const Quantization target = to_quantization(choices);
   const W13Order order = to_w13_order(order_name);
-  const nb::object result =
-      allocate(describe_tensors(quantized_layout(source.pack, target, order)));
-  const BorrowedPack out = borrow_pack(result);
+  const nb::object result = allocate(describe_tensors(quantized_layout(source, target, order)));
+  Lender lender;
+  WeightPack out;
+  read(result, lender, out);
   double error = 0;
   {
     const nb::gil_scoped_release unlocked;
-    error = quantize_into(source.pack, target, out.pack, order, to_stream(stream));
+    error = quantize_into(source, target, out, order, stream);
   }
   return nb::make_tuple(result, error);
 }
@@ -93,7 +81,8 @@ nb::tuple quantize_pack(nb::handle weights, const nb::dict& choices, nb::handle 
 }  // namespace
 
 void bind_weights(nb::module_& module) {
-  module.def("gpu_of", &gpu_of, nb::arg("weights"));
+  // It reads every field, so a pack that passes here reaches the core.
+  module.def("gpu_of", [](const WeightPack& pack) { return gpu_of(pack.w13.device); });
   module.def("format_of", &format_of_pack, nb::arg("weights"), nb::arg("w13_order").none(),
              nb::arg("hidden_size").none(), nb::arg("intermediate_size").none());
   module.def("quantize", &quantize_pack, nb::arg("weights"), nb::arg("choices"),

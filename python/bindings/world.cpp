@@ -2,9 +2,7 @@
 #include "moe_ep/world.h"
 
 #include <nanobind/stl/shared_ptr.h>
-#include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
-#include <nanobind/stl/vector.h>
 #include <unistd.h>
 
 #include <bit>
@@ -15,7 +13,6 @@
 #include <utility>
 #include <vector>
 
-#include "bindings.h"
 #include "records.h"
 #include "relay/survey.h"
 #include "transports/nccl/gather.h"
@@ -61,14 +58,14 @@ Bootstrap through_store(nb::object callbacks, std::string group) {
 }
 
 /// The rendezvous of `base`, for the rank that a BootstrapConfig describes.
-Bootstrap for_rank(const Bootstrap& base, nb::handle config, uintptr_t stream, double timeout_s) {
+Bootstrap for_rank(const Bootstrap& base, nb::handle config, GivenStream stream, double timeout_s) {
   Bootstrap bootstrap = base;
   bootstrap.world_size = read_field<int>(config, "world_size", "the number of ranks");
   bootstrap.rank = read_field<int>(config, "rank", "this rank's number");
   bootstrap.device = read_field<std::optional<int>>(config, "device", "a GPU's index or None");
   bootstrap.host =
       read_field<std::optional<std::string>>(config, "host", "a name or None").value_or("");
-  bootstrap.stream = to_stream(stream);
+  bootstrap.stream = stream;
   bootstrap.timeout_s = timeout_s;
   return bootstrap;
 }
