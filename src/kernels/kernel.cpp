@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <cstdlib>
 
 #include "core/cuda_device.h"
 #include "core/text.h"
@@ -13,6 +12,7 @@
 #include "kernels/sm80/kernel.h"
 #include "kernels/sm90/kernel.h"
 #include "protocol/pull.h"
+#include "world/posix.h"
 
 namespace moe_ep::kernels {
 
@@ -88,9 +88,8 @@ std::unique_ptr<Kernel> make_for_storage(const KernelSpec& spec) {
   gpu::require_device(spec.device);
 #ifdef MOE_EP_WITH_CUDA
   if (spec.device.type == DeviceType::kCuda) {
-    const char* request = std::getenv("MOE_EP_KERNEL");  // NOLINT(concurrency-mt-unsafe)
     const GpuKernel chosen = choose_gpu_kernel(spec.device, gpu::compute_capability(spec.device),
-                                               request == nullptr ? "" : request);
+                                               world::environment("MOE_EP_KERNEL"));
     return chosen == GpuKernel::kHopper ? sm90::make_kernel(spec) : sm80::make_kernel(spec);
   }
 #endif

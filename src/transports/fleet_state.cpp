@@ -106,8 +106,8 @@ FleetState::FleetState(world::Rendezvous& rendezvous, const FleetParams& params,
       order_(device),
       layers_(rendezvous) {
   Launcher(device).load<FleetSteps>();
-  table_bytes_ = place_tables(spec_.shape, 0, spec_.tables);
-  tables_ = world::allocate(spec_.request(table_bytes_, table_bytes_));
+  const size_t table_bytes = place_tables(spec_.shape, 0, spec_.tables);
+  tables_ = world::allocate(spec_.request(table_bytes, table_bytes));
   place_tables(spec_.shape, reinterpret_cast<uintptr_t>(tables_.get()), spec_.tables);
   failure_->set_timeout(options.timeout_s);
   spec_.failure = &failure_->get();
@@ -236,11 +236,6 @@ Received FleetState::received(const HandleState& handle) const {
   return views;
 }
 
-void FleetState::wait() {
-  order_.before_call(waiting_stream_.get());
-  transport_->synchronize(waiting_stream_.get());
-}
-
 void FleetState::await(const char* function, Stream stream) {
   if (spec_.options.transport != TransportKind::kNcclEp) {  // Its own wait lets Ctrl-C in.
     order_.before_call(stream);
@@ -270,7 +265,8 @@ bool FleetState::is_reusable() noexcept {
   if (!transport_ || error_) return false;
   try {
     const gpu::DeviceGuard guard(spec_.device);
-    wait();
+    order_.before_call(waiting_stream_.get());
+    transport_->synchronize(waiting_stream_.get());
   } catch (...) {
     error_ = std::current_exception();
     error_is_new_ = true;
@@ -297,7 +293,7 @@ void FleetState::destroy() noexcept {
 
 size_t FleetState::bytes() const {
   require_alive("bytes");
-  return table_bytes_ + transport_->bytes();
+  return fleet_bytes(spec_.shape, spec_.options);
 }
 
 }  // namespace moe_ep::transports

@@ -18,7 +18,7 @@ namespace moe_ep::transports {
 /// The `function()` of errors in building a fleet or a split layer.
 inline constexpr const char* kConstruction = "Fleet";
 
-/// What `FleetState::bytes` will be.
+/// What a fleet holds on its device.
 [[nodiscard]] size_t fleet_bytes(const FleetShape& shape, const FleetOptions& options);
 
 struct HandleState {
@@ -101,7 +101,6 @@ class FleetState {
   void require_open_round(const char* function);
   void require_idle(const char* function);
   void refuse_staged_call(const char* function) const;
-  void wait();
 
   /// There the call has ended, and so can throw its own failure.
   void raise_on_cpu(const char* function);
@@ -120,7 +119,6 @@ class FleetState {
   TransportSpec spec_;
   DeliveryLayout layout_;
   Round blank_;  ///< What all rounds have in common.
-  size_t table_bytes_ = 0;
   world::Buffer tables_;
   std::optional<comm::FailureRecord> failure_;
   std::optional<comm::BadIdRecord> bad_id_;

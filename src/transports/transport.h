@@ -47,7 +47,6 @@ class Transport {
 
   /// This rank's block of `DeliveryLayout`. A copy keeps it valid.
   [[nodiscard]] virtual world::Buffer delivery() const = 0;
-  [[nodiscard]] virtual size_t bytes() const = 0;
 
   /// Whether calls only queue work, so that a graph can capture them.
   [[nodiscard]] virtual bool is_queued() const = 0;
@@ -70,7 +69,7 @@ class Transport {
   virtual void synchronize(Stream stream) = 0;
 };
 
-/// What `Transport::bytes` will be.
+/// What a transport holds on its device.
 [[nodiscard]] size_t peer_transport_bytes(const FleetShape& shape, const FleetOptions& options);
 [[nodiscard]] size_t all_to_all_transport_bytes(const FleetShape& shape);
 

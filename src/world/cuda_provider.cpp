@@ -69,8 +69,6 @@ class CudaProvider final : public Provider {
     return {static_cast<std::byte*>(address), released_on(device_, cudaFreeHost)};
   }
 
-  [[nodiscard]] std::string device_id() const override { return gpu::uuid(device_); }
-
   void reach_thread(const std::string& peer_id) const override {
     const std::optional<int> peer = checked_peer(peer_id);
     if (!peer) return;
@@ -130,7 +128,7 @@ class CudaProvider final : public Provider {
   /// The index of `peer_id`, if it is another GPU that this process sees. Throws if ours cannot
   /// reach it.
   [[nodiscard]] std::optional<int> checked_peer(const std::string& peer_id) const {
-    if (peer_id == device_id()) return std::nullopt;
+    if (peer_id == gpu::uuid(device_)) return std::nullopt;
     for (int peer = 0; peer < gpu::device_count(); ++peer) {
       if (gpu::uuid({DeviceType::kCuda, peer}) != peer_id) continue;
       int reachable = 0;

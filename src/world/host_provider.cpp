@@ -52,8 +52,6 @@ class HostProvider final : public Provider {
     std::fill_n(memory.get(), request.zeroed, std::byte{0});
   }
 
-  [[nodiscard]] std::string device_id() const override { return "cpu"; }
-
   void reach_thread(const std::string& /*peer_id*/) const override {}
 
   // A memfd has no name in any file system, so even a killed rank leaves nothing behind.

@@ -1,12 +1,9 @@
 #include "world/hosts.h"
 
-#include <unistd.h>
-
-#include <array>
-#include <climits>
-#include <cstdlib>
 #include <fstream>
 #include <map>
+
+#include "world/posix.h"
 
 namespace moe_ep::world {
 
@@ -28,17 +25,12 @@ Hosts Hosts::gather(Rendezvous& rendezvous) {
 }
 
 std::string chosen_host(const Bootstrap& bootstrap) {
-  if (!bootstrap.host.empty()) return bootstrap.host;
-  // NOLINTNEXTLINE(concurrency-mt-unsafe): as safe as any library that reads the environment.
-  const char* setting = std::getenv("MOE_EP_HOST");
-  return setting == nullptr ? "" : setting;
+  return bootstrap.host.empty() ? environment("MOE_EP_HOST") : bootstrap.host;
 }
 
 std::string machine_id() {
   if (std::string id; std::ifstream("/proc/sys/kernel/random/boot_id") >> id) return id;
-  std::array<char, HOST_NAME_MAX + 1> name{};
-  gethostname(name.data(), HOST_NAME_MAX);
-  return name.data();
+  return host_name();
 }
 
 }  // namespace moe_ep::world

@@ -81,70 +81,58 @@ std::string checked_version(Library library, void* handle) {
   return " " + join(found, ".");
 }
 
-class Loader {
- public:
-  static Loader& of(Library library) {
-    static std::array loaders{Loader(Library::kNccl), Loader(Library::kNixl),
-                              Loader(Library::kNvshmem)};
-    return loaders.at(static_cast<size_t>(library));
+void* load(Library library, const std::filesystem::path& file) {
+  const Description& description = description_of(library);
+  if (*description.left_out_by != '\0') {
+    throw NotBuiltError(concat(description.name, " is left out: moe_ep was built with ",
+                               description.left_out_by, ". Rebuild it without that, and run ",
+                               "`pip install ", world::package_of(library), "`."));
   }
-
-  void set_file(const std::filesystem::path& file) {
-    const std::scoped_lock lock(mutex_);
-    file_ = file;
+  if (description.needs_cuda && !kWithCuda) {
+    throw NotBuiltError(concat(description.name, " needs CUDA, but moe_ep was built without it. ",
+                               "Rebuild it with nvcc on PATH, and run `pip install ",
+                               world::package_of(library), "`."));
   }
-
-  /// A failure is not remembered: the caller may yet name a file.
-  void* handle() {
-    const std::scoped_lock lock(mutex_);
-    if (handle_ == nullptr) handle_ = load();
-    return handle_;
+  // A borrowed communicator means something only to the copy of the library that made it.
+  void* handle = dlopen(description.soname, RTLD_NOW | RTLD_NOLOAD);
+  if (handle == nullptr) {
+    handle = dlopen(file.empty() ? description.soname : file.c_str(), RTLD_NOW | RTLD_LOCAL);
   }
-
- private:
-  explicit Loader(Library library) : library_(library) {}
-
-  [[nodiscard]] void* load() const {
-    const Description& description = description_of(library_);
-    if (*description.left_out_by != '\0') {
-      throw NotBuiltError(concat(description.name, " is left out: moe_ep was built with ",
-                                 description.left_out_by, ". Rebuild it without that, and run ",
-                                 "`pip install ", world::package_of(library_), "`."));
-    }
-    if (description.needs_cuda && !kWithCuda) {
-      throw NotBuiltError(concat(description.name, " needs CUDA, but moe_ep was built without it. ",
-                                 "Rebuild it with nvcc on PATH, and run `pip install ",
-                                 world::package_of(library_), "`."));
-    }
-    // A borrowed communicator means something only to the copy of the library that made it.
-    void* handle = dlopen(description.soname, RTLD_NOW | RTLD_NOLOAD);
-    if (handle == nullptr) {
-      handle = dlopen(file_.empty() ? description.soname : file_.c_str(), RTLD_NOW | RTLD_LOCAL);
-    }
-    // NOLINTNEXTLINE(concurrency-mt-unsafe): glibc keeps the message for each thread.
-    if (handle == nullptr) unusable(library_, "cannot be loaded: ", dlerror());
-    try {
-      std::ignore = checked_version(library_, handle);
-    } catch (const NotBuiltError&) {
-      dlclose(handle);
-      throw;
-    }
-    return handle;
+  // NOLINTNEXTLINE(concurrency-mt-unsafe): glibc keeps the message for each thread.
+  if (handle == nullptr) unusable(library, "cannot be loaded: ", dlerror());
+  try {
+    std::ignore = checked_version(library, handle);
+  } catch (const NotBuiltError&) {
+    dlclose(handle);
+    throw;
   }
+  return handle;
+}
 
-  Library library_;
-  std::mutex mutex_;
-  std::filesystem::path file_;
-  void* handle_ = nullptr;
+struct Loaded {
+  std::mutex mutex;
+  std::filesystem::path file;
+  void* handle = nullptr;
 };
+
+Loaded& state_of(Library library) {
+  static std::array<Loaded, kDescriptions.size()> states;
+  return states.at(static_cast<size_t>(library));
+}
+
+/// A failure is not remembered: the caller may yet name a file.
+void* handle_of(Library library) {
+  auto& [mutex, file, handle] = state_of(library);
+  const std::scoped_lock lock(mutex);
+  if (handle == nullptr) handle = load(library, file);
+  return handle;
+}
 
 }  // namespace
 
 namespace world {
 
-void* symbol(Library library, const char* name) {
-  return find(library, Loader::of(library).handle(), name);
-}
+void* symbol(Library library, const char* name) { return find(library, handle_of(library), name); }
 
 std::string package_of(Library library) {
   return concat(description_of(library).package, build::kCudaMajor);
@@ -154,7 +142,7 @@ std::string package_of(Library library) {
 
 LibraryStatus probe(Library library) {
   try {
-    void* handle = Loader::of(library).handle();
+    void* handle = handle_of(library);
     return {true, concat(description_of(library).name, checked_version(library, handle), " in ",
                          file_of(handle))};
   } catch (const NotBuiltError& error) {
@@ -163,7 +151,8 @@ LibraryStatus probe(Library library) {
 }
 
 void set_library_file(Library library, const std::filesystem::path& file) {
-  Loader::of(library).set_file(file);
+  const std::scoped_lock lock(state_of(library).mutex);
+  state_of(library).file = file;
 }
 
 }  // namespace moe_ep

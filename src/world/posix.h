@@ -1,4 +1,4 @@
-// File descriptors and system-call errors.
+// File descriptors, system-call errors, and the process's surroundings.
 #pragma once
 
 #include <unistd.h>
@@ -14,6 +14,11 @@ namespace moe_ep::world {
 
 /// Returns `result`, unless it is negative: then throws for errno.
 int check_posix(int result, const char* function);
+
+/// The value of an environment variable; empty if it is not set.
+[[nodiscard]] std::string environment(const char* name);
+
+[[nodiscard]] std::string host_name();
 
 /// An owned file descriptor.
 class File {

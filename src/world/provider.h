@@ -35,10 +35,7 @@ class Provider {
   /// Zeroes as much of `memory` as `request` asks, and waits.
   virtual void zero(const Buffer& memory, const Allocation& request) const = 0;
 
-  /// The same in every process of a host, whatever CUDA_VISIBLE_DEVICES says. Holds no spaces.
-  [[nodiscard]] virtual std::string device_id() const = 0;
-
-  /// Lets this device address what another thread allocated on the device `peer_id`.
+  /// Lets this device address what another thread allocated on `peer_id`, a `gpu::uuid`.
   virtual void reach_thread(const std::string& peer_id) const = 0;
 
   [[nodiscard]] virtual SharedBlock allocate_shared(const Allocation& request) const = 0;

@@ -1,9 +1,6 @@
 #include "world/symmetric_memory.h"
 
 #include <algorithm>
-#include <array>
-#include <climits>
-#include <cstdlib>
 #include <iomanip>
 #include <map>
 #include <mutex>
@@ -33,23 +30,17 @@ struct Member {
 
 /// "nvshmem", "host" or "default".
 std::string wanted_memory() {
-  // NOLINTNEXTLINE(concurrency-mt-unsafe): as safe as any library that reads the environment.
-  const char* setting = std::getenv("MOE_EP_MEMORY");
-  const std::string value = setting == nullptr ? "" : setting;
+  const std::string value = environment("MOE_EP_MEMORY");
   if (!value.empty() && value != "nvshmem" && value != "host") {
     refuse("MOE_EP_MEMORY is \"", value, "\". Set it to nvshmem or host, or unset it.");
   }
   return value.empty() ? "default" : value;
 }
 
-std::vector<Member> gather_members(Rendezvous& rendezvous, const Provider& provider, size_t bytes) {
-  std::array<char, HOST_NAME_MAX + 1> host_name{};
-  gethostname(host_name.data(), HOST_NAME_MAX);
-
-  const std::string ours =
-      concat(bytes, " ", wanted_memory(), " ", provider.device_id(), " ", process_token(), " ",
-             machine_id(), " ", std::quoted(host_name.data()), " ",
-             std::quoted(chosen_host(rendezvous.bootstrap())));
+std::vector<Member> gather_members(Rendezvous& rendezvous, Device device, size_t bytes) {
+  const std::string ours = concat(bytes, " ", wanted_memory(), " ", gpu::uuid(device), " ",
+                                  process_token(), " ", machine_id(), " ", std::quoted(host_name()),
+                                  " ", std::quoted(chosen_host(rendezvous.bootstrap())));
   std::vector<Member> members;
   for (const std::string& text : rendezvous.all_gather(ours, "where it runs")) {
     Member& member = members.emplace_back();
@@ -118,35 +109,6 @@ int worker_share(Device device, const std::vector<Member>& members, const Member
   return usable / sharers;
 }
 
-/// While it lives, other threads can take a share in a buffer by naming `token()`.
-class Offer {
- public:
-  explicit Offer(const Buffer& buffer) {
-    const std::scoped_lock lock(mutex_);
-    offers_[token_] = buffer;
-  }
-  Offer(const Offer&) = delete;
-  Offer& operator=(const Offer&) = delete;
-  ~Offer() {
-    const std::scoped_lock lock(mutex_);
-    offers_.erase(token_);
-  }
-
-  [[nodiscard]] const std::string& token() const { return token_; }
-
-  /// Null if the offer has ended.
-  static Buffer take(const std::string& token) {
-    const std::scoped_lock lock(mutex_);
-    const auto found = offers_.find(token);
-    return found == offers_.end() ? nullptr : found->second.lock();
-  }
-
- private:
-  static inline std::mutex mutex_;
-  static inline std::map<std::string, std::weak_ptr<std::byte>> offers_;
-  std::string token_ = random_token();
-};
-
 // Threads use one address for each block. ThreadSanitizer would not connect two mappings of it.
 std::vector<Buffer> join_threads(Rendezvous& rendezvous, const Provider& provider,
                                  const std::vector<Member>& members, const Allocation& request) {
@@ -156,18 +118,28 @@ std::vector<Buffer> join_threads(Rendezvous& rendezvous, const Provider& provide
   const Buffer ours = members.front().memory == "host"
                           ? provider.allocate_mapped_host(request.bytes)
                           : provider.allocate(request);
-  const Offer offer(ours);
-  const std::vector<std::string> tokens = rendezvous.all_gather(offer.token(), "its shared memory");
+
+  // While a block lives, other threads can take a share in it by naming its token.
+  static std::mutex mutex;
+  static std::map<std::string, std::weak_ptr<std::byte>> offers;
+  const std::string token = random_token();
+  {
+    const std::scoped_lock lock(mutex);
+    std::erase_if(offers, [](const auto& offer) { return offer.second.expired(); });
+    offers[token] = ours;
+  }
+  const std::vector<std::string> tokens = rendezvous.all_gather(token, "its shared memory");
   std::vector<Buffer> blocks(tokens.size());
   rendezvous.wait_for("its shared memory", [&] {
+    const std::scoped_lock lock(mutex);
     std::vector<int> withdrawn;  // By ranks that have failed, and are about to say why.
     for (int peer = 0; peer < std::ssize(tokens); ++peer) {
-      if (!blocks[peer]) blocks[peer] = Offer::take(tokens[peer]);
+      if (!blocks[peer]) blocks[peer] = offers[tokens[peer]].lock();
       if (!blocks[peer]) withdrawn.push_back(peer);
     }
     return withdrawn;
   });
-  rendezvous.barrier("that it has everyone's shared memory");  // Only then may the offer end.
+  rendezvous.barrier("that it has everyone's shared memory");  // Only then may it be dropped.
   return blocks;
 }
 
@@ -187,7 +159,7 @@ std::vector<Buffer> join_processes(Rendezvous& rendezvous, const Provider& provi
 }  // namespace
 
 int share_of_device(Rendezvous& rendezvous, Device device) {
-  const std::vector<Member> members = gather_members(rendezvous, *make_provider(device), 0);
+  const std::vector<Member> members = gather_members(rendezvous, device, 0);
   return worker_share(device, members, members[rendezvous.rank()]);
 }
 
@@ -195,7 +167,7 @@ int share_of_device(Rendezvous& rendezvous, Device device) {
 SymmetricMemory::SymmetricMemory(Rendezvous& rendezvous, const Allocation& request) {
   require_free_memory(request);
   const auto provider = make_provider(request.device);
-  const std::vector<Member> members = gather_members(rendezvous, *provider, request.bytes);
+  const std::vector<Member> members = gather_members(rendezvous, request.device, request.bytes);
   require_agreement(members);
   const Member& self = members[rendezvous.rank()];
   workers_ = worker_share(request.device, members, self);

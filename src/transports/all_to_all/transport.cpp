@@ -53,7 +53,7 @@ class AllToAllTransport final : public Transport {
         buffer_bytes_(ranks_ * box_bytes(spec.shape)),
         delivery_bytes_(DeliveryLayout(spec.shape).bytes),
         launcher_(spec.device) {
-    world::require_free_memory(spec.request(bytes(), 0));
+    world::require_free_memory(spec.request(all_to_all_transport_bytes(spec.shape), 0));
     delivery_ = world::allocate(spec.request(delivery_bytes_, 0));
     records_ = world::allocate_mapped_host(spec.device, 2 * ranks_ * sizeof(int));
     const size_t stride = buffer_bytes_ / ranks_;
@@ -70,7 +70,6 @@ class AllToAllTransport final : public Transport {
   }
 
   [[nodiscard]] world::Buffer delivery() const override { return delivery_; }
-  [[nodiscard]] size_t bytes() const override { return all_to_all_transport_bytes(spec_.shape); }
   [[nodiscard]] bool is_queued() const override {
     return !is_nccl() || spec_.shape.layout != DispatchLayout::kHighThroughput;
   }

@@ -5,7 +5,6 @@
 #include <net/if.h>
 
 #include <algorithm>
-#include <cstdlib>
 #include <filesystem>
 #include <fstream>
 #include <tuple>
@@ -13,6 +12,7 @@
 #include "core/text.h"
 #include "world/agreement.h"
 #include "world/hosts.h"
+#include "world/posix.h"
 
 #ifdef MOE_EP_WITH_CUDA
 #include "core/cuda_driver.h"
@@ -22,11 +22,6 @@ namespace moe_ep::transports::nixl {
 namespace {
 
 namespace fs = std::filesystem;
-
-std::string variable(const char* name) {
-  const char* value = std::getenv(name);  // NOLINT(concurrency-mt-unsafe)
-  return value == nullptr ? "" : value;
-}
 
 struct Interface {
   std::string name;
@@ -136,13 +131,13 @@ bool share_loopback(world::Rendezvous& rendezvous) {
 }  // namespace
 
 Network choose_network(world::Rendezvous& rendezvous, Device device) {
-  const std::string memory = variable("MOE_EP_PROXY_MEMORY");
+  const std::string memory = world::environment("MOE_EP_PROXY_MEMORY");
   if (!memory.empty() && memory != "host" && memory != "device") {
     refuse("MOE_EP_PROXY_MEMORY is \"", memory, "\". Set it to host or device, or unset it.");
   }
   world::require_same(rendezvous, {{"MOE_EP_PROXY_MEMORY", memory.empty() ? "unset" : memory}});
-  const std::string devices = variable("UCX_NET_DEVICES");
-  const bool asks_for_tcp = variable("UCX_TLS").starts_with("tcp") ||
+  const std::string devices = world::environment("UCX_NET_DEVICES");
+  const bool asks_for_tcp = world::environment("UCX_TLS").starts_with("tcp") ||
                             if_nametoindex(devices.substr(0, devices.find(',')).c_str()) != 0;
 
   // Within a machine UCX would write to a peer's memory itself, even once the peer has freed it.

@@ -92,7 +92,6 @@ class PeerTransport final : public Transport {
   [[nodiscard]] world::Buffer delivery() const override {
     return {memory_, own_ + layout_.delivery};
   }
-  [[nodiscard]] size_t bytes() const override { return layout_.bytes; }
   [[nodiscard]] bool is_queued() const override { return true; }
 
   void dispatch(const Round& round, Half half, Stream stream) override {
