@@ -134,9 +134,13 @@ nb::dict rebalance(const Layer& layer, const Bootstrap& bootstrap,
   return facts;
 }
 
+// A call that is refused its turn leaves the layer alive, and so must leave it the storage.
 void destroy(Layer& layer) {
-  const nb::object storage = std::move(layer.kept);
-  layer.call(&MegaLayer::destroy);
+  nb::object storage;
+  layer.turns.take([&] {
+    storage = std::move(layer.kept);
+    layer.core->destroy();
+  });
 }
 
 int count_shared_slots(int rank, int world_size, nb::handle capacity, const FleetParams& fleet,

@@ -1,6 +1,7 @@
 """Packed weights in the caller's memory, where an engine can count, offload and exchange them."""
 
 import gc
+import weakref
 from dataclasses import replace
 
 import pytest
@@ -75,3 +76,24 @@ def test_a_captured_layer_refuses():
         layer(t)
     with pytest.raises(MoEEpConfigError, match="Call it before the capture"):
         layer.move_weights_into(storage_for(layer, problem))
+
+
+def test_a_destroy_that_is_refused_keeps_the_memory():
+    """As when a signal's handler destroys the layer, whose call then goes on reading it."""
+    problem = Problem("cpu", ranks=1)
+    layer, t = problem.layer(), problem.batch(5)
+    y, storage = layer(t), storage_for(layer, problem).numpy()
+    layer.move_weights_into(storage)
+    core, alive = layer._transformed.core, weakref.ref(storage)
+    del storage
+
+    def within_the_call():
+        with pytest.raises(MoEEpConfigError, match="within one of its own calls"):
+            core.destroy()
+        assert alive() is not None
+
+    traced = torch.empty_like(y)
+    core.trace(t.hidden_states, t.topk_ids, t.topk_weights, traced, 0, 64, within_the_call)
+    assert same_bits(traced, y)
+    layer.destroy()
+    assert alive() is None
