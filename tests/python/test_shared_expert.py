@@ -173,6 +173,8 @@ def test_a_batch_without_routes_to_it_still_takes_it(device):
     t = MoEEpTensors(whole.hidden_states, whole.topk_ids[:, :2], whole.topk_weights[:, :2])
     layer.warmup()
     problem.assert_accurate(whole, layer(t))
+    with pytest.raises(MoEEpConfigError, match=r"top_k is 2\. .* or 2 more"):
+        layer(replace(t, topk_weights=whole.topk_weights))
     t.topk_ids[0, 0] = problem.routed.experts
     with pytest.raises(MoEEpRoutingError):
         layer(t)

@@ -114,7 +114,9 @@ def test_whole_weights_load_into_a_distributed_model(device, options):
     assert not torch.equal(*expected)
 
     def work(model, bootstrap):
-        distribute_experts(model, bootstrap, **OPTIONS, **options)
+        layers = distribute_experts(model, bootstrap, **OPTIONS, **options)
+        if options:  # Each rank then loads other experts than its first share.
+            assert layers[0].rebalance([9] * (EXPERTS // 2) + [1] * (EXPERTS // 2))["moved"] > 0
         found = []
         for turn, write in enumerate(LOADS[:2] if options else LOADS):
             write(model, states[turn % 2])

@@ -59,6 +59,12 @@ class Conversion:
         if self.shared_slots and self._lacks_shared_routes(t):
             _require_tensor("topk_ids", ids)
             _require_tensor("topk_weights", weights)
+            if ids.shape[1:] != (self.top_k,) or weights.shape != ids.shape:
+                raise MoEEpConfigError(
+                    f"topk_ids has shape {list(ids.shape)} and topk_weights {list(weights.shape)}, "
+                    f"but top_k is {self.top_k}. Give both that many columns, or "
+                    f"{self.shared_slots} more for the routes to the shared expert."
+                )
             first = int(self.params.num_experts)
             end = first + self.shared_slots
             # An id past the routed experts stays out of range, and is not taken for a piece.
@@ -70,7 +76,7 @@ class Conversion:
         return y[:, :hidden].to(x.dtype).contiguous()
 
     def _lacks_shared_routes(self, t: MoEEpTensors) -> bool:
-        return tuple(getattr(t.topk_ids, "shape", ()))[1:] == (self.top_k,)
+        return tuple(getattr(t.topk_ids, "shape", ()))[1:] != (self.top_k + self.shared_slots,)
 
 
 def _require_tensor(name: str, value: object) -> None:

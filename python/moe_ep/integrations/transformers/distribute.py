@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cache, wraps
 from types import SimpleNamespace
 from typing import Any
@@ -177,13 +178,24 @@ def _before_loading(
                 f"experts, {list(shares[name].shape)}, and each rank keeps its own."
             )
     if served.owns_weights:
-        mine = own_tensors(module, given, served.experts)
-        mine = {name: tensor.to(shares[name].device) for name, tensor in mine.items()}
-        served.layer.update_weights(served.labelled(module, pack_of(module, mine, in_place=False)))
+        rank = served.experts.start // len(served.experts)
+        ids = [expert for expert in served.layer.placement[rank].tolist() if expert >= 0]
+        mine = {  # `rebalance` may have changed them.
+            name: _pick(tensor, ids).to(shares[name].device)
+            for name, tensor in own_tensors(module, given, None).items()
+        }
+        pack = served.labelled(module, pack_of(module, mine, in_place=False))
+        served.layer.update_weights(replace(pack, expert_ids=ids))
         state.update({keys[name]: shares[name] for name in given})
     elif metadata.get("assign_to_params_buffers"):  # Assigning would keep all the experts alive.
         with torch.no_grad():
             state.update({keys[name]: shares[name].copy_(x) for name, x in given.items()})
+
+
+def _pick(tensor: torch.Tensor, ids: list[int]) -> torch.Tensor:
+    """Torch does not index every 8-bit float."""
+    plain = tensor.view(torch.uint8) if tensor.element_size() == 1 else tensor
+    return plain.detach()[ids].view(tensor.dtype)
 
 
 @cache
