@@ -75,7 +75,7 @@ lossless copy of the bf16 weights in 12 bits.
 
 `bench/results/` holds every cell. `python -m bench.page bench/results --tables` prints them, with
 each run's command, other models, recorded routing, ranks that share a GPU, the split path, the
-host's time and memory. [What has run](architecture.md#what-has-run) says how today's kernels compare.
+host's time and memory. [What has run](architecture.md#what-has-run) compares today's kernels.
 """
 
 

@@ -124,7 +124,7 @@ class Subject:
         expected = self.expected[index]
         differs = torch.ne(y.view(torch.int16), expected.view(torch.int16)).any(1)
         is_near = (y - expected).float().norm(dim=1) <= self._bound * expected.float().norm(dim=1)
-        return (differs & ~(is_near & is_short)).sum()
+        return torch.sum(differs & ~(is_near & is_short))
 
 
 @dataclass

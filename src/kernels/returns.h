@@ -46,7 +46,8 @@ struct ReturnedRow {
   template <class Lanes>
   MOE_EP_HD void store(Run<Lanes> run, int first, int end) const {
     if (format != CombineRounding::kNvfp4) {
-      return Codes<Lanes>::of(as_dispatched(), run).store(as_dispatched(), codes, scales, first, end);
+      return Codes<Lanes>::of(as_dispatched(), run)
+          .store(as_dispatched(), codes, scales, first, end);
     }
     int channel = first;
     run.template round_blocks<protocol::kNvfp4Channels>([&](float amax) {
@@ -115,8 +116,9 @@ MOE_EP_HD void combine_piece(const Job& job, int piece, protocol::Arrived arrive
           .template load<Lanes>(first, hidden);
     };
     const auto weight_of = [&](int choice, bool is_routed) {
-      return is_routed && !call.sends_route_weights ? call.batch.topk_weights[token * top_k + choice]
-                                                    : 1.0F;
+      return is_routed && !call.sends_route_weights
+                 ? call.batch.topk_weights[token * top_k + choice]
+                 : 1.0F;
     };
     const bool is_valid = arrived.valid && !protocol::has_bad_id(call, token);
     uint32_t left = choices_of(

@@ -76,7 +76,7 @@ std::string obstacle_of(const Scenario& scenario, const Path& path) {
 
 world::Hosts hosts_of(const Deployment& deployment) {
   std::vector<std::string> names(deployment.gpus);
-  for (int rank = 0; std::string & name : names) name = concat(rank++ / deployment.gpus_per_node);
+  for (int rank = 0; std::string& name : names) name = concat(rank++ / deployment.gpus_per_node);
   return world::Hosts(names);
 }
 

@@ -22,7 +22,7 @@ def device(request, monkeypatch):
 
 
 def with_rare_values(problem):
-    """A decayed channel, a dead row, a pruned expert, and scattered values of every magnitude and both zeros."""
+    """A decayed channel, a dead row, a pruned expert, and scattered values of every magnitude."""
     w13, w2 = problem.pack.w13, problem.pack.w2
     w2[:, :, 3] *= 2**-30
     w13[:, 5], w2[:, 6], w13[1, :, ::2] = 0.0, -0.0, 0.0
