@@ -146,7 +146,7 @@ def nvshmem():
 
 def apart():
     message = error_of(lambda: make_problem().layer(WORLD).warmup())
-    assert "network namespace" in message and "SplitConfig(comm=NcclEpConfig()" in message
+    assert "network namespace" in message and "MOE_EP_HOST" in message
 
 
 def disagreement():

@@ -98,7 +98,7 @@ def test_srun(tmp_path):
     assert list(tmp_path.glob("moe_ep*/*")) == []
 
 
-def test_ranks_that_cannot_share_memory_are_told_of_the_split_path(tmp_path):
+def test_ranks_that_cannot_share_memory_are_told_to_count_as_hosts(tmp_path):
     require_programs("unshare")
     job = {"WORLD_SIZE": "2", "SLURM_JOB_ID": "17", "TMPDIR": str(tmp_path), "MASTER_ADDR": ""}
     commands = [([*NEW_NETWORK, *CPU_RANK, "apart"], job | {"RANK": str(r)}) for r in range(2)]
