@@ -6,6 +6,7 @@
 
 #include "core/limits.h"
 #include "layer/experts.h"
+#include "layer/placement.h"
 #include "layer/recipe.h"
 #include "relay/relay.h"
 #include "transports/fleet_state.h"
@@ -31,7 +32,6 @@ kernels::KernelSpec spec_of(const Scenario& scenario) {
   const auto& [fleet, config, deployment, calibration] = scenario;
   validate_config(fleet, config, 1);
   check_range("The number of GPUs", deployment.gpus, protocol::kMaxExperts);
-  check_divides_experts("the GPU count", deployment.gpus, fleet.num_experts);
   check_range("top_k", config.top_k, fleet.num_experts);
   check_range("tokens", deployment.tokens, fleet.max_tokens_per_rank);
   const int64_t hidden = fleet.token_hidden_size;
@@ -43,7 +43,8 @@ kernels::KernelSpec spec_of(const Scenario& scenario) {
                    .max_tokens = static_cast<int>(fleet.max_tokens_per_rank),
                    .top_k = static_cast<int>(config.top_k),
                    .hidden = static_cast<int>(hidden),
-                   .intermediate = static_cast<int>(inner)},
+                   .intermediate = static_cast<int>(inner),
+                   .spare_slots = padding_slots(fleet.num_experts, deployment.gpus)},
       .activation = config.activation,
       .has_biases = config.activation == ActivationKind::kSwigluOai};
   uint16_t unread = 0;  // A pack needs an address, though planning looks at its shapes alone.
@@ -58,6 +59,10 @@ std::string obstacle_of(const Scenario& scenario, const Path& path) {
   const bool is_peer = path && path->transport == TransportKind::kPeer;
   if (is_peer && deployment.gpus > deployment.gpus_per_node) {
     return "reaches the GPUs of one host only";
+  }
+  if (path && scenario.fleet.num_experts % deployment.gpus != 0) {
+    return concat("needs a number of GPUs that divides the ", scenario.fleet.num_experts,
+                  " experts");
   }
   if ((!path || is_peer) &&
       std::min(deployment.gpus, deployment.gpus_per_node) > protocol::kMaxRanks) {
@@ -99,10 +104,10 @@ class Forecaster {
     const double luck = std::max(0.0, std::sqrt(2 * std::log(ranks)) - 0.55);
     const double hit = 1 - std::pow(1 - sizes_.top_k / experts, ranks * tokens_);
     experts_hit_ = std::min(local, local * hit + luck * std::sqrt(local * hit * (1 - hit)));
-    const double mean = tokens_ * sizes_.top_k;
+    const double mean = tokens_ * sizes_.top_k * (ranks * local / experts);
     routes_ = std::min(mean * site_.imbalance + luck * std::sqrt(mean * (1 - 1 / ranks)),
                        ranks * tokens_ * std::min<double>(sizes_.top_k, local));
-    visitors_ = ranks * tokens_ * std::min(1.0, share_that_visits(1) * routes_ / mean);
+    visitors_ = ranks * tokens_ * std::min(1.0, share_that_visits(sizes_.slots()) * routes_ / mean);
   }
 
   void time_mega(Forecast& result) const {
@@ -114,14 +119,23 @@ class Forecaster {
   void time_across_hosts(Forecast& result, const relay::Plan& plan, const world::Hosts& hosts,
                          int64_t all_tokens) const {
     const int rounds = plan.rounds_for(static_cast<int>(all_tokens));
-    const auto ranks_on = [&](int host) { return static_cast<int>(hosts.members(host).size()); };
+    const auto visits = [&](int host) {
+      int experts = 0;
+      for (const int rank : hosts.members(host)) {
+        experts += share_of(sizes_.num_experts, site_.gpus, rank).count;
+      }
+      return share_that_visits(experts);
+    };
+    const auto relayed_on = [&](int host) {
+      const relay::Partners partners(hosts, hosts.members(host).front(), false);
+      return static_cast<double>(partners.sources.size()) * visits(host);
+    };
+    const int last = hosts.count() - 1;
     double sent = 0;
-    for (int host = 0; host + 1 < hosts.count(); ++host) sent += share_that_visits(ranks_on(host));
-    // The last host is the emptiest, so its ranks relay the most.
-    const int mates = ranks_on(hosts.count() - 1);
-    const auto sources = static_cast<double>(
-        relay::Partners(hosts, hosts.members(hosts.count() - 1).front(), false).sources.size());
-    const double relayed = sources * share_that_visits(mates);
+    for (int host = 0; host < last; ++host) sent += visits(host);
+    // The last host has the fewest ranks to relay, and the first the most experts.
+    const int busiest = relayed_on(0) > relayed_on(last) ? 0 : last;
+    const double relayed = relayed_on(busiest);
     result.dispatch_network_bytes = sent * static_cast<double>(all_tokens) * plan.record.bytes;
     result.combine_network_bytes = sent * static_cast<double>(all_tokens) * result_bytes_;
     const double crossing = tokens_ * std::max(sent, relayed);
@@ -130,7 +144,7 @@ class Forecaster {
 
     // A round on the host. Its rows are staged if the fused kernel has room for many.
     const protocol::Geometry host = relay::geometry_on(0, sizes_, plan, hosts);
-    const double rows = tokens_ * (share_that_visits(mates) + relayed);
+    const double rows = tokens_ * (visits(busiest) + relayed);
     Forecast round;
     time_on_host(round, protocol::make_layout(host), host.max_tokens, rows, host.world_size);
     // Pack, gather, scatter and sum each read a row and write it. A short launch costs a barrier's.
@@ -191,11 +205,11 @@ class Forecaster {
   }
 
  private:
-  /// Of the tokens, to have a route to any of this many ranks.
-  [[nodiscard]] double share_that_visits(int ranks) const {
+  /// Of the tokens, to have a route to any of this many experts.
+  [[nodiscard]] double share_that_visits(int experts) const {
     double missed = 1;
     for (int choice = 0; choice < sizes_.top_k; ++choice) {
-      missed *= std::max(0.0, 1 - 1.0 * ranks * sizes_.slots() / (sizes_.num_experts - choice));
+      missed *= std::max(0.0, 1 - 1.0 * experts / (sizes_.num_experts - choice));
     }
     return 1 - missed;
   }

@@ -89,16 +89,44 @@ def test_memory_is_that_of_a_built_layer(device, name, activation, path):
 
 
 @needs_nixl
-@pytest.mark.parametrize(("hosts", "capacity"), [("aabb", 37), ("aaab", 3000)])
+@pytest.mark.parametrize(
+    ("hosts", "capacity"), [("aabb", 37), ("aaab", 3000), ("aab", 37), ("aaa", 37)]
+)
 def test_memory_across_hosts_is_that_of_a_built_layer(hosts, capacity):
     shape = Shape("", 256, 128, 8, 3)
-    weights = random_weights(shape, FORMATS["fp8_block"], range(2), torch.device("cpu"))
-    built = run_on_hosts(
-        lambda bootstrap: build_layer(bootstrap, shape, weights, capacity).describe(), hosts, "cpu"
+
+    def describe(bootstrap):
+        share = torch.arange(8).tensor_split(len(hosts))[bootstrap.rank].tolist()
+        weights = random_weights(shape, FORMATS["fp8_block"], share, torch.device("cpu"))
+        return build_layer(bootstrap, shape, weights, capacity).describe()
+
+    built = run_on_hosts(describe, hosts, "cpu")
+    site = {"gpus": len(hosts), "gpus_per_node": hosts.count("a"), "max_tokens": capacity}
+    predicted = predict(shape, "fp8_block", tokens=5, **site)
+    for key in ("workspace_bytes", "packed_weight_bytes"):
+        assert predicted[key] == max(facts[key] for facts in built)
+
+
+@pytest.mark.parametrize("gpus", [24, 40, 200])
+def test_uneven_shares_follow_sampled_routing(gpus):
+    tokens = 4096
+    shares = torch.arange(V3.experts).tensor_split(gpus)
+    node_of = torch.cat([torch.full_like(share, rank // 8) for rank, share in enumerate(shares)])
+    nodes = node_of[uniform_routing(V3, tokens).ids.long()]
+    visits = sum((nodes == other).any(1).sum().item() for other in range(node_of[-1]))
+    found = predict(V3, "bf16", gpus=gpus, tokens=tokens)
+    assert found["combine_network_bytes"] == pytest.approx(2 * V3.hidden * visits, rel=0.02)
+    routes = gpus * tokens * V3.top_k * len(shares[0]) / V3.experts
+    assert found["experts_us"] == pytest.approx(
+        routes * 6 * V3.hidden * V3.intermediate / 5e8, rel=0.15
     )
-    site = {"gpus": 4, "gpus_per_node": hosts.count("a"), "tokens": 5, "max_tokens": capacity}
-    predicted = predict(shape, "fp8_block", **site)
-    assert predicted["workspace_bytes"] == max(facts["workspace_bytes"] for facts in built)
+
+
+def test_only_the_mega_path_takes_uneven_shares(plan):
+    status, output, _ = plan("--model deepseek-v3 --gpus 24")
+    assert status == 0
+    assert "Recommended: mega" in output
+    assert "Each needs a number of GPUs that divides the 256 experts" in " ".join(output.split())
 
 
 @pytest.mark.parametrize(("gpus", "per_node"), [(4, 8), (8, 8), (32, 8), (16, 6)])
@@ -224,7 +252,6 @@ def test_a_config_gives_the_plan_of_its_name(plan, tmp_path, encoding):
         ("--shape dsv3", "one rank's experts"),
         ("--shape 100x64x8x2", "multiples of 32"),
         ("--shape 65536x64x8x2", "token_hidden_size is 65536"),
-        ("--model kimi-k2 --gpus 8 256", "384, which the GPU count 256 does not divide"),
         ("--model glm-5 --gpus 0", "from 1 to 256"),
         ("--model glm-5 --gpus 512", "from 1 to 256"),
         ("--model glm-5 --tokens 0", "from 1 to 131072"),
