@@ -30,7 +30,8 @@ double direct_us(world::Rendezvous& rendezvous, Device device) {
   const auto address = reinterpret_cast<uintptr_t>(memory.get());
   nixl::Agent agent(concat("rank ", rendezvous.rank()), "TLS=^sm,NET_DEVICES=lo", "");
   agent.expose({{}, address, 2 * kBytes});
-  const std::string name = agent.add_peer(rendezvous.all_gather(agent.metadata(), "it")[peer]);
+  const std::string name = concat("rank ", peer);
+  agent.add_peer(name, rendezvous.all_gather(agent.metadata(), "it")[peer]);
   const uintptr_t there = std::stoull(rendezvous.all_gather(concat(address), "it")[peer]) + kBytes;
   const auto send = [&] {
     const nixl::Object transfer =

@@ -1,191 +1,40 @@
-// The fused layer on several hosts, when a process, a connection or a proxy fails. MOE_EP_TRIALS
-// sets the number of processes that are killed or stopped.
+// The fused layer on several hosts, when a connection or a proxy fails.
 #include <pthread.h>
 #include <sys/socket.h>
 
 #include <csignal>
 #include <thread>
 
-#include "any_layer.h"
 #include "comm/atomics.h"
+#include "layer_model.h"
+#include "moe_ep/libraries.h"
+#include "transports/nixl/network.h"
 
 namespace moe_ep::test::hosts_test {
 namespace {
 
 using namespace std::chrono_literals;
-using Clock = std::chrono::steady_clock;
-
-constexpr int kRanks = 4;
-// On an overloaded machine, a waiting rank's first heartbeat can take a second.
-constexpr double kTimeoutSeconds = 2;
 
 /// Its largest calls take four rounds.
-Model make_model(bool masks, double timeout_s = kTimeoutSeconds) {
+Model make_model(double timeout_s) {
   return {WeightFormat::kBf16,
           {8, 2048, 64},
-          {.intermediate_size = 32, .top_k = 3, .timeout_s = timeout_s, .masks_ranks = masks}};
+          {.intermediate_size = 32, .top_k = 3, .timeout_s = timeout_s}};
 }
 
-Bootstrap on_host(Bootstrap rank, std::string_view hosts) {
-  rank.host = hosts.substr(rank.rank, 1);
+Bootstrap on_own_host(Bootstrap rank) {
+  rank.host = concat(rank.rank);
   return rank;
 }
 
-Tokens without_ranks(Tokens batch, const std::vector<int32_t>& active) {
-  for (int64_t& id : batch.ids) {
-    if (id >= 0 && active[id / 2] == 0) id = -1;
+TEST(Network, KnowsWhichOfUcxsTransportsAreRdma) {
+  for (const char* with : {"", "all", "tcp,rc_x", "ib,cuda", "srd", "^sm", "^tcp", "^rc"}) {
+    EXPECT_FALSE(transports::nixl::leaves_out_rdma(with)) << with;
   }
-  return batch;
+  for (const char* without : {"tcp", "cuda_ipc,cuda_copy,tcp", "^ib", "^sm,ib"}) {
+    EXPECT_TRUE(transports::nixl::leaves_out_rdma(without)) << without;
+  }
 }
-
-struct Trial {
-  Device device;
-  int number;
-
-  // Every twelve trials go through all the combinations.
-  [[nodiscard]] bool masks() const { return number % 2 == 0; }
-  [[nodiscard]] bool kills() const { return number / 2 % 2 == 1; }
-  [[nodiscard]] std::string_view hosts() const {
-    return std::array{"aabb", "abcd", "aaab"}.at(number % 3);
-  }
-
-  friend std::ostream& operator<<(std::ostream& out, const Trial& trial) {
-    return out << trial.number << "_" << trial.hosts() << (trial.kills() ? "_kill" : "_stop")
-               << (trial.masks() ? "_masked" : "");
-  }
-};
-
-class HostTrialProcesses : public testing::TestWithParam<Trial> {
- protected:
-  static constexpr int kFirstRiskyStep = 2;
-  static constexpr int kWakingStep = 8;
-  static constexpr int kSteps = 14;
-
-  /// In the call that masks a token's relay, the token may lack all experts of that host.
-  static void step_with_masks(AnyLayer& layer, const Model& model, const Tokens& batch, int rank) {
-    const std::vector<int32_t> before = layer.active();
-    const Call call(model, batch, GetParam().device, nullptr);
-    layer.forward(call);
-    layer.check();
-    const std::vector<int32_t> after = layer.active();
-    const std::vector<uint16_t> y = call.output();
-    if (before == after) {
-      EXPECT_TRUE(model.matches(without_ranks(batch, after), y));
-      return;
-    }
-    const auto may_be = [&](const std::vector<int32_t>& active) {
-      const std::string_view hosts = GetParam().hosts();
-      for (int other = 0; other < kRanks; ++other) {
-        bool may_lack = after[other] == 0;
-        for (int lost = 0; lost < kRanks; ++lost) {
-          may_lack |= before[lost] != after[lost] && hosts[lost] == hosts[other] &&
-                      hosts[lost] != hosts[rank];
-        }
-        if (active[other] == 1 ? before[other] == 0 : !may_lack) return false;
-      }
-      return true;
-    };
-    const auto part = [](const auto& all, int64_t token, int64_t width) {
-      return std::vector(all.begin() + token * width, all.begin() + (token + 1) * width);
-    };
-    for (int64_t token = 0; token < batch.count; ++token) {
-      const Tokens one{1, part(batch.x, token, 64), part(batch.ids, token, 3),
-                       part(batch.weights, token, 3)};
-      bool is_right = false;
-      for (int bits = 0; bits < 1 << kRanks && !is_right; ++bits) {
-        const std::vector<int32_t> active{bits & 1, bits >> 1 & 1, bits >> 2 & 1, bits >> 3};
-        is_right = may_be(active) && model.matches(without_ranks(one, active), part(y, token, 64));
-      }
-      ASSERT_TRUE(is_right) << "token " << token;
-    }
-  }
-
-  /// Without masks, a step is right, or else throws in time and names the victim.
-  static bool step_or_fail(AnyLayer& layer, const Model& model, const Tokens& batch, int victim) {
-    const Call call(model, batch, GetParam().device, nullptr);
-    const auto start = Clock::now();
-    try {
-      layer.forward(call);
-      layer.check();
-    } catch (const TransportError& error) {
-      EXPECT_TRUE(victim < 0 || error.detail().find(concat("rank ", victim, " ")) < 30)
-          << error.what();
-      EXPECT_LT(std::chrono::duration<double>(Clock::now() - start).count(), 30 * kTimeoutSeconds);
-      return false;
-    }
-    EXPECT_TRUE(model.matches(batch, call.output()));
-    return true;
-  }
-
-  static void take_part(const Bootstrap& rank, int victim, double moment) {
-    const Trial& trial = GetParam();
-    const Model model = make_model(trial.masks());
-    if (rank.rank == victim) rank.store->set("victim", concat(getpid()));
-    AnyLayer layer(model, rank, trial.device, {});
-    barrier(rank);
-
-    const bool strikes = rank.rank == (victim + 1) % kRanks;
-    const pid_t target = std::stoi(rank.store->get("victim").value());
-    std::jthread striker;
-    const auto wake = [&] {
-      if (striker.joinable()) striker.join();
-      if (strikes && !trial.kills()) kill(target, SIGCONT);
-    };
-    Clock::duration step_time{};
-    bool going = true;
-    for (int step = 0; step < kSteps && going; ++step) {
-      if (strikes && step == kFirstRiskyStep) {
-        striker = std::jthread([=, &trial] {
-          std::this_thread::sleep_for(2 * moment * step_time);
-          kill(target, trial.kills() ? SIGKILL : SIGSTOP);
-        });
-      }
-      // The others then need some steps without the victim, or they might never miss it.
-      if (strikes && step == kWakingStep - 3) striker.join();
-      if (step == kWakingStep) wake();
-      const auto start = Clock::now();
-      const int count = (step + (3 * rank.rank)) % 13 * ((step + trial.number) % 4 < 3 ? 3 : 170);
-      const Tokens batch = model.tokens(count, (step * kRanks) + rank.rank);
-      SCOPED_TRACE(concat("step ", step));
-      if (trial.masks()) {
-        step_with_masks(layer, model, batch, rank.rank);
-      } else {
-        going = step_or_fail(layer, model, batch, rank.rank == victim ? -1 : victim);
-      }
-      if (step < kFirstRiskyStep) step_time = std::min<Clock::duration>(Clock::now() - start, 50ms);
-    }
-    wake();
-    if (rank.rank == victim) return;
-    std::vector<int32_t> survivors(kRanks, 1);
-    survivors[victim] = 0;
-    if (trial.masks()) {
-      EXPECT_EQ(layer.active(), survivors);
-    } else {
-      EXPECT_FALSE(going);
-    }
-  }
-};
-
-TEST_P(HostTrialProcesses, EndWithNoHangAndNoWrongOutput) {
-  const Trial& trial = GetParam();
-  if (is_missing(trial.device)) GTEST_SKIP() << "no GPU";
-  if (!probe(Library::kNixl).available) GTEST_SKIP() << "no NIXL";
-  std::mt19937 random(trial.number);
-  const auto victim = static_cast<int>(random() % kRanks);
-  const double moment = std::uniform_real_distribution()(random);
-  run_processes(
-      [&](const Bootstrap& rank) { take_part(on_host(rank, trial.hosts()), victim, moment); },
-      kRanks, trial.kills() ? victim : -1);
-}
-
-auto trials(Device device) {
-  std::vector<Trial> all(count_from("MOE_EP_TRIALS", 4), {device, 0});
-  for (int number = 0; Trial& trial : all) trial.number = number++;
-  return testing::ValuesIn(all);
-}
-
-INSTANTIATE_TEST_SUITE_P(Cpu, HostTrialProcesses, trials(kHost), testing::PrintToStringParamName());
-INSTANTIATE_TEST_SUITE_P(Gpu, HostTrialProcesses, trials(kGpu), testing::PrintToStringParamName());
 
 class ProxyProcesses : public testing::TestWithParam<DeviceType> {
  protected:
@@ -207,8 +56,8 @@ class ProxyProcesses : public testing::TestWithParam<DeviceType> {
                            const std::string& on_rank_1) {
     run_processes(
         [&](const Bootstrap& own) {
-          const Bootstrap rank = on_host(own, "ab");
-          const Model model = make_model(false, 0.5);
+          const Bootstrap rank = on_own_host(own);
+          const Model model = make_model(0.5);
           MegaLayer layer = model.build(rank, device());
           const Tokens batch = model.tokens(30, rank.rank);
           barrier(rank);
@@ -266,8 +115,8 @@ TEST_P(ProxyProcesses, SleepWhileTheLayerIsIdle) {
   const auto processor_seconds = [] { return static_cast<double>(std::clock()) / CLOCKS_PER_SEC; };
   run_processes(
       [&](const Bootstrap& own) {
-        const Bootstrap rank = on_host(own, "ab");
-        const Model model = make_model(false, 30);
+        const Bootstrap rank = on_own_host(own);
+        const Model model = make_model(30);
         MegaLayer layer = model.build(rank, device());
         EXPECT_TRUE(computes(layer, model, model.tokens(5, 1), nullptr));
         std::this_thread::sleep_for(100ms);
@@ -279,11 +128,23 @@ TEST_P(ProxyProcesses, SleepWhileTheLayerIsIdle) {
       2);
 }
 
+TEST_P(ProxyProcesses, LeaveTheProgramItsHangup) {
+  run_processes(
+      [&](const Bootstrap& own) {
+        static volatile std::sig_atomic_t hangups = 0;
+        std::signal(SIGHUP, [](int) { hangups = 1; });
+        const MegaLayer layer = make_model(30).build(on_own_host(own), device());
+        std::raise(SIGHUP);
+        EXPECT_EQ(hangups, 1);
+      },
+      2);
+}
+
 TEST_P(ProxyProcesses, DeliverTheLastResultsOfARankThatExits) {
   run_processes(
       [&](const Bootstrap& own) {
-        const Bootstrap rank = on_host(own, "ab");
-        const Model model = make_model(false, 30);
+        const Bootstrap rank = on_own_host(own);
+        const Model model = make_model(30);
         MegaLayer layer = model.build(rank, device());
         EXPECT_TRUE(computes(layer, model, model.tokens(rank.rank * 2048L, 1), nullptr));
         // NOLINTNEXTLINE(concurrency-mt-unsafe): the layer is not destroyed, which is the point.

@@ -1,4 +1,5 @@
-// Kills or stops a random process at a random moment. MOE_EP_TRIALS sets the number of trials.
+// Kills or stops a random process at a random moment, on one host or several. MOE_EP_TRIALS sets
+// the number of trials.
 #include <csignal>
 #include <future>
 #include <thread>
@@ -13,23 +14,56 @@ using Clock = std::chrono::steady_clock;
 constexpr int kRanks = 4;
 constexpr double kTimeoutSeconds = 1;
 
+Tokens without_ranks(Tokens batch, const std::vector<int32_t>& active) {
+  for (int64_t& id : batch.ids) {
+    if (id >= 0 && active[id / 2] == 0) id = -1;
+  }
+  return batch;
+}
+
 struct Trial {
   Device device;
   int number;
   TransportKind transport = TransportKind::kPeer;
+  bool spans_hosts = false;
 
   // Every twelve trials go through all the combinations.
   [[nodiscard]] bool masks() const { return number % 2 == 0; }
   [[nodiscard]] bool kills() const { return number / 2 % 2 == 1; }
   [[nodiscard]] Path path() const {
-    if (number % 3 == 0 && transport == TransportKind::kPeer) return {};
+    if (spans_hosts || (number % 3 == 0 && transport == TransportKind::kPeer)) return {};
     return FleetOptions{
         .transport = transport,
         .layout = number % 3 == 1 ? DispatchLayout::kRankMajor : DispatchLayout::kExpertMajor};
   }
 
+  [[nodiscard]] std::string hosts() const {
+    return spans_hosts ? std::array{"aabb", "abcd", "aaab"}.at(number % 3) : "aaaa";
+  }
+
+  [[nodiscard]] Model model() const {
+    MegaConfig config{
+        .intermediate_size = 64, .top_k = 3, .timeout_s = kTimeoutSeconds, .masks_ranks = masks()};
+    if (!spans_hosts) {
+      if (number / 6 % 2 == 0) config.max_sms = 2;
+      return {WeightFormat::kBf16, {8, 120, 192}, config};
+    }
+    config.intermediate_size = 32;
+    config.timeout_s *=
+        2;  // On an overloaded machine, a proxy's first heartbeat can take a second.
+    return {WeightFormat::kBf16, {8, 2048, 64}, config};
+  }
+
+  /// Past 86 tokens on two workers, the mega path pulls. Across hosts, 2,040 take three rounds.
+  [[nodiscard]] int tokens(int step, int rank) const {
+    const int count = (step + (3 * rank)) % 13;
+    if (spans_hosts) return count * ((step + number) % 4 < 3 ? 3 : 170);
+    return count * (step % 3 == 0 ? 1 : 10);
+  }
+
   friend std::ostream& operator<<(std::ostream& out, const Trial& trial) {
-    return out << trial.number << "_" << name_of(trial.path())
+    return out << trial.number << "_"
+               << (trial.spans_hosts ? "hosts_" + trial.hosts() : name_of(trial.path()))
                << (trial.kills() ? "_kill" : "_stop") << (trial.masks() ? "_masked" : "");
   }
 };
@@ -44,6 +78,9 @@ auto trials(Device device) {
   for (int number = 0; number < count_from("MOE_EP_TRIALS", 4); number += 2) {
     all.push_back({device, number, TransportKind::kNixlEp});  // With masks.
   }
+  for (int number = 0; number < count_from("MOE_EP_TRIALS", 4); ++number) {
+    all.push_back({.device = device, .number = number, .spans_hosts = true});
+  }
   return testing::ValuesIn(all);
 }
 
@@ -51,33 +88,79 @@ class TrialProcesses : public testing::TestWithParam<Trial> {
  protected:
   static constexpr int kFirstRiskyStep = 2;
   static constexpr int kWakingStep = 8;
-  static constexpr int kSteps = 24;
 
-  /// Without masks, a step is right or throws, and then in time.
-  static bool step_or_fail(AnyLayer& layer, const Model& model, const Tokens& batch) {
+  /// In the call that masks a token's relay, the token may lack all experts of that host.
+  static void step_with_masked_relays(AnyLayer& layer, const Model& model, const Tokens& batch,
+                                      int rank) {
+    const std::vector<int32_t> before = layer.active();
+    const Call call(model, batch, GetParam().device, nullptr);
+    layer.forward(call);
+    layer.check();
+    const std::vector<int32_t> after = layer.active();
+    const std::vector<uint16_t> y = call.output();
+    if (before == after) {
+      EXPECT_TRUE(model.matches(without_ranks(batch, after), y));
+      return;
+    }
+    const auto may_be = [&](const std::vector<int32_t>& active) {
+      const std::string hosts = GetParam().hosts();
+      for (int other = 0; other < kRanks; ++other) {
+        bool may_lack = after[other] == 0;
+        for (int lost = 0; lost < kRanks; ++lost) {
+          may_lack |= before[lost] != after[lost] && hosts[lost] == hosts[other] &&
+                      hosts[lost] != hosts[rank];
+        }
+        if (active[other] == 1 ? before[other] == 0 : !may_lack) return false;
+      }
+      return true;
+    };
+    const auto part = [](const auto& all, int64_t token, int64_t width) {
+      return std::vector(all.begin() + token * width, all.begin() + (token + 1) * width);
+    };
+    for (int64_t token = 0; token < batch.count; ++token) {
+      const Tokens one{1, part(batch.x, token, 64), part(batch.ids, token, 3),
+                       part(batch.weights, token, 3)};
+      bool is_right = false;
+      for (int bits = 0; bits < 1 << kRanks && !is_right; ++bits) {
+        const std::vector<int32_t> active{bits & 1, bits >> 1 & 1, bits >> 2 & 1, bits >> 3};
+        is_right = may_be(active) && model.matches(without_ranks(one, active), part(y, token, 64));
+      }
+      ASSERT_TRUE(is_right) << "token " << token;
+    }
+  }
+
+  /// Without masks, a step is right or throws, and then in time. Across hosts, a survivor also
+  /// names the victim.
+  static bool step_or_fail(AnyLayer& layer, const Model& model, const Tokens& batch, int rank,
+                           int victim) {
     const Call call(model, batch, GetParam().device, nullptr);
     const auto start = Clock::now();
     try {
       layer.forward(call);
       layer.check();
     } catch (const TransportError& error) {
-      EXPECT_EQ(error.code_name(), kTimeout);
-      EXPECT_LT(std::chrono::duration<double>(Clock::now() - start).count(), 30 * kTimeoutSeconds);
+      if (!GetParam().spans_hosts) {
+        EXPECT_EQ(error.code_name(), kTimeout);
+      } else if (rank != victim) {
+        EXPECT_LT(error.detail().find(concat("rank ", victim, " ")), 30U) << error.what();
+      }
+      EXPECT_LT(std::chrono::duration<double>(Clock::now() - start).count(),
+                30 * model.config.timeout_s);
       return false;
     }
     EXPECT_TRUE(model.matches(batch, call.output()));
     return true;
   }
 
-  static void take_part(const Bootstrap& rank, int victim, double moment) {
+  static void take_part(Bootstrap rank, int victim, double moment) {
     const Trial& trial = GetParam();
-    Model model(WeightFormat::kBf16, {8, 120, 192},
-                {.intermediate_size = 64,
-                 .top_k = 3,
-                 .timeout_s = kTimeoutSeconds,
-                 .masks_ranks = trial.masks()});
-    if (trial.number / 6 % 2 == 0) model.config.max_sms = 2;
-    if (rank.rank == victim) rank.store->set("victim", concat(getpid()));
+    const Model model = trial.model();
+    if (trial.spans_hosts) rank.host = trial.hosts().substr(rank.rank, 1);
+    if (rank.rank == victim) {
+      // When the shell that started these tests exits, Linux wakes their whole process group.
+      setpgid(0, 0);
+      rank.store->set("victim", concat(getpid()));
+    }
     AnyLayer layer(model, rank, trial.device, trial.path());
     barrier(rank);
 
@@ -90,7 +173,7 @@ class TrialProcesses : public testing::TestWithParam<Trial> {
     };
     Clock::duration step_time{};
     bool going = true;
-    for (int step = 0; step < kSteps && going; ++step) {
+    for (int step = 0; step < (trial.spans_hosts ? 14 : 24) && going; ++step) {
       if (strikes && step == kFirstRiskyStep) {
         striker = std::jthread([=, &trial] {
           std::this_thread::sleep_for(2 * moment * step_time);
@@ -101,13 +184,14 @@ class TrialProcesses : public testing::TestWithParam<Trial> {
       if (strikes && step == kWakingStep - 3) striker.join();
       if (step == kWakingStep) wake();
       const auto start = Clock::now();
-      // Past 86 tokens on two workers, the mega path pulls.
-      const int count = (step + (3 * rank.rank)) % 13 * (step % 3 == 0 ? 1 : 10);
-      const Tokens batch = model.tokens(count, (step * kRanks) + rank.rank);
-      if (trial.masks()) {
-        EXPECT_TRUE(layer.sums_live_experts(batch)) << "step " << step;
+      const Tokens batch = model.tokens(trial.tokens(step, rank.rank), (step * kRanks) + rank.rank);
+      SCOPED_TRACE(concat("step ", step));
+      if (!trial.masks()) {
+        going = step_or_fail(layer, model, batch, rank.rank, victim);
+      } else if (trial.spans_hosts) {
+        step_with_masked_relays(layer, model, batch, rank.rank);
       } else {
-        going = step_or_fail(layer, model, batch);
+        EXPECT_TRUE(layer.sums_live_experts(batch));
       }
       if (step < kFirstRiskyStep)
         step_time = std::min<Clock::duration>(Clock::now() - start, std::chrono::milliseconds(50));
@@ -126,7 +210,10 @@ class TrialProcesses : public testing::TestWithParam<Trial> {
 
 TEST_P(TrialProcesses, EndWithNoHangAndNoWrongOutput) {
   if (is_missing(GetParam().device)) GTEST_SKIP() << "no GPU";
-  if (lacks_library(GetParam().path())) GTEST_SKIP() << "no NIXL";
+  if (lacks_library(GetParam().path()) ||
+      (GetParam().spans_hosts && !probe(Library::kNixl).available)) {
+    GTEST_SKIP() << "no NIXL";
+  }
   std::mt19937 random(GetParam().number);
   const auto victim = static_cast<int>(random() % kRanks);
   const double moment = std::uniform_real_distribution()(random);

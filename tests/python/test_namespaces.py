@@ -84,6 +84,36 @@ def test_two_ranks_on_each_of_two_nodes(nodes, tmp_path):
     assert min(cable_of(nodes[0])["stats64"][way]["bytes"] for way in ("rx", "tx")) > least
 
 
+def test_a_network_that_drops_packets_is_an_error_that_names_the_peer(nodes, tmp_path):
+    if not have_nixl_ep():
+        pytest.skip("NIXL is not installed")
+    script = """if True:
+        import sys, torch
+        from moe_ep import *
+        rank, store = int(sys.argv[1]), torch.distributed.FileStore(sys.argv[2], 2)
+        MoEEpLayer(
+            BootstrapConfig(2, rank, tcp_store=store, host=str(rank)),
+            FleetParams(2, 1, 32),
+            dummy_moe_weights(num_local_experts=1, hidden=32, intermediate=32),
+            backend=MegaConfig(AutoMegaMoeConfig(32, 1)),
+        )
+        """
+    nobody = ["lladdr", "02:00:00:00:00:01", "dev", CABLE]
+    ip("-n", nodes[0], "neighbour", "replace", "10.0.0.2", *nobody)
+    with ExitStack() as stack:
+        processes = []
+        for rank, node in enumerate(nodes):
+            command = [sys.executable, "-c", script, str(rank), tmp_path / "store"]
+            process = subprocess.Popen(
+                ["ip", "netns", "exec", node, *command], stderr=subprocess.PIPE, text=True
+            )
+            processes.append(stack.enter_context(process))
+            stack.callback(process.kill)
+        for rank, process in enumerate(processes):
+            # Linux's own limit is over two minutes.
+            assert f"UCX cannot reach rank {1 - rank}" in process.communicate(timeout=100)[1]
+
+
 def test_the_store_for_nccl_comm_listens_towards_its_peers_alone(nodes):
     script = """if True:
         from moe_ep.core.stores import store_through

@@ -12,6 +12,7 @@ from contextlib import suppress
 import pytest
 import torch
 
+from moe_ep import MoEEpTransportError
 from moe_ep.planning.forecast import SHIPPED, Calibration, Deployment, Scenario
 from moe_ep.workload.formats import FORMATS, random_weights
 from moe_ep.workload.shapes import Shape, build_layer, local_experts, random_batch, uniform_routing
@@ -94,6 +95,18 @@ def test_the_planners_bytes_are_those_that_are_counted(hosts, name):
     plan = Scenario(shape, name, site).predict(Calibration.load(SHIPPED).constants)
     planned = len(hosts) * (plan["dispatch_network_bytes"] + plan["combine_network_bytes"])
     assert counted == pytest.approx(planned, rel=0.02)
+
+
+def test_hosts_share_no_memory_whatever_ucx_may_use(monkeypatch):
+    monkeypatch.setenv("UCX_TLS", "all")
+    shape = Shape("", 1024, 32, 2, 2)
+    assert bytes_of_a_call(shape, "bf16", "ab", 64, 64)[0] > 2 * 64 * 4 * shape.hidden
+
+
+def test_a_variable_that_leaves_ucx_no_network_is_named(monkeypatch):
+    monkeypatch.setenv("UCX_TLS", "self")
+    with pytest.raises(MoEEpTransportError, match=r"NET_DEVICES=lo.*unset UCX_TLS=self"):
+        bytes_of_a_call(Shape("", 64, 32, 2, 2), "bf16", "ab", 1, 1)
 
 
 def test_nixl_ep_sends_only_routed_rows():

@@ -4,7 +4,9 @@
 
 #include <algorithm>
 #include <array>
+#include <csignal>
 #include <cstdlib>
+#include <mutex>
 
 #include "core/text.h"
 #include "moe_ep/world.h"
@@ -71,8 +73,8 @@ bool call_on(const std::string& peer, Arguments... arguments) {
   const int status = try_call<kName>(arguments...);
   if (status < 0) {
     fail(kName.text, status,
-         concat("UCX cannot reach ", peer, ". Check that it is alive, and that UCX_NET_DEVICES ",
-                "and UCX_TLS, if they are set, leave a path to it."),
+         concat("UCX cannot reach ", peer, ". Check that it is alive, that no firewall is in the ",
+                "way, and that UCX_NET_DEVICES and UCX_TLS, if they are set, leave a path to it."),
          kPeerFailed);
   }
   return status != kInProgress;
@@ -103,6 +105,31 @@ Object transfer_list(const Block& block) {
   return list;
 }
 
+/// As it loads, UCX takes SIGHUP for a request to log. The process would then outlive its terminal,
+/// and lose its own handler.
+class HangupKept {
+ public:
+  HangupKept() { sigaction(SIGHUP, nullptr, &action_); }
+  HangupKept(const HangupKept&) = delete;
+  HangupKept& operator=(const HangupKept&) = delete;
+  ~HangupKept() { sigaction(SIGHUP, &action_, nullptr); }
+
+ private:
+  static inline std::mutex mutex_;  // Or another thread could save UCX's handler.
+  std::scoped_lock<std::mutex> lock_{mutex_};
+  struct sigaction action_ = {};
+};
+
+/// Those that are set, as a sentence.
+std::string describe_variables() {
+  std::vector<std::string> set;
+  for (const char* name : {"UCX_NET_DEVICES", "UCX_TLS", "NIXL_PLUGIN_DIR"}) {
+    // NOLINTNEXTLINE(concurrency-mt-unsafe): as safe as any library that reads the environment.
+    if (const char* value = std::getenv(name)) set.push_back(concat(name, "=", value));
+  }
+  return set.empty() ? "" : concat(" Correct or unset ", join(set, " and "), ".");
+}
+
 }  // namespace
 
 Agent::Agent(const std::string& name, const std::string& ucx_settings,
@@ -110,6 +137,7 @@ Agent::Agent(const std::string& name, const std::string& ucx_settings,
   // The wheel of NIXL 1.5.2 has its own libnl, yet its UCX also loads the system's through libefa,
   // where that exists. Loaded second, the system's binds to the wheel's and crashes at exit.
   [[maybe_unused]] static const void* const kLoadedFirst = dlopen("libefa.so.1", RTLD_NOW);
+  const HangupKept hangup;
   const AgentConfig config;
   agent_ = make<"create_configured_agent", "destroy_agent">(name.c_str(), &config);
   const Object settings = make<"create_params", "destroy_params">();
@@ -120,7 +148,8 @@ Agent::Agent(const std::string& name, const std::string& ucx_settings,
   const int status = try_call<"create_backend">(agent_.get(), "UCX", settings.get(), &backend);
   if (status < 0) {
     fail("create_backend", status,
-         "NIXL cannot start UCX. Check UCX_NET_DEVICES, UCX_TLS and NIXL_PLUGIN_DIR, if set.");
+         concat("NIXL cannot start UCX with ", ucx_settings, adapters.empty() ? "" : " on ",
+                adapters, ".", describe_variables()));
   }
   backend_ = owned<"destroy_backend">(backend);
   arrived_ = make<"create_notif_map", "destroy_notif_map">();
@@ -150,11 +179,10 @@ std::string Agent::metadata() const {
   return {static_cast<const char*>(data), bytes};
 }
 
-std::string Agent::add_peer(const std::string& metadata) {
+void Agent::add_peer(const std::string& peer, const std::string& metadata) {
   char* name = nullptr;
-  call_on<"load_remote_md">("a peer", agent_.get(), metadata.data(), metadata.size(), &name);
-  const Object owner(name, std::free);
-  return name;
+  call_on<"load_remote_md">(peer, agent_.get(), metadata.data(), metadata.size(), &name);
+  std::free(name);
 }
 
 void Agent::notify(const std::string& peer, const std::string& text) {

@@ -27,8 +27,7 @@ struct Notification {
 };
 
 /// Used by one thread at a time. Transfers advance, in both directions, only within its calls.
-/// Failures are
-/// TransportErrors that bear the name of NIXL's function.
+/// Failures are TransportErrors that bear the name of NIXL's function.
 class Agent {
  public:
   /// See `Network`. Throws NotBuiltError without NIXL.
@@ -40,8 +39,8 @@ class Agent {
   /// What a peer needs to reach this agent and the blocks exposed so far.
   [[nodiscard]] std::string metadata() const;
 
-  /// Takes a peer's `metadata`, and returns its name.
-  [[nodiscard]] std::string add_peer(const std::string& metadata);
+  /// Connects to the agent of this name.
+  void add_peer(const std::string& peer, const std::string& metadata);
 
   void notify(const std::string& peer, const std::string& text);
 

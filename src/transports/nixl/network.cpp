@@ -5,6 +5,7 @@
 #include <net/if.h>
 
 #include <algorithm>
+#include <array>
 #include <filesystem>
 #include <fstream>
 #include <tuple>
@@ -130,6 +131,14 @@ bool share_loopback(world::Rendezvous& rendezvous) {
 
 }  // namespace
 
+bool leaves_out_rdma(std::string transports) {
+  const bool is_negated = transports.starts_with('^');
+  transports = "," + transports.substr(is_negated ? 1 : 0);
+  const auto names = [&](const char* start) { return transports.find(start) != std::string::npos; };
+  if (is_negated || transports == ",") return names(",ib");
+  return std::ranges::none_of(std::array{",all", ",ib", ",rc", ",dc", ",ud", ",srd"}, names);
+}
+
 Network choose_network(world::Rendezvous& rendezvous, Device device) {
   const std::string memory = world::environment("MOE_EP_PROXY_MEMORY");
   if (!memory.empty() && memory != "host" && memory != "device") {
@@ -137,11 +146,12 @@ Network choose_network(world::Rendezvous& rendezvous, Device device) {
   }
   world::require_same(rendezvous, {{"MOE_EP_PROXY_MEMORY", memory.empty() ? "unset" : memory}});
   const std::string devices = world::environment("UCX_NET_DEVICES");
-  const bool asks_for_tcp = world::environment("UCX_TLS").starts_with("tcp") ||
+  const bool asks_for_tcp = leaves_out_rdma(world::environment("UCX_TLS")) ||
                             if_nametoindex(devices.substr(0, devices.find(',')).c_str()) != 0;
 
   // Within a machine UCX would write to a peer's memory itself, even once the peer has freed it.
-  Network network{.ucx_settings = "TLS=^sm"};
+  // The second setting holds where UCX_TLS overrides the first.
+  Network network{.ucx_settings = "TLS=^sm,SHM_DEVICES=^memory"};
   std::string obstacle;
   std::string path;
   if (share_loopback(rendezvous)) {
@@ -157,6 +167,8 @@ Network choose_network(world::Rendezvous& rendezvous, Device device) {
       if (devices.empty()) network.adapters = join(adapters);
       path = "RDMA on " + join(adapters);
     } else {
+      // UCX blocks in connect, for minutes if a firewall drops its packets. This makes it 7 s.
+      network.ucx_settings += ",TCP_SYN_CNT=2";
       if (!interface.empty()) network.ucx_settings += ",NET_DEVICES=" + interface;
       path = interface.empty() ? "TCP" : "TCP on " + interface;
     }

@@ -14,6 +14,9 @@ struct Network {
   std::string description;  ///< Sentences that say both, and why.
 };
 
+/// For a value of UCX_TLS.
+[[nodiscard]] bool leaves_out_rdma(std::string transports);
+
 /// Collective. All ranks choose the same kind of network and of memory.
 [[nodiscard]] Network choose_network(world::Rendezvous& rendezvous, Device device);
 

@@ -18,6 +18,8 @@ namespace {
 
 constexpr uint64_t kMillisecondNs = 1'000'000;
 
+std::string agent_name(int rank) { return concat("rank ", rank); }
+
 struct LiveProxies {
   std::mutex mutex;
   std::set<Proxy*> members;
@@ -95,7 +97,7 @@ void Proxy::start(world::Rendezvous& rendezvous) {
   std::fill_n(own.ports, spec_.peers.size(), comm::Port{});
   const Block block{network_.uses_device_memory ? spec_.block.device : Device{},
                     reinterpret_cast<uintptr_t>(block_.get()), spec_.block.bytes};
-  agent_.emplace(concat("rank ", rank_), network_.ucx_settings, network_.adapters);
+  agent_.emplace(agent_name(rank_), network_.ucx_settings, network_.adapters);
   agent_->expose(block);
   const std::vector<std::string> cards = rendezvous.all_gather(
       concat(block.address, " ", block.device.index, "\n", agent_->metadata()), "its NIXL agent");
@@ -103,7 +105,8 @@ void Proxy::start(world::Rendezvous& rendezvous) {
     const std::string& card = cards[rank];
     Peer& peer = peers_.emplace_back();
     peer.rank = rank;
-    peer.name = agent_->add_peer(card.substr(card.find('\n') + 1));
+    peer.name = agent_name(rank);
+    agent_->add_peer(peer.name, card.substr(card.find('\n') + 1));
     peer.block = block;
     std::istringstream(card) >> peer.block.address >> peer.block.device.index;
     port_of_[peer.name] = peers_.size() - 1;
