@@ -11,6 +11,7 @@
 #include "core/text.h"
 #include "moe_ep/world.h"
 #include "world/libraries.h"
+#include "world/posix.h"
 
 namespace moe_ep::transports::nixl {
 namespace {
@@ -124,8 +125,8 @@ class HangupKept {
 std::string describe_variables() {
   std::vector<std::string> set;
   for (const char* name : {"UCX_NET_DEVICES", "UCX_TLS", "NIXL_PLUGIN_DIR"}) {
-    // NOLINTNEXTLINE(concurrency-mt-unsafe): as safe as any library that reads the environment.
-    if (const char* value = std::getenv(name)) set.push_back(concat(name, "=", value));
+    const std::string value = world::environment(name);
+    if (!value.empty()) set.push_back(concat(name, "=", value));
   }
   return set.empty() ? "" : concat(" Correct or unset ", join(set, " and "), ".");
 }

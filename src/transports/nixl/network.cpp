@@ -167,12 +167,13 @@ Network choose_network(world::Rendezvous& rendezvous, Device device) {
       if (devices.empty()) network.adapters = join(adapters);
       path = "RDMA on " + join(adapters);
     } else {
-      // UCX blocks in connect, for minutes if a firewall drops its packets. This makes it 7 s.
-      network.ucx_settings += ",TCP_SYN_CNT=2";
       if (!interface.empty()) network.ucx_settings += ",NET_DEVICES=" + interface;
       path = interface.empty() ? "TCP" : "TCP on " + interface;
     }
   }
+  // UCX blocks in connect, for minutes if a firewall drops its packets; this makes it 7 s. And a
+  // second attempt, to a peer that has just closed, can abort the process.
+  if (!obstacle.empty()) network.ucx_settings += ",TCP_SYN_CNT=2,TCP_MAX_CONN_RETRIES=1";
   network.description =
       !devices.empty() ? concat("NIXL over UCX_NET_DEVICES=", devices, ".")
                        : concat("NIXL over ", path, ", as ",
