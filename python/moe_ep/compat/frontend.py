@@ -14,7 +14,7 @@ from moe_ep.compat.table import Row, resolve_kernel
 from moe_ep.config import BootstrapConfig, FleetParams, require_integer
 from moe_ep.core.calls import refuse_capture
 from moe_ep.core.runtime import default_gpu
-from moe_ep.core.torch_support import require_torch, torch
+from moe_ep.core.torch_support import device_name, require_torch, torch
 from moe_ep.core.validation.common import even_share
 from moe_ep.errors import MoEEpConfigError
 from moe_ep.tensors import MoEEpTensors, Tensor
@@ -118,8 +118,7 @@ def front_end(row: Row) -> tuple[Callable[..., InputBuffer], Callable[..., Tenso
         bootstrap = bootstrap or BootstrapConfig(world_size, rank)
         bootstrap = replace(bootstrap, world_size=world_size, rank=rank)
         if device is None:
-            gpu = default_gpu(bootstrap)
-            device = "cpu" if gpu is None else f"cuda:{gpu}"
+            device = device_name(default_gpu(bootstrap))
         config = row.config(intermediate, num_topk, **options)
         fleet_params = FleetParams(num_total_experts, num_max_tokens, hidden)
         return InputBuffer(

@@ -14,7 +14,7 @@ from typing import Any
 from moe_ep import _core
 from moe_ep.config import FleetParams
 from moe_ep.core.calls import refuse_oversize
-from moe_ep.core.torch_support import HAVE_TORCH, TorchTensor, current_stream, torch
+from moe_ep.core.torch_support import HAVE_TORCH, TorchTensor, current_stream, device_name, torch
 from moe_ep.errors import MoEEpConfigError
 from moe_ep.tensors import MoEEpTensors, Tensor
 
@@ -25,8 +25,7 @@ def empty_matrix(dtype: str, rows: int, columns: int, gpu: int | None) -> Tensor
     """A torch tensor; without torch, an array that offers nothing but DLPack."""
     if not HAVE_TORCH:
         return _core.empty_matrix(dtype, rows, columns, gpu)
-    device = "cpu" if gpu is None else f"cuda:{gpu}"
-    return torch.empty(rows, columns, dtype=getattr(torch, dtype), device=device)
+    return torch.empty(rows, columns, dtype=getattr(torch, dtype), device=device_name(gpu))
 
 
 def empty_batch(hidden_size: int, top_k: int, gpu: int | None) -> MoEEpTensors:
@@ -42,8 +41,7 @@ def integer_tensor(values: list[Any], dtype: str, gpu: int | None = None) -> Ten
     """A torch tensor; without torch, the list itself."""
     if not HAVE_TORCH:
         return values
-    device = "cpu" if gpu is None else f"cuda:{gpu}"
-    return torch.tensor(values, dtype=getattr(torch, dtype), device=device)
+    return torch.tensor(values, dtype=getattr(torch, dtype), device=device_name(gpu))
 
 
 def integers_of(given: Any, field: str, dimensions: tuple[int, ...]) -> list[Any]:

@@ -93,6 +93,12 @@ def on_stream(stream: int, gpu: int | None) -> Any:
     return torch.cuda.stream(own)
 
 
+def await_current_stream(gpu: int | None) -> None:
+    """For tensors that torch made there, and that the core will use on another stream."""
+    if gpu is not None:
+        _core.synchronize(gpu, current_stream(gpu))
+
+
 def refuse_capture(action: str, gpu: int | None) -> None:
     """Refuses an `action` that allocates or waits while torch captures a CUDA graph."""
     if gpu is not None and HAVE_TORCH and torch.cuda.is_current_stream_capturing():

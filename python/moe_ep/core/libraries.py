@@ -9,7 +9,7 @@ from moe_ep import _core
 from moe_ep._core import Library
 
 _NIXL_FILES = {f"nixl-cu{n}": f".nixl_cu{n}.mesonpy.libs/libnixl_capi.so" for n in (13, 12)}
-_TRANSPORTS = ("peer", "nccl_ep", "nixl_ep")
+TRANSPORTS = {"peer": None, "nccl_ep": Library.NCCL, "nixl_ep": Library.NIXL}
 
 MASKING_TRANSPORTS = ("peer", "nixl_ep")
 
@@ -40,5 +40,4 @@ def have_nixl_ep() -> bool:
 
 def available_backends() -> list[str]:
     """The transports whose library is at hand. `peer` needs none."""
-    usable = (True, have_nccl_ep(), have_nixl_ep())
-    return [name for name, is_usable in zip(_TRANSPORTS, usable, strict=True) if is_usable]
+    return [name for name, needs in TRANSPORTS.items() if needs is None or _core.probe(needs)[0]]

@@ -8,16 +8,6 @@ from typing import TYPE_CHECKING, Any
 
 from moe_ep.errors import MoEEpNotBuiltError
 
-__all__ = [
-    "HAVE_TORCH",
-    "Module",
-    "TorchTensor",
-    "current_stream",
-    "has_process_group",
-    "require_torch",
-    "torch",
-]
-
 HAVE_TORCH = find_spec("torch") is not None
 
 torch: Any = import_module("torch") if HAVE_TORCH else None
@@ -29,7 +19,7 @@ TorchTensor: Any = torch.Tensor if HAVE_TORCH else ()
 _raw_stream = getattr(torch._C, "_cuda_getCurrentRawStream", None) if HAVE_TORCH else None
 
 if TYPE_CHECKING or HAVE_TORCH:
-    from torch.nn import Module
+    from torch.nn import Module as Module
 else:
 
     class Module:
@@ -51,6 +41,11 @@ def current_stream(gpu: int | None) -> int:
         return 0
     stream: int = _raw_stream(gpu)
     return stream
+
+
+def device_name(gpu: int | None) -> str:
+    """As torch prints it."""
+    return "cpu" if gpu is None else f"cuda:{gpu}"
 
 
 def has_process_group() -> bool:

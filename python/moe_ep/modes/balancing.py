@@ -3,24 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from moe_ep import _core
 from moe_ep.config import require_type
 from moe_ep.core.arrays import integer_tensor, integers_of
-from moe_ep.core.calls import refuse_capture
-from moe_ep.core.torch_support import current_stream, require_torch, torch
+from moe_ep.core.calls import await_current_stream, refuse_capture
+from moe_ep.core.comm.member import Member
+from moe_ep.core.torch_support import require_torch, torch
 from moe_ep.errors import MoEEpConfigError
 from moe_ep.tensors import Tensor
 from moe_ep.weights import Formula, MoEWeightPack
 
-
-class HeldExperts(NamedTuple):
-    """Where a layer's experts are. `own_stream` is 0 where launches follow torch's stream."""
-
-    core: _core.MegaLayer | _core.Experts
-    gpu: int | None
-    own_stream: int
+HeldExperts = tuple[_core.MegaLayer | _core.Experts, Member]
+"""What holds a layer's experts, and the rank whose device and stream they use."""
 
 
 class Balancing:
@@ -35,7 +31,7 @@ class Balancing:
         slots. Not collective. Captured graphs follow. The weights are converted as the first ones
         were, and a refusal changes nothing.
         """
-        core, gpu, own_stream = self._experts_for("update_weights")
+        core, own = self._experts_for("update_weights")
         require_type("weights", weights, MoEWeightPack)
         source = _core.gpu_of(weights)
         if (chosen := _slot_list(slots)) == []:
@@ -44,10 +40,8 @@ class Balancing:
                     f"slots is empty, but w13 has shape {shape}; name a slot for each expert."
                 )
             return
-        if source is not None:
-            _core.synchronize(source, current_stream(source))  # They were made on that stream.
-        stream = own_stream or current_stream(gpu)
-        core.update_weights(self._as_at_construction(weights), chosen, stream)
+        await_current_stream(source)
+        core.update_weights(self._as_at_construction(weights), chosen, own.stream)
 
     def read_weights(self, *, slots: Sequence[int] | Tensor | None = None) -> MoEWeightPack:
         """The weights that the layer computes with, on the CPU. Not collective.
@@ -56,10 +50,10 @@ class Balancing:
         the layer's format, or float32 for bf16 and the MX formats; `dequantize` gives its values.
         """
         require_torch("read_weights")
-        core, gpu, own_stream = self._experts_for("read_weights")
+        core, own = self._experts_for("read_weights")
         if (chosen := _slot_list(slots)) == []:
             raise MoEEpConfigError("slots is empty; name the slots to read, or leave it out.")
-        read = core.read_weights(chosen, own_stream or current_stream(gpu))
+        read = core.read_weights(chosen, own.stream)
         tensors = {name: torch.from_dlpack(held) for name, held in read.pop("tensors").items()}
         return MoEWeightPack(formula=Formula(*read.pop("formula")), **tensors, **read)
 
@@ -68,9 +62,13 @@ class Balancing:
 
         The count starts at construction, and again after a call with `reset`.
         """
-        core, gpu, own_stream = self._experts_for("expert_load")
-        load = core.expert_load(bool(reset), own_stream or current_stream(gpu))
-        return integer_tensor(load, "int64", gpu)
+        core, own = self._experts_for("expert_load")
+        load = core.expert_load(bool(reset), own.stream)
+        return integer_tensor(load, "int64", own.gpu)
+
+    def _connection(self, method: str) -> Member | None:
+        """None for a plug-in mega kernel. Raises once destroyed."""
+        raise NotImplementedError
 
     def _held_experts(self, method: str) -> HeldExperts:
         raise NotImplementedError
@@ -79,9 +77,9 @@ class Balancing:
         raise NotImplementedError
 
     def _experts_for(self, method: str) -> HeldExperts:
-        held = self._held_experts(method)
-        refuse_capture(method, held.gpu)
-        return held
+        core, own = self._held_experts(method)
+        refuse_capture(method, own.gpu)
+        return core, own
 
 
 def _slot_list(slots: Any) -> list[int] | None:

@@ -11,7 +11,6 @@ from moe_ep import _core
 from moe_ep.config import require_type
 from moe_ep.core.calls import on_stream
 from moe_ep.core.comm.fault_tolerance import FaultTolerance
-from moe_ep.core.comm.member import Member
 from moe_ep.core.conversion import Conversion
 from moe_ep.core.custom_op import call_operator, register_layer
 from moe_ep.core.torch_support import HAVE_TORCH, torch
@@ -172,10 +171,6 @@ class LayerBase(ModuleState, FaultTolerance):
             return conversion.run(self._launch_directly or partial(self._run, wants_view=False), t)
 
     def _run(self, t: MoEEpTensors, wants_view: bool) -> Tensor:
-        raise NotImplementedError
-
-    def _connection(self, method: str) -> Member | None:
-        """None for a plug-in mega kernel. Raises once destroyed."""
         raise NotImplementedError
 
     def _count_refusal(self) -> None:

@@ -18,12 +18,12 @@ from moe_ep.algo_knobs import (
     masking_knob,
 )
 from moe_ep.backends.mega.backend import FusedKernel
-from moe_ep.backends.mega.packed import LayerOptions, PackedExperts, tell_peers
+from moe_ep.backends.mega.packed import LayerOptions, PackedExperts, telling_peers
 from moe_ep.backends.mega.pairs import labelled_like, labels_of
 from moe_ep.config import BootstrapConfig, FleetParams, require_type
 from moe_ep.core import arrays
 from moe_ep.core.caller import warn_caller
-from moe_ep.core.calls import on_stream, own_stream, refuse_capture
+from moe_ep.core.calls import await_current_stream, on_stream, own_stream, refuse_capture
 from moe_ep.core.comm.member import Member
 from moe_ep.core.conversion import Conversion
 from moe_ep.core.custom_op import (
@@ -41,13 +41,12 @@ from moe_ep.core.runtime import (
     can_start_runtime,
     finalize_moe_ep_runtime,
 )
-from moe_ep.core.torch_support import TorchTensor, current_stream
+from moe_ep.core.torch_support import TorchTensor, device_name
 from moe_ep.core.validation.weights import require_plug_in_fit, with_order
 from moe_ep.errors import MoEEpConfigError, MoEEpFaultToleranceUnsupportedError
 from moe_ep.modes.balancing import HeldExperts, no_built_in_experts
 from moe_ep.modes.base import LayerBase, needs_operator
 from moe_ep.modes.config import MegaConfig
-from moe_ep.modes.state import device_name
 from moe_ep.placement import summed_load
 from moe_ep.tensors import MoEEpTensors, Tensor
 from moe_ep.weights import MoEWeightPack
@@ -86,12 +85,9 @@ class MoEEpMegaLayer(LayerBase):
         self._runtime: MoEEpRuntimeHandle | None = None
         self._workspace: Any = None
         self._has_workspace = self._destroyed = False
-        try:
+        with telling_peers(bootstrap, getattr(backend, "megakernel", None)):
             require_type("backend", backend, MegaConfig)
             self._kernel: MegaKernelBackend = create_mega_kernel(backend.megakernel)
-        except Exception as error:
-            tell_peers(bootstrap, getattr(backend, "megakernel", None), str(error))
-            raise
         try:
             self._take_knobs(list_knobs(fleet_knobs))
             self._build(weights, backend)
@@ -157,22 +153,20 @@ class MoEEpMegaLayer(LayerBase):
         Each row is a whole expert, and calls read whatever the rows hold then. So the caller's
         allocator can count, offload and restore them. Not collective, and before any capture.
         """
-        core, gpu, own_stream = self._experts_for("move_weights_into")
+        core, own = self._experts_for("move_weights_into")
         assert isinstance(core, _core.MegaLayer)
-        if gpu is not None:
-            _core.synchronize(gpu, current_stream(gpu))  # The storage was last used there.
+        await_current_stream(own.gpu)
         # An alias keeps the memory alive even if the tensor is given other data.
         alias = storage.detach() if isinstance(storage, TorchTensor) else storage
-        core.move_weights_into(alias, own_stream or current_stream(gpu))
+        core.move_weights_into(alias, own.stream)
 
     def update_shared_expert(self, weights: MoEWeightPack) -> None:
         """As `update_weights`, for the config's `shared_expert`."""
-        core, gpu, own_stream = self._experts_for("update_shared_expert")
+        core, own = self._experts_for("update_shared_expert")
         assert isinstance(core, _core.MegaLayer)
         require_type("weights", weights, MoEWeightPack)
-        _await_tensors(weights)
-        stream = own_stream or current_stream(gpu)
-        core.update_shared_expert(self._as_at_construction(weights), stream)
+        await_current_stream(_core.gpu_of(weights))
+        core.update_shared_expert(self._as_at_construction(weights), own.stream)
 
     @property
     def placement(self) -> Tensor:
@@ -228,13 +222,10 @@ class MoEEpMegaLayer(LayerBase):
         """
         require_type("bootstrap", bootstrap, BootstrapConfig)
         refuse_capture("update_topology", self._gpu)
-        try:
+        with telling_peers(bootstrap, self._kernel._config):
             packed = self._packed("update_topology")
             ranks = None if capacity is None else FleetAlgoKnobTopologyCapacity(capacity).n
             epochs = self._epochs_after_reset(bootstrap.world_size)
-        except Exception as error:
-            tell_peers(bootstrap, self._kernel._config, str(error))
-            raise
         missing = packed.update_topology(bootstrap, ranks)
         self._bootstrap, self._stream = bootstrap, own_stream(bootstrap)
         self._earlier_epochs = epochs
@@ -297,7 +288,7 @@ class MoEEpMegaLayer(LayerBase):
 
     def _held_experts(self, method: str) -> HeldExperts:
         packed = self._packed(method)
-        return HeldExperts(packed.core, packed.gpu, self._stream)
+        return packed.core, packed.member
 
     def _as_at_construction(self, weights: MoEWeightPack) -> MoEWeightPack:
         return with_order(weights, self._transformed.usual_order)
@@ -326,7 +317,7 @@ class MoEEpMegaLayer(LayerBase):
                     f"shared_expert is given, which the kernel {kernel.kernel_name()!r} does not "
                     "take; use AutoMegaMoeConfig."
                 )
-            _await_tensors(shared)
+            await_current_stream(_core.gpu_of(shared))
             kernel.layer_options = kernel.layer_options._replace(shared_expert=shared)
         self._requirements = kernel.runtime_requirements(bootstrap)
         self._start_runtime()
@@ -402,11 +393,6 @@ class MoEEpMegaLayer(LayerBase):
     def _require_alive(self, method: str) -> None:
         if self._destroyed:
             raise MoEEpConfigError(f"{method} was called on a destroyed layer; build a new one.")
-
-
-def _await_tensors(weights: MoEWeightPack) -> None:
-    if (gpu := _core.gpu_of(weights)) is not None:
-        _core.synchronize(gpu, current_stream(gpu))  # They were made on that stream.
 
 
 def _choose_gpu(bootstrap: BootstrapConfig, weights: Any) -> int | None:

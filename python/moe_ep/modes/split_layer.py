@@ -27,14 +27,13 @@ from moe_ep.core.comm.options import FleetOptions, fleet_options
 from moe_ep.core.conversion import Conversion
 from moe_ep.core.kernel.base import SplitKernelBackend
 from moe_ep.core.kernel.registry import create_split_kernel
-from moe_ep.core.torch_support import TorchTensor, torch
+from moe_ep.core.torch_support import TorchTensor, device_name, torch
 from moe_ep.core.validation.common import validate_fleet_weights, validate_split_forward_inputs
 from moe_ep.core.validation.weights import require_plug_in_fit
 from moe_ep.errors import MoEEpConfigError
 from moe_ep.modes.balancing import HeldExperts, no_built_in_experts
 from moe_ep.modes.base import LayerBase
 from moe_ep.modes.config import SplitConfig
-from moe_ep.modes.state import device_name
 from moe_ep.tensors import EXTRAS, MoEEpTensors, Tensor
 from moe_ep.weights import MoEWeightPack
 
@@ -275,7 +274,7 @@ class MoEEpSplitLayer(LayerBase):
         kernel = self._live_kernel(method)
         if not isinstance(kernel, CoreExperts):
             raise no_built_in_experts(method, kernel.kernel_name())
-        return HeldExperts(kernel.experts, self._member.gpu, self._member.own_stream)
+        return kernel.experts, self._member
 
     def _as_at_construction(self, weights: MoEWeightPack) -> MoEWeightPack:
         assert isinstance(self._kernel, CoreExperts)

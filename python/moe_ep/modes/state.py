@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from moe_ep import _core
 from moe_ep.core.caller import warn_caller
-from moe_ep.core.torch_support import Module, current_stream, torch
+from moe_ep.core.calls import await_current_stream
+from moe_ep.core.torch_support import Module, torch
 from moe_ep.errors import MoEEpConfigError
 from moe_ep.modes.balancing import Balancing
 from moe_ep.tensors import Tensor
@@ -38,10 +38,6 @@ class ModuleState(Balancing, Module):
         """None while the layer has no memory on any device."""
         raise NotImplementedError
 
-    def _connection(self, method: str) -> object:
-        """Raises once destroyed."""
-        raise NotImplementedError
-
     def _has_state(self, method: str, prefix: str) -> bool:
         if prefix and not self.persistent_weights:
             return False
@@ -59,8 +55,8 @@ class ModuleState(Balancing, Module):
             )
         if not self._has_state("state_dict", prefix):
             return
-        core, gpu, own_stream = self._experts_for("state_dict")
-        layout, experts = core.save_weights(own_stream or current_stream(gpu))
+        core, own = self._experts_for("state_dict")
+        layout, experts = core.save_weights(own.stream)
         destination[prefix + _LAYOUT] = torch.tensor(list(layout.encode()), dtype=torch.uint8)
         destination[prefix + _PLACEMENT] = self.placement
         for expert, packed in experts.items():
@@ -81,11 +77,10 @@ class ModuleState(Balancing, Module):
         if keys or prefix + _LAYOUT in state:
             state.pop(prefix + _PLACEMENT, None)
             layout = _layout_text(prefix + _LAYOUT, state.pop(prefix + _LAYOUT, None))
-            core, gpu, own_stream = self._experts_for("load_state_dict")
-            if gpu is not None:
-                _core.synchronize(gpu, current_stream(gpu))  # Tensors there were made on it.
+            core, own = self._experts_for("load_state_dict")
+            await_current_stream(own.gpu)
             experts = {int(key[len(start) :]): state.pop(key) for key in keys}
-            core.load_weights(layout, experts, own_stream or current_stream(gpu))
+            core.load_weights(layout, experts, own.stream)
         elif strict and self._has_state("load_state_dict", prefix):
             missing.append(prefix + _LAYOUT)
         super()._load_from_state_dict(state, prefix, metadata, strict, missing, *others)
@@ -100,11 +95,6 @@ class ModuleState(Balancing, Module):
                     "on that device, or move only the model's other modules."
                 )
         return super()._apply(fn, *args, **kwargs)  # type: ignore[no-untyped-call]
-
-
-def device_name(gpu: int | None) -> str:
-    """As torch prints it."""
-    return "cpu" if gpu is None else f"cuda:{gpu}"
 
 
 def _layout_text(key: str, saved: Any) -> str:

@@ -15,15 +15,15 @@ from moe_ep.backends.mega.packed import (
     PackedExperts,
     can_read_in_place,
     construction_timeout,
-    tell_peers,
+    telling_peers,
 )
 from moe_ep.backends.mega.pairs import labels_of, pack_of_pairs
 from moe_ep.config import BootstrapConfig, FleetParams
 from moe_ep.core import arrays
 from moe_ep.core.caller import warn_caller
-from moe_ep.core.calls import on_stream
+from moe_ep.core.calls import await_current_stream, on_stream
 from moe_ep.core.custom_op import with_weights
-from moe_ep.core.torch_support import HAVE_TORCH, TorchTensor, current_stream, torch
+from moe_ep.core.torch_support import HAVE_TORCH, TorchTensor, torch
 from moe_ep.core.validation.weights import with_order
 from moe_ep.errors import MoEEpConfigError, MoEEpRoutingError, MoEEpTransportError
 from moe_ep.options import AutoMegaMoeConfig
@@ -129,12 +129,9 @@ class SymmBuffer:
     def _build(
         self, pairs: Any, config: Any, resolve: Callable[[Any], AutoMegaMoeConfig]
     ) -> _Runner:
-        try:
+        with telling_peers(self._bootstrap, config):
             options = resolve(config)
             pack = pack_of_pairs(pairs, options, self._fleet_params.token_hidden_size)
-        except Exception as error:
-            tell_peers(self._bootstrap, config, str(error))
-            raise
         arguments = self._bootstrap, self._fleet_params, pack, options
         in_place = can_read_in_place(*arguments)
         experts = PackedExperts(
@@ -151,8 +148,7 @@ class SymmBuffer:
             warn_caller(_USE_A_LAYER)
         local_experts = fleet.num_experts // self._bootstrap.world_size
         pack = pack_of_pairs(pairs, runner.options, fleet.token_hidden_size, local_experts)
-        if (source := _core.gpu_of(pack)) is not None:
-            _core.synchronize(source, current_stream(source))  # They were written on that stream.
+        await_current_stream(_core.gpu_of(pack))
         experts.core.update_weights(
             with_order(pack, experts.usual_order), None, experts.member.stream
         )

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -46,6 +48,16 @@ def construction_timeout(config: object) -> float:
 def tell_peers(bootstrap: BootstrapConfig, config: object, reason: str) -> None:
     """Takes the place of this rank's `PackedExperts`, so that the others raise and do not wait."""
     Member(bootstrap, construction_timeout(config)).tell_peers(reason)
+
+
+@contextmanager
+def telling_peers(bootstrap: BootstrapConfig, config: object) -> Iterator[None]:
+    """Does so for an error in this context."""
+    try:
+        yield
+    except Exception as error:
+        tell_peers(bootstrap, config, str(error))
+        raise
 
 
 def can_read_in_place(

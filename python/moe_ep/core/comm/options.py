@@ -16,11 +16,9 @@ from moe_ep.config import (
     QuantType,
     require_type,
 )
-from moe_ep.core.libraries import MASKING_TRANSPORTS
+from moe_ep.core.libraries import MASKING_TRANSPORTS, TRANSPORTS
 from moe_ep.errors import MoEEpConfigError, MoEEpFaultToleranceUnsupportedError, MoEEpNotBuiltError
 from moe_ep.options import TIMEOUT_S
-
-_LIBRARIES = {"peer": None, "nccl_ep": _core.Library.NCCL, "nixl_ep": _core.Library.NIXL}
 
 
 @dataclass(frozen=True)
@@ -45,14 +43,14 @@ class FleetOptions:
 def transport_name(backend: object) -> str:
     """The name of a transport that is given by name or by config."""
     name = getattr(backend, "backend_name", backend)
-    names = ", ".join(_LIBRARIES)
+    names = ", ".join(TRANSPORTS)
     choices = f"the choices are: {names}. A layer also takes a SplitConfig or a MegaConfig."
     if not isinstance(name, str):
         raise TypeError(
             f"backend is a {type(backend).__name__}, which is no name and has no backend_name; "
             + choices
         )
-    if name not in _LIBRARIES:
+    if name not in TRANSPORTS:
         raise KeyError(f"backend is {name!r}; {choices}")
     return name
 
@@ -107,7 +105,7 @@ def fleet_options(
     if options.transport == "nccl_ep" and bootstrap.nccl_comm is not None:
         options = replace(options, nccl_comm=bootstrap.nccl_comm)
     _core.validate_fleet(params, options, bootstrap.world_size)
-    if (library := _LIBRARIES[options.transport]) is not None:
+    if (library := TRANSPORTS[options.transport]) is not None:
         found, detail = _core.probe(library)
         if not found:
             raise MoEEpNotBuiltError(f"backend is {options.transport!r}. {detail}")

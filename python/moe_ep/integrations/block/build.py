@@ -9,7 +9,7 @@ import torch
 
 from moe_ep import _core
 from moe_ep.algo_knobs import AlgoKnob, FleetAlgoKnobTopologyCapacity, list_knobs
-from moe_ep.backends.mega.packed import tell_peers
+from moe_ep.backends.mega.packed import telling_peers
 from moe_ep.checkpoint.block_parts import BlockParts
 from moe_ep.checkpoint.routers import BlockRule
 from moe_ep.config import BootstrapConfig, FleetParams
@@ -35,7 +35,7 @@ def build_block(
 ) -> MoEBlock:
     """`pack`, `sizes` and `kernel` are those of the routed experts. Collective."""
     slots = 0
-    try:
+    with telling_peers(bootstrap, kernel):
         knobs = list_knobs(fleet_knobs)
         if parts.shared and not parts.latent:
             capacities = (k.n for k in knobs if isinstance(k, FleetAlgoKnobTopologyCapacity))
@@ -45,9 +45,6 @@ def build_block(
         router, apart = Router(rule, parts, kernel, slots), None
         if parts.shared and not slots:
             apart = _shared_layer(parts.shared, bootstrap, sizes, kernel)
-    except Exception as error:
-        tell_peers(bootstrap, kernel, str(error))
-        raise
     config = MegaConfig(kernel, shared_expert=parts.shared if slots else None)
     experts = WatchedLayer(bootstrap, sizes, pack, config, fleet_knobs=knobs)
     experts.launch_early(True)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from moe_ep import _core
 from moe_ep.algo_knobs import AlgoKnob
-from moe_ep.backends.mega.packed import tell_peers
+from moe_ep.backends.mega.packed import telling_peers
 from moe_ep.checkpoint.experts import check_load_options, load_experts, usable_device
 from moe_ep.checkpoint.families import find_family
 from moe_ep.checkpoint.files import Checkpoint
@@ -65,7 +65,7 @@ def load_block(
 
     bootstrap = default_bootstrap() if bootstrap is None else bootstrap
     require_type("bootstrap", bootstrap, BootstrapConfig)
-    try:
+    with telling_peers(bootstrap, SimpleNamespace(**options)):
         require_integer("layer", layer, 0)
         check_options(options)
         check_load_options(mtp, None, None, ignore_keys)
@@ -87,9 +87,6 @@ def load_block(
         parts = reader.read(rule, replace(config, top_k=kernel.top_k), ignore_keys)
         place = bootstrap.rank, bootstrap.world_size, target
         pack = load_experts(checkpoint, layer, *place, mtp=mtp, ignore_keys=ignore_keys)
-    except Exception as error:
-        tell_peers(bootstrap, SimpleNamespace(**options), str(error))
-        raise
     return build_block(rule, parts, pack, bootstrap, sizes, kernel, fleet_knobs)
 
 

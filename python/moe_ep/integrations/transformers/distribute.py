@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cache, wraps
 from types import SimpleNamespace
@@ -11,7 +10,7 @@ from typing import Any
 
 import torch
 
-from moe_ep.backends.mega.packed import tell_peers
+from moe_ep.backends.mega.packed import telling_peers
 from moe_ep.checkpoint.model_config import TOP_K_KEYS
 from moe_ep.config import BootstrapConfig, require_type
 from moe_ep.core.bootstrap_utils import default_bootstrap
@@ -56,7 +55,7 @@ def distribute_experts(
     """
     bootstrap = bootstrap or default_bootstrap()
     require_type("bootstrap", bootstrap, BootstrapConfig)
-    with _telling_peers(bootstrap, options):
+    with telling_peers(bootstrap, SimpleNamespace(**options)):
         modules = _checked_experts(model, options)
         compares = compare_weights and bootstrap.world_size > 1
         digests = digests_of(model, modules) if compares else None
@@ -64,7 +63,7 @@ def distribute_experts(
         require_same(digests, bootstrap, options)
     planned = []
     for module in modules:
-        with _telling_peers(bootstrap, options):
+        with telling_peers(bootstrap, SimpleNamespace(**options)):
             served, tensors = _plan(module, bootstrap, device, max_tokens_per_rank, options)
             top_k = options.get("top_k") or _top_k(config_of(module))
         served.build(module, tensors, top_k, bootstrap)
@@ -77,16 +76,6 @@ def distribute_experts(
         _hand_over(module, served, tensors)
     switch_on(model, modules)
     return [served.layer for served, _ in planned if served.layer is not None]
-
-
-@contextmanager
-def _telling_peers(bootstrap: BootstrapConfig, options: dict[str, Any]) -> Iterator[None]:
-    """The other ranks are building their next layer. They get this rank's error instead."""
-    try:
-        yield
-    except Exception as error:
-        tell_peers(bootstrap, SimpleNamespace(**options), str(error))
-        raise
 
 
 def _checked_experts(model: Any, options: dict[str, Any]) -> list[Any]:
