@@ -16,7 +16,7 @@ import torch
 import transformers
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
-from moe_ep.console.outputs import write_text
+from moe_ep.core.files import write_text
 from moe_ep.integrations.transformers import NAME
 from moe_ep.reference import ERROR_BOUNDS, compare
 

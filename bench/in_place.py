@@ -5,7 +5,6 @@ python -m bench.in_place [--shapes NAME ...] [--tokens N ...] [--json FILE]
 
 from __future__ import annotations
 
-import json
 import statistics
 import sys
 from collections.abc import Iterator, Sequence
@@ -22,7 +21,6 @@ from moe_ep import (
     BootstrapConfig,
     FleetParams,
     MegaConfig,
-    MoEEpConfigError,
     MoEEpMegaLayer,
     MoEWeightPack,
 )
@@ -30,6 +28,7 @@ from moe_ep.bench.checked import DEADLINES_S, Workload
 from moe_ep.bench.timing import Timer
 from moe_ep.console.arguments import whole_number
 from moe_ep.console.terminal import device_name
+from moe_ep.core.files import reading
 from moe_ep.workload.formats import FORMATS
 from moe_ep.workload.shapes import GRID, TOKENS, Shape, parse_shape, uniform_routing
 
@@ -105,17 +104,10 @@ def table(cells: Sequence[Cell]) -> str:
 
 def load(path: Path) -> tuple[dict[str, str], list[Cell]]:
     """What `--json` wrote: the facts of the run, and its cells."""
-    try:
-        record = json.loads(path.read_bytes())
-        if (version := record["version"]) != VERSION:
-            raise ValueError(f"its version is {version}, and this release reads {VERSION}")
+    remedy = "Write it again with --json."
+    with reading(path, VERSION, "a result of bench.in_place", remedy) as record:
         facts = {name: str(record[name]) for name in ("card", "commit", "command")}
         return facts, [Cell(**cell) for cell in record["cells"]]
-    except (ValueError, KeyError, TypeError) as error:
-        raise MoEEpConfigError(
-            f"{path} is not a result of bench.in_place ({type(error).__name__}: {error}). "
-            "Write it again with --json."
-        ) from error
 
 
 def main(argv: list[str] | None = None) -> int:

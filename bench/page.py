@@ -19,8 +19,9 @@ from moe_ep.bench import ceilings, tables, timing
 from moe_ep.bench.checked import CHECKED_TOKENS
 from moe_ep.bench.grid import MAX_TOKENS
 from moe_ep.bench.results import Results, Row
-from moe_ep.console.outputs import check_outputs, write_text
+from moe_ep.console.outputs import check_outputs
 from moe_ep.console.terminal import Table, markdown, markdown_text
+from moe_ep.core.files import write_text
 from moe_ep.workload.formats import FORMATS
 from moe_ep.workload.shapes import Shape
 

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import json
 from pathlib import Path
 
-from moe_ep import MoEEpConfigError
 from moe_ep.console.terminal import Table, markdown
+from moe_ep.core.files import reading
 
 _VERSION = 1
 _INTRODUCTION = """\
@@ -22,10 +21,7 @@ hidden x intermediate x experts x top-k, and tokens are each rank's.
 
 
 def _table(path: Path) -> str:
-    try:
-        record = json.loads(path.read_bytes())
-        if (version := record["version"]) != _VERSION:
-            raise ValueError(f"its version is {version}, and this release reads {_VERSION}")
+    with reading(path, _VERSION, "a result of link_bench", "Write it again.") as record:
         rows: dict[tuple[str, str], list[str]] = {}
         controls: dict[tuple[str, str, int], float] = {}
         for cell in record["cells"]:
@@ -36,11 +32,6 @@ def _table(path: Path) -> str:
             rows.setdefault((label, shape), []).append(f"{cell['link_us'] / control:.2f}")
         counts = dict.fromkeys(f"{cell['tokens']} tokens" for cell in record["cells"])
         title = f"{record['card']} at {record['commit']}"
-    except (ValueError, KeyError, TypeError) as error:
-        raise MoEEpConfigError(
-            f"{path} is not a result of link_bench ({type(error).__name__}: {error}). "
-            "Write it again."
-        ) from error
     lines = [[*labels, *figures] for labels, figures in rows.items()]
     return markdown(Table(title, ["Format", "Shape", *counts], lines, labels=2))
 

@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from moe_ep.bench.plot import lay_out
 from moe_ep.bench.results import Row
 from moe_ep.bench.tables import OURS, distinct, efficiency
-from moe_ep.console.outputs import replacing
+from moe_ep.core.files import replacing
 
 _FORMATS = ("bf16", "fp8_block", "mxfp4")  # One for each width of weight.
 

@@ -16,7 +16,8 @@ import torch
 import transformers
 
 from moe_ep.checkpoint import load_model_config
-from moe_ep.console.outputs import check_outputs, write_text
+from moe_ep.console.outputs import check_outputs
+from moe_ep.core.files import write_text
 from moe_ep.errors import MoEEpConfigError, MoEEpNotBuiltError
 from moe_ep.integrations.transformers import distribute_experts
 

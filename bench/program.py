@@ -14,8 +14,9 @@ from pathlib import Path
 
 from moe_ep import MoEEpNotBuiltError
 from moe_ep.console.arguments import DEVICE
-from moe_ep.console.outputs import check_outputs, write_text
+from moe_ep.console.outputs import check_outputs
 from moe_ep.console.terminal import choose_device, device_name
+from moe_ep.core.files import write_text
 
 VERSION = 1
 

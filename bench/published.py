@@ -14,8 +14,9 @@ from pathlib import Path
 from bench.program import Program
 from moe_ep import MoEEpConfigError
 from moe_ep.bench.results import Results
-from moe_ep.console.outputs import check_outputs, write_text
+from moe_ep.console.outputs import check_outputs
 from moe_ep.console.terminal import Table, markdown
+from moe_ep.core.files import write_text
 from moe_ep.planning.calibrate import calibrate
 from moe_ep.planning.forecast import Deployment, Scenario
 from moe_ep.planning.models import MODELS

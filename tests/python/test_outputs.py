@@ -12,7 +12,7 @@ from bench import page, perplexity
 from moe_ep import MoEEpConfigError, MoEEpMegaLayer
 from moe_ep.cli import bench as bench_command
 from moe_ep.cli import main
-from moe_ep.console import outputs
+from moe_ep.core.files import write_text
 from moe_ep.planning import calibrate
 
 BENCH = "bench --device cpu --shapes 32x32x2x1 --formats bf16 --tokens 1 2 --no-peers --commit c"
@@ -98,8 +98,8 @@ def test_a_file_is_replaced_whole_and_through_its_link(tmp_path):
     file.chmod(0o600)
     link.symlink_to(file)
     with pytest.raises(UnicodeEncodeError):
-        outputs.write_text(link, "\ud800")
+        write_text(link, "\ud800")
     assert file.read_bytes() == EARLIER
-    outputs.write_text(link, "new")
+    write_text(link, "new")
     assert (file.read_text(), file.stat().st_mode & 0o777) == ("new", 0o600)
     assert link.is_symlink() and set(tmp_path.iterdir()) == {file, link}

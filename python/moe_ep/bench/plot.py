@@ -13,7 +13,7 @@ from matplotlib.ticker import PercentFormatter
 
 from moe_ep.bench.results import Results, Row
 from moe_ep.bench.tables import OURS, distinct, efficiency, peer_names
-from moe_ep.console.outputs import replacing
+from moe_ep.core.files import replacing
 
 _COLUMNS = 3
 _PEER_MARKERS = "s^vDx"

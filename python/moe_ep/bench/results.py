@@ -7,8 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
-from moe_ep import MoEEpConfigError
-from moe_ep.console.outputs import write_text
+from moe_ep.core.files import reading, write_text
 
 VERSION = 1
 UNIFORM = "uniform"
@@ -198,11 +197,8 @@ class Results:
     @classmethod
     def load(cls, path: Path) -> Results:
         """Reads what `save` wrote."""
-        try:
-            data = json.loads(path.read_bytes())
-            version = data.pop("version")
-            if version != VERSION:
-                raise ValueError(f"its version is {version}, and this release reads {VERSION}")
+        remedy = "Write it again with moe-ep bench --json."
+        with reading(path, VERSION, "a benchmark result", remedy) as data:
             data["layers"] = [LayerMemory(**layer) for layer in data["layers"]]
             for row in data["rows"]:
                 row["peers"] = {name: Measurement(**peer) for name, peer in row["peers"].items()}
@@ -215,8 +211,3 @@ class Results:
             if data.get("eager_forward"):
                 data["eager_forward"] = Measurement(**data["eager_forward"])
             return cls(**data)
-        except (ValueError, KeyError, TypeError, AttributeError) as error:
-            raise MoEEpConfigError(
-                f"{path} is not a benchmark result ({type(error).__name__}: {error}). "
-                "Write it again with moe-ep bench --json."
-            ) from error

@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import os
-import secrets
-import shutil
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from itertools import count
 from pathlib import Path
 
+from moe_ep.core.files import replacing
 from moe_ep.core.knob_cache import cache_path
 from moe_ep.errors import MoEEpConfigError
 
@@ -37,26 +35,6 @@ def check_outputs(outputs: Mapping[str, Path | None], inputs: Mapping[str, Path 
             if _are_same(path, other):
                 raise MoEEpConfigError(f"{option} and {name} are both {path}. Name two files.")
         taken.append((option, path))
-
-
-@contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Gives a new file to write. That takes the place of `path` in one step, unless this raises."""
-    path = _real(path)
-    new = path.with_name(f".{secrets.token_hex(8)}.partial")
-    try:
-        yield new
-        if path.exists():
-            shutil.copymode(path, new)
-        new.replace(path)
-    finally:
-        new.unlink(missing_ok=True)
-
-
-def write_text(path: Path, text: str) -> None:
-    """Leaves either the earlier file or the whole new one."""
-    with replacing(path) as new:
-        new.write_text(text, encoding="utf-8")
 
 
 class Draft:

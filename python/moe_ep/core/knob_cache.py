@@ -5,13 +5,13 @@ from __future__ import annotations
 import fcntl
 import json
 import os
-import shutil
 from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from moe_ep import _core
 from moe_ep.core.caller import warn_caller
+from moe_ep.core.files import write_text
 
 VERSION = 1
 _OFF = ("0", "off", "none", "disable", "disabled")
@@ -76,7 +76,7 @@ def record(key: Key, max_tokens: int, knobs: dict[str, int], p50_us: float, sour
             fcntl.flock(lock, fcntl.LOCK_EX)
             cache = _read(path)
             kept = [old for old in cache["entries"] if not place.items() <= old.items()]
-            _replace(path, json.dumps(cache | {"entries": [*kept, entry]}, indent=1) + "\n")
+            write_text(path, json.dumps(cache | {"entries": [*kept, entry]}, indent=1) + "\n")
     except (OSError, ValueError) as error:
         warn_caller(
             f"The tuned knobs were not recorded in {path}: {error}. Correct the file, or name "
@@ -144,18 +144,3 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
             raise ValueError(f"an object holds {name!r} twice")
         members[name] = value
     return members
-
-
-def _replace(path: Path, text: str) -> None:
-    """In one step, so that readers and a crash find either file whole. The lock is held."""
-    partial = path.with_name(path.name + ".partial")
-    try:
-        with partial.open("w", encoding="utf-8") as file:
-            file.write(text)
-            file.flush()
-            os.fsync(file.fileno())
-        if path.exists():
-            shutil.copymode(path, partial)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)

@@ -8,8 +8,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from moe_ep import AutoMegaMoeConfig, FleetParams, MoEEpConfigError, _core
-from moe_ep.console.outputs import write_text
+from moe_ep import AutoMegaMoeConfig, FleetParams, _core
+from moe_ep.core.files import reading, write_text
 from moe_ep.workload.formats import FORMATS
 from moe_ep.workload.shapes import Shape
 
@@ -48,20 +48,13 @@ class Calibration:
     @classmethod
     def load(cls, path: Path) -> Calibration:
         """Refuses a file of another version, or with a constant that is not a positive number."""
-        try:
-            data = json.loads(path.read_bytes())
-            if (version := data["version"]) != VERSION:
-                raise ValueError(f"its version is {version}, and this release reads {VERSION}")
+        remedy = "Write one with python -m moe_ep.planning.calibrate --output."
+        with reading(path, VERSION, "a calibration", remedy) as data:
             constants = {name: data["constants"][name] for name in _NAMES}
             for name, value in constants.items():
                 if type(value) not in (int, float) or not 0 < value < math.inf:
                     raise ValueError(f"{name} is {value!r}, not a positive number")
             return cls(str(data["card"]), str(data["commit"]), constants)
-        except (ValueError, KeyError, TypeError) as error:
-            raise MoEEpConfigError(
-                f"{path} is not a calibration ({type(error).__name__}: {error}). "
-                "Write one with python -m moe_ep.planning.calibrate --output."
-            ) from error
 
 
 @dataclass(frozen=True)
