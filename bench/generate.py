@@ -5,18 +5,15 @@ python -m bench.generate [--json FILE]
 
 from __future__ import annotations
 
-import argparse
-import json
 import statistics
 import time
-from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
-from moe_ep.core.files import write_text
+from bench.program import Program
 from moe_ep.integrations.transformers import NAME
 from moe_ep.reference import ERROR_BOUNDS, compare
 
@@ -65,7 +62,6 @@ def measure(
             median = statistics.median(seconds(tokens, new_tokens) for _ in range(runs))
             rows.append({"batch": batch, "experts": name, "seconds": median, "runs": runs})
     return {
-        "version": 1,
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
         "torch": torch.__version__,
         "transformers": transformers.__version__,
@@ -101,18 +97,15 @@ def report(results: dict[str, Any]) -> str:
     return "\n".join(lines)
 
 
-def main() -> None:
+def main(argv: list[str] | None = None) -> None:
     """Four layers of Qwen3-30B's size, with a prompt of 128 tokens and 32 new ones."""
-    parser = argparse.ArgumentParser(description=main.__doc__)
-    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results there")
-    arguments = parser.parse_args()
-    if not torch.cuda.is_available():
-        parser.error("this benchmark needs a GPU")
-    with torch.no_grad():
-        results = measure(QWEN3_30B, 4, 128, 32, torch.device("cuda"))
+    program = Program("generate", main.__doc__, measures=True)
+    with program.running(argv) as args, torch.no_grad():
+        if args.device.type != "cuda":
+            raise ValueError("this benchmark needs a GPU")
+        results = measure(QWEN3_30B, 4, 128, 32, args.device)
     print(report(results))
-    if arguments.json:
-        write_text(arguments.json, json.dumps(results, indent=1) + "\n")
+    program.record(**results)
 
 
 if __name__ == "__main__":

@@ -5,8 +5,6 @@ python -m bench.perplexity MODEL --text FILE [--json FILE]
 
 from __future__ import annotations
 
-import argparse
-import json
 import math
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,10 +13,11 @@ from typing import Any
 import torch
 import transformers
 
+from bench.program import Program
 from moe_ep.checkpoint import load_model_config
+from moe_ep.console.arguments import whole_number
 from moe_ep.console.outputs import check_outputs
-from moe_ep.core.files import write_text
-from moe_ep.errors import MoEEpConfigError, MoEEpNotBuiltError
+from moe_ep.errors import MoEEpConfigError
 from moe_ep.integrations.transformers import distribute_experts
 
 FORMATS = ("bf16", "fp8_block", "mxfp4", "nvfp4", "int4")
@@ -45,7 +44,7 @@ def read_tokens(name: str, text: Path, count: int) -> torch.Tensor:
 
 @torch.no_grad()
 def _losses(
-    name: str, experts: str, tokens: torch.Tensor, context: int, device: str
+    name: str, experts: str, tokens: torch.Tensor, context: int, device: torch.device
 ) -> torch.Tensor:
     """The negative log-likelihood of every token but the first, from a freshly loaded model."""
     model: Any = transformers.AutoModelForCausalLM.from_pretrained(
@@ -68,7 +67,7 @@ def _losses(
 
 
 def measure(
-    name: str, tokens: torch.Tensor, context: int, formats: Sequence[str], device: str
+    name: str, tokens: torch.Tensor, context: int, formats: Sequence[str], device: torch.device
 ) -> dict[str, Any]:
     """Perplexities over windows of `context` tokens, which do not overlap.
 
@@ -88,8 +87,7 @@ def measure(
             }
         )
     return {
-        "version": 1,
-        "device": torch.cuda.get_device_name(device) if device == "cuda" else "cpu",
+        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
         "torch": torch.__version__,
         "transformers": transformers.__version__,
         "model": name,
@@ -112,35 +110,22 @@ def report(results: dict[str, Any]) -> str:
     return "\n".join(lines)
 
 
-def main(argv: Sequence[str] | None = None) -> None:
+def main(argv: list[str] | None = None) -> None:
     """A model's perplexity on a text, with its own experts and with ours in each format."""
-    parser = argparse.ArgumentParser(description=main.__doc__)
-    add = parser.add_argument
+    program = Program("perplexity", main.__doc__, measures=True)
+    add = program.add_argument
     add("model", metavar="MODEL", help="an unquantised MoE model, as a folder or a hub id")
     add("--text", type=Path, required=True, metavar="FILE", help="UTF-8 text")
-    add("--tokens", type=int, default=2048, help="read at most this many (%(default)s)")
-    add("--context", type=int, default=1024, help="tokens in a window (%(default)s)")
+    add("--tokens", type=whole_number(3, 2**31), default=2048, help="read at most (%(default)s)")
+    add("--context", type=whole_number(1, 2**31), default=1024, help="in a window (%(default)s)")
     add("--formats", nargs="+", choices=FORMATS, default=FORMATS, help="all by default")
-    add("--device", choices=("cpu", "cuda"), help="the GPU by default, if there is one")
-    add("--json", type=Path, metavar="FILE", help="also write the results there")
-    arguments = parser.parse_args(argv)
-    device = arguments.device or ("cuda" if torch.cuda.is_available() else "cpu")
-    if device == "cuda" and not torch.cuda.is_available():
-        parser.error("--device is cuda, but PyTorch finds no GPU; pass cpu.")
-    for option, least in (("tokens", 3), ("context", 1)):
-        if (value := getattr(arguments, option)) < least:
-            parser.error(f"--{option} is {value}; pass at least {least}.")
-    try:
-        inputs = {"--text": arguments.text, "the model": Path(arguments.model)}
-        check_outputs({"--json": arguments.json}, inputs)
-        load_model_config(arguments.model)  # Refuses a dense model before its weights are fetched.
-        tokens = read_tokens(arguments.model, arguments.text, arguments.tokens)
-        results = measure(arguments.model, tokens, arguments.context, arguments.formats, device)
+    with program.running(argv) as args:
+        check_outputs({"--json": args.json}, {"--text": args.text, "the model": Path(args.model)})
+        load_model_config(args.model)  # Refuses a dense model before its weights are fetched.
+        tokens = read_tokens(args.model, args.text, args.tokens)
+        results = measure(args.model, tokens, args.context, args.formats, args.device)
         print(report(results))
-        if arguments.json:
-            write_text(arguments.json, json.dumps(results, indent=1) + "\n")
-    except (MoEEpConfigError, MoEEpNotBuiltError, OSError) as error:
-        parser.error(str(error))
+        program.record(**results)
 
 
 if __name__ == "__main__":

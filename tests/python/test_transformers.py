@@ -198,7 +198,7 @@ def test_the_perplexity_benchmark_on_a_small_model(tmp_path, capsys, device):
     for option, message in (
         ("--tokens=9", "finds 0 tokens"),
         (f"--text={tmp_path / 'absent'}", "pass a file of UTF-8 text"),
-        ("--context=0", "--context is 0"),
+        ("--context=0", "--context: '0' is not a whole number from 1"),
     ):
         with pytest.raises(SystemExit):
             perplexity.main([*command, option])
