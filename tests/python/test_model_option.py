@@ -13,7 +13,6 @@ from safetensors import safe_open
 from moe_ep import BootstrapConfig, MegaConfig, MoEEpLayer, load_experts, load_model_config
 from moe_ep.cli import bench as bench_command
 from moe_ep.cli import main
-from moe_ep.planning.footprint import known_footprint
 from moe_ep.planning.models import MODELS
 from moe_ep.workload.shapes import Shape
 from saved_models import EXPERTS, HIDDEN, WIDTH, expert_tensors, save_model, write_checkpoint
@@ -87,7 +86,8 @@ def test_every_command_takes_every_kind_of_model(command, tmp_path, monkeypatch,
     config = json.loads((folder / "config.json").read_text())
     config["quantization_config"] = {"quant_method": "modelopt", "quant_algo": "NVFP4"}
     (tmp_path / "mine.json").write_text(json.dumps(config))
-    monkeypatch.setitem(MODELS, "glm-5", (Shape("glm-5", HIDDEN, WIDTH, EXPERTS, 2), "nvfp4"))
+    small = Shape("glm-5", HIDDEN, WIDTH, EXPERTS, 2), "nvfp4", MODELS["glm-5"][2]
+    monkeypatch.setitem(MODELS, "glm-5", small)
     model = {"name": "GLM-5", "file": tmp_path / "mine.json", "folder": folder, "hub": "some/model"}
     option = "--model", model[kind]
 
@@ -158,7 +158,7 @@ def test_kimi_k2_needs_more_than_a_host(command):
     [("qwen3-235b", 235, 2), ("gpt-oss-120b", 117, 2), ("deepseek-v3", 671, 1), ("glm-5", 744, 2)],
 )
 def test_known_models_add_up_to_their_published_size(name, billions, other_bytes):
-    shape, footprint = MODELS[name][0], known_footprint(name)
+    shape, _, footprint = MODELS[name]
     experts = footprint.layers * shape.experts * 3 * shape.hidden * shape.intermediate
     assert experts / 1e9 + footprint.other_gb / other_bytes == pytest.approx(billions, rel=0.005)
 

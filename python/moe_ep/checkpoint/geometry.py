@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 from itertools import product
 
 from moe_ep.checkpoint.encodings import (
@@ -40,6 +41,7 @@ def squeezed(shape: list[int]) -> list[int]:
     return [size for size in shape if size != 1]
 
 
+@dataclass(eq=False)
 class Geometry:
     """Takes sizes and encodings from the first of `experts`. It reads headers, and no weights.
 
@@ -49,19 +51,18 @@ class Geometry:
         why_wider: Why that is not the format that they were saved in, or empty.
     """
 
-    def __init__(
-        self,
-        checkpoint: Checkpoint,
-        block: Block,
-        experts: Sequence[int],
-        ignore_keys: Collection[str] = (),
-    ) -> None:
-        self.checkpoint, self.block, self.experts = checkpoint, block, experts
+    checkpoint: Checkpoint
+    block: Block
+    experts: Sequence[int]
+    ignore_keys: Collection[str] = ()
+
+    def __post_init__(self) -> None:
+        block = self.block
         self.stack = [block.count] if block.layout.stacked else []
         self.w13, self.w2 = self.sides = block.layout.w13, (block.layout.w2,)
         scaled = any(SCALE in self.suffixes(stems) for stems in self.sides)
-        self.quantization = Quantization(checkpoint, scaled, ignore_keys)
-        self.present = [expert for expert in experts if expert != EMPTY] or [0]
+        self.quantization = Quantization(self.checkpoint, scaled, self.ignore_keys)
+        self.present = [expert for expert in self.experts if expert != EMPTY] or [0]
         fitting = {}
         for stems in reversed(self.sides):
             self._check_gptq(stems)

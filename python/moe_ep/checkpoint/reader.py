@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
 
 from moe_ep.checkpoint import integers
 from moe_ep.checkpoint.encodings import FACTORS, VALUES, WHOLE, WORDS
-from moe_ep.checkpoint.files import Checkpoint
 from moe_ep.checkpoint.geometry import Geometry, Stems, squeezed
 from moe_ep.checkpoint.layouts import (
     BIAS,
@@ -21,7 +19,6 @@ from moe_ep.checkpoint.layouts import (
     RECIPROCAL,
     SCALE,
     ZEROS,
-    Block,
     mixed_formats,
 )
 from moe_ep.checkpoint.matrices import Matrices
@@ -36,14 +33,8 @@ class Reader(Geometry):
     """Holds every expert to the geometry of the first. Zero points and group indices may widen the
     format, so it reads those at once."""
 
-    def __init__(
-        self,
-        checkpoint: Checkpoint,
-        block: Block,
-        experts: Sequence[int],
-        ignore_keys: Collection[str] = (),
-    ) -> None:
-        super().__init__(checkpoint, block, experts, ignore_keys)
+    def __post_init__(self) -> None:
+        super().__post_init__()
         self._interleaved, self._device = False, torch.device("cpu")
         self._zeros = {stems: self._read_zeros(stems) for stems in self.sides}
         self._groups = {stems: self._read_groups(stems) for stems in self.sides}

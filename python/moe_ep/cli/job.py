@@ -125,11 +125,7 @@ def _saved_layer(args: argparse.Namespace) -> tuple[Shape, SavedLayer]:
     block = find_block(checkpoint, layer)
     formula = _stated_formula(checkpoint, args)
     config = read_model_config(checkpoint, layer, formula)
-    shape = Shape(
-        f"{args.model} layer {layer}",
-        *(config.hidden_size, config.intermediate_size, config.num_experts, config.top_k),
-        *(config.activation, config.clamp, config.apply_weight_on_input),
-    )
+    shape = Shape.of(f"{args.model} layer {layer}", config)
     activation = args.activation or config.activation
     if (activation == "relu2") != (block.layout.parts == 1):
         raise checkpoint.error(

@@ -14,28 +14,6 @@ from moe_ep.checkpoint.settings import Settings
 from moe_ep.core.torch_support import torch
 from moe_ep.planning.outline import Outline
 
-# MoE layers, and the GB of the language model's other weights. These are counted from each model's
-# config, in bf16; where the whole model ships in FP8, only its embeddings are.
-_KNOWN = {
-    "deepseek-v3": (58, 19.0),
-    "deepseek-r1": (58, 19.0),
-    "deepseek-v4-flash": (43, 8.4),
-    "deepseek-v4-pro": (61, 27.4),
-    "qwen3-30b": (48, 3.1),
-    "qwen3-235b": (94, 16.0),
-    "qwen3.5-397b": (60, 19.6),
-    "kimi-k2": (60, 14.1),
-    "kimi-k2.5": (60, 23.4),
-    "kimi-k3": (92, 113.5),
-    "gpt-oss-20b": (24, 3.6),
-    "gpt-oss-120b": (36, 4.3),
-    "mixtral-8x7b": (32, 3.2),
-    "glm-4.7": (89, 33.7),
-    "glm-5": (75, 38.3),
-    "nemotron-3-nano": (23, 4.4),
-    "nemotron-3-super": (40, 9.0),
-    "llama-4-maverick": (24, 28.3),
-}
 _LAYER = re.compile(r"\blayers\.(\d{1,9})\.")
 _PREDICTION_HEAD = re.compile(r"\bmtp(_layers)?\b")
 _ROUTED = re.compile(r"(.*)\.(experts|block_sparse_moe\.(in|out)put_linear)\.")
@@ -54,11 +32,6 @@ class Footprint:
     layers: int = 1
     other_gb: float | None = 0.0
     uneven_gb: float = 0.0
-
-
-def known_footprint(name: str) -> Footprint:
-    """Of a known model."""
-    return Footprint(*_KNOWN[name])
 
 
 def read_footprint(outline: Outline) -> Footprint:

@@ -13,32 +13,40 @@ from moe_ep.checkpoint.layouts import find_block
 from moe_ep.checkpoint.model_config import read_model_config
 from moe_ep.checkpoint.quantization import Quantization
 from moe_ep.checkpoint.settings import Settings
-from moe_ep.planning.footprint import Footprint, known_footprint, read_footprint, typical_layer
+from moe_ep.planning.footprint import Footprint, read_footprint, typical_layer
 from moe_ep.planning.outline import Outline
 from moe_ep.workload.formats import FORMATS, Format
 from moe_ep.workload.shapes import Shape
 
+# Each with the format that it ships in, its MoE layers, and the GB of the language model's other
+# weights. These are counted from each model's config, in bf16; where the whole model ships in FP8,
+# only its embeddings are.
 MODELS = {
-    shape.name: (shape, shipped_as)
-    for shape, shipped_as in (
-        (Shape("deepseek-v3", 7168, 2048, 256, 8), "fp8_block"),
-        (Shape("deepseek-r1", 7168, 2048, 256, 8), "fp8_block"),
-        (Shape("deepseek-v4-flash", 4096, 2048, 256, 6, clamp=10), "mxfp4"),
-        (Shape("deepseek-v4-pro", 7168, 3072, 384, 6, clamp=10), "mxfp4"),
-        (Shape("qwen3-30b", 2048, 768, 128, 8), "bf16"),
-        (Shape("qwen3-235b", 4096, 1536, 128, 8), "bf16"),
-        (Shape("qwen3.5-397b", 4096, 1024, 512, 10), "bf16"),
-        (Shape("kimi-k2", 7168, 2048, 384, 8), "fp8_block"),
-        (Shape("kimi-k2.5", 7168, 2048, 384, 8), "int4"),
-        (Shape("kimi-k3", 3584, 3072, 896, 16, "situ"), "mxfp4"),
-        (Shape("gpt-oss-20b", 2880, 2880, 32, 4, "swiglu_oai"), "mxfp4"),
-        (Shape("gpt-oss-120b", 2880, 2880, 128, 4, "swiglu_oai"), "mxfp4"),
-        (Shape("mixtral-8x7b", 4096, 14336, 8, 2), "bf16"),
-        (Shape("glm-4.7", 5120, 1536, 160, 8), "bf16"),
-        (Shape("glm-5", 6144, 2048, 256, 8), "bf16"),
-        (Shape("nemotron-3-nano", 2688, 1856, 128, 6, "relu2"), "bf16"),
-        (Shape("nemotron-3-super", 1024, 2688, 512, 22, "relu2"), "fp8_tensor"),
-        (Shape("llama-4-maverick", 5120, 8192, 128, 1, apply_weight_on_input=True), "bf16"),
+    shape.name: (shape, shipped_as, Footprint(layers, other_gb))
+    for shape, shipped_as, layers, other_gb in (
+        (Shape("deepseek-v3", 7168, 2048, 256, 8), "fp8_block", 58, 19.0),
+        (Shape("deepseek-r1", 7168, 2048, 256, 8), "fp8_block", 58, 19.0),
+        (Shape("deepseek-v4-flash", 4096, 2048, 256, 6, clamp=10), "mxfp4", 43, 8.4),
+        (Shape("deepseek-v4-pro", 7168, 3072, 384, 6, clamp=10), "mxfp4", 61, 27.4),
+        (Shape("qwen3-30b", 2048, 768, 128, 8), "bf16", 48, 3.1),
+        (Shape("qwen3-235b", 4096, 1536, 128, 8), "bf16", 94, 16.0),
+        (Shape("qwen3.5-397b", 4096, 1024, 512, 10), "bf16", 60, 19.6),
+        (Shape("kimi-k2", 7168, 2048, 384, 8), "fp8_block", 60, 14.1),
+        (Shape("kimi-k2.5", 7168, 2048, 384, 8), "int4", 60, 23.4),
+        (Shape("kimi-k3", 3584, 3072, 896, 16, "situ"), "mxfp4", 92, 113.5),
+        (Shape("gpt-oss-20b", 2880, 2880, 32, 4, "swiglu_oai"), "mxfp4", 24, 3.6),
+        (Shape("gpt-oss-120b", 2880, 2880, 128, 4, "swiglu_oai"), "mxfp4", 36, 4.3),
+        (Shape("mixtral-8x7b", 4096, 14336, 8, 2), "bf16", 32, 3.2),
+        (Shape("glm-4.7", 5120, 1536, 160, 8), "bf16", 89, 33.7),
+        (Shape("glm-5", 6144, 2048, 256, 8), "bf16", 75, 38.3),
+        (Shape("nemotron-3-nano", 2688, 1856, 128, 6, "relu2"), "bf16", 23, 4.4),
+        (Shape("nemotron-3-super", 1024, 2688, 512, 22, "relu2"), "fp8_tensor", 40, 9.0),
+        (
+            Shape("llama-4-maverick", 5120, 8192, 128, 1, apply_weight_on_input=True),
+            "bf16",
+            24,
+            28.3,
+        ),
     )
 }
 
@@ -63,7 +71,7 @@ class Model:
 
     def footprint(self) -> Footprint:
         """Its layers and its other weights."""
-        return read_footprint(self.outline) if self.outline else known_footprint(self.shape.name)
+        return read_footprint(self.outline) if self.outline else MODELS[self.shape.name][2]
 
 
 def names_checkpoint(model: str) -> bool:
@@ -94,11 +102,7 @@ def open_model(model: str, format_name: str | None = None) -> Model:
     family = find_family(settings) or ANONYMOUS
     formula = Formula(read_activation(settings, family), None, family.weight_on_input)
     config = read_model_config(outline, layer, formula)
-    shape = Shape(
-        model,
-        *(config.hidden_size, config.intermediate_size, config.num_experts, config.top_k),
-        *(config.activation, config.clamp, config.apply_weight_on_input),
-    )
+    shape = Shape.of(model, config)
     return Model(
         shape, FORMATS[format_name] if format_name else _own_format(outline, layer), outline
     )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,7 @@ from moe_ep import (
     MoEEpMegaLayer,
     MoEEpSplitLayer,
     MoEEpTensors,
+    MoEModelConfig,
     MoEWeightPack,
     SplitConfig,
 )
@@ -45,6 +46,11 @@ class Shape:
     activation: str = "swiglu"
     clamp: float | None = None
     apply_weight_on_input: bool = False
+
+    @classmethod
+    def of(cls, name: str, config: MoEModelConfig) -> Shape:
+        """A model's config has the other fields, in the same order."""
+        return cls(name, *astuple(config))
 
     @property
     def matrices(self) -> list[tuple[str, int, int, int]]:
