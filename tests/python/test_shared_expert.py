@@ -195,6 +195,12 @@ def test_an_update_is_converted_and_saved(device):
         problem.routed.layer().load_state_dict(layer.state_dict())
 
 
+def test_its_routes_count_towards_the_limit_of_a_token():
+    Shared("cpu", experts=32, top_k=30).layer()
+    with pytest.raises(MoEEpConfigError, match="top_k is 31, and shared_expert takes 2 more"):
+        Shared("cpu", experts=32, top_k=31).layer()
+
+
 def test_what_would_change_its_values_is_refused():
     with pytest.raises(MoEEpConfigError, match="cannot be cut into pieces of 64"):
         Shared("cpu", "fp8_block", intermediate=64).layer()

@@ -15,7 +15,7 @@ from moe_ep.tensors import MoEEpTensors, Tensor
 from moe_ep.weights import MoEWeightPack
 
 TOKEN_ALIGNMENT = 16
-_MAX_TOP_K = 32
+MAX_TOP_K = 32
 
 # Processes reach construction seconds apart, so a deadline meant for kernels is too short there.
 _MIN_RENDEZVOUS_TIMEOUT_S = 10.0
@@ -61,7 +61,7 @@ def dense(tensor: Tensor, alignment: int = 1) -> Tensor:
 def refuse_oversize(t: MoEEpTensors, params: FleetParams) -> None:
     """Refuses a view that is too large for the layer, which `dense` would first copy."""
     tokens, hidden = params.max_tokens_per_rank, params.token_hidden_size
-    widths = ("hidden_states", hidden), ("topk_ids", _MAX_TOP_K), ("topk_weights", _MAX_TOP_K)
+    widths = ("hidden_states", hidden), ("topk_ids", MAX_TOP_K), ("topk_weights", MAX_TOP_K)
     for name, width in widths:
         x = getattr(t, name)
         if isinstance(x, TorchTensor) and x.numel() > tokens * width and not x.is_contiguous():

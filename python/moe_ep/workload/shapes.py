@@ -26,11 +26,11 @@ from moe_ep import (
     MoEWeightPack,
     SplitConfig,
 )
+from moe_ep.core.calls import MAX_TOP_K
 
 Layer = MoEEpMegaLayer | MoEEpSplitLayer
 
 MAX_EXPERTS = 4096
-_MAX_TOP_K = 32
 _SIZE_MULTIPLE = 32
 
 
@@ -106,10 +106,10 @@ def parse_shape(text: str) -> Shape:
             f"shape {text!r} has hidden size {shape.hidden} and intermediate size "
             f"{shape.intermediate}. Give multiples of {_SIZE_MULTIPLE}."
         )
-    if shape.experts > MAX_EXPERTS or shape.top_k > min(shape.experts, _MAX_TOP_K):
+    if shape.experts > MAX_EXPERTS or shape.top_k > min(shape.experts, MAX_TOP_K):
         raise MoEEpConfigError(
             f"shape {text!r} has top-k {shape.top_k} and {shape.experts} experts. Give up to "
-            f"{MAX_EXPERTS} experts, and a top-k of at most {_MAX_TOP_K} and at most their number."
+            f"{MAX_EXPERTS} experts, and a top-k of at most {MAX_TOP_K} and at most their number."
         )
     return shape
 

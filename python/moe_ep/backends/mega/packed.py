@@ -14,6 +14,7 @@ from moe_ep.config import BootstrapConfig, FleetParams
 from moe_ep.core.arrays import integers_of, launch_and_wait, new_output
 from moe_ep.core.caller import warn_caller
 from moe_ep.core.calls import (
+    MAX_TOP_K,
     TOKEN_ALIGNMENT,
     choose_gpu,
     dense,
@@ -103,6 +104,12 @@ class PackedExperts:
                 rank = bootstrap.rank, bootstrap.world_size, layer.capacity
                 routed = fleet_params, weights, replace(options, top_k=1)
                 pieces = _core.shared_expert_slots(*rank, *routed, layer.shared_expert)
+                if options.top_k + pieces > MAX_TOP_K:
+                    raise MoEEpConfigError(
+                        f"top_k is {options.top_k}, and shared_expert takes {pieces} more routes, "
+                        f"but a token has at most {MAX_TOP_K}; give the shared expert a layer of "
+                        "its own, with one rank."
+                    )
                 options = replace(options, top_k=options.top_k + pieces)
         self._fleet_params, self._options = fleet_params, options
         self.gpu, self._must_connect = member.gpu, not member.can_join
