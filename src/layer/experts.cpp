@@ -45,6 +45,13 @@ Bootstrap group_of_one(const Bootstrap& bootstrap) {
                           bootstrap.rank)};
 }
 
+/// Comes before the fleet's own checks, which ask for less padding.
+FleetParams with_checked_width(const FleetParams& fleet) {
+  check_width("token_hidden_size", fleet.token_hidden_size, protocol::kWidthMultiple,
+              protocol::kMaxWidth);
+  return fleet;
+}
+
 layer::Recipe experts_recipe(const Bootstrap& bootstrap, const FleetParams& fleet,
                              const transports::FleetShape& shape, const WeightPack& weights,
                              MegaConfig config) {
@@ -58,8 +65,6 @@ layer::Recipe experts_recipe(const Bootstrap& bootstrap, const FleetParams& flee
   }
   if (config.top_k == 0) config.top_k = 1;
   validate_config(fleet, config, 1);
-  check_width("token_hidden_size", fleet.token_hidden_size, protocol::kWidthMultiple,
-              protocol::kMaxWidth);
   const Bootstrap place{
       .world_size = shape.capacity, .rank = bootstrap.rank, .device = bootstrap.device};
   return take_rows(layer::recipe_for_rank(place, fleet, weights, config), shape);
@@ -128,7 +133,7 @@ void layer::narrow_to_experts(protocol::Geometry& geometry, const transports::Fl
 Experts::State::State(const Bootstrap& bootstrap, const FleetParams& fleet,
                       const FleetOptions& options, const WeightPack& weights,
                       const MegaConfig& given)
-    : params(fleet),
+    : params(with_checked_width(fleet)),
       shape(transports::shape_of(fleet, options, bootstrap.world_size)),
       alone(group_of_one(bootstrap)),
       rank(bootstrap.rank),

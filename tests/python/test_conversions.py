@@ -8,6 +8,7 @@ import torch
 from either_path import PathProblem, each_path
 from layer_problem import Problem, same_bits
 from moe_ep import (
+    AutoExpertsConfig,
     BootstrapConfig,
     MoEEpConfigError,
     MoEEpLayer,
@@ -17,6 +18,7 @@ from moe_ep import (
     quantize,
     run_ranks,
 )
+from moe_ep.core.kernel.registry import create_split_kernel
 from moe_ep.reference import ERROR_BOUNDS, compare, reference_forward
 
 
@@ -95,9 +97,15 @@ def test_the_split_path_pads_only_the_intermediate(device):
     problem = PathProblem(device, ranks=1, biases=True, path="split")
     t = cut(problem, 256, 101)
     assert_right(problem, t, problem.layer()(t))
-    cut(problem := PathProblem(device, ranks=1, biases=True, path="split"), 248, 128)
-    with pytest.raises(MoEEpConfigError, match=r"token_hidden_size is 248.*multiple of 32"):
-        problem.layer()
+    for hidden, padded in (248, 256), (100, 128):
+        cut(problem := PathProblem(device, ranks=1, biases=True, path="split"), hidden, 128)
+        message = rf"token_hidden_size is {hidden}.*multiple of 32.* to {padded}"
+        with pytest.raises(MoEEpConfigError, match=message):
+            problem.layer()
+        with pytest.raises(MoEEpConfigError, match=message):
+            create_split_kernel(AutoExpertsConfig(128)).preprocess_weights(
+                problem.pack, problem.fleet()
+            )
 
 
 def test_a_converted_call_compiles_and_refuses_padded_rows():

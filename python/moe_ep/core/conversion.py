@@ -13,7 +13,7 @@ from moe_ep.core.torch_support import HAVE_TORCH, TorchTensor, require_torch, to
 from moe_ep.errors import MoEEpConfigError
 from moe_ep.tensors import MoEEpTensors, Tensor
 
-_WIDTH_MULTIPLE = 32
+WIDTH_MULTIPLE = 32
 
 
 @dataclass(frozen=True)
@@ -28,8 +28,8 @@ class Conversion:
     @classmethod
     def of(cls, params: FleetParams, top_k: int = 0, shared_slots: int = 0) -> Conversion | None:
         """None without torch."""
-        if padding := -int(params.token_hidden_size) % _WIDTH_MULTIPLE:
-            require_torch(f"A token_hidden_size that is no multiple of {_WIDTH_MULTIPLE}")
+        if padding := -int(params.token_hidden_size) % WIDTH_MULTIPLE:
+            require_torch(f"A token_hidden_size that is no multiple of {WIDTH_MULTIPLE}")
         return cls(params, padding, top_k, shared_slots) if HAVE_TORCH else None
 
     def is_needed(self, t: MoEEpTensors) -> bool:

@@ -12,7 +12,7 @@ from moe_ep.algo_knobs import AlgoKnob, FleetAlgoKnobTopologyCapacity, list_knob
 from moe_ep.backends.split.context import context_of
 from moe_ep.backends.split.experts import CoreExperts
 from moe_ep.backends.split.kernels import IdentityKernel, kernel_for
-from moe_ep.config import BootstrapConfig, FleetParams
+from moe_ep.config import BootstrapConfig, FleetParams, require_type
 from moe_ep.core import arrays
 from moe_ep.core.calls import (
     TOKEN_ALIGNMENT,
@@ -24,11 +24,15 @@ from moe_ep.core.calls import (
 )
 from moe_ep.core.comm.member import Member
 from moe_ep.core.comm.options import FleetOptions, fleet_options
-from moe_ep.core.conversion import Conversion
+from moe_ep.core.conversion import WIDTH_MULTIPLE, Conversion
 from moe_ep.core.kernel.base import SplitKernelBackend
 from moe_ep.core.kernel.registry import create_split_kernel
 from moe_ep.core.torch_support import TorchTensor, device_name, torch
-from moe_ep.core.validation.common import validate_fleet_weights, validate_split_forward_inputs
+from moe_ep.core.validation.common import (
+    require_multiple,
+    validate_fleet_weights,
+    validate_split_forward_inputs,
+)
 from moe_ep.core.validation.weights import require_plug_in_fit
 from moe_ep.errors import MoEEpConfigError
 from moe_ep.modes.balancing import HeldExperts, no_built_in_experts
@@ -72,13 +76,16 @@ class MoEEpSplitLayer(LayerBase):
             kernel = create_split_kernel(kernel_for(config.kernel, weights))
             knobs = self._knobs = list_knobs(fleet_knobs)
             self._member.fault_tolerance = masking_knob(knobs)
+            require_type("fleet_params", fleet_params, FleetParams)
+            self._hidden_size = int(fleet_params.token_hidden_size)
+            if isinstance(kernel, CoreExperts):  # First, as the fleet asks for less padding.
+                require_multiple("token_hidden_size", self._hidden_size, WIDTH_MULTIPLE)
             options = fleet_options(bootstrap, fleet_params, config.comm, knobs, timeout_s)
             if isinstance(kernel, CoreExperts):
                 options = kernel.bind_fleet(options)
             self._options = options
             self._prepare(kernel, weights)
         self._kernel: SplitKernelBackend | None = kernel
-        self._hidden_size = int(fleet_params.token_hidden_size)
         self._in_core = type(kernel).compute in (CoreExperts.compute, IdentityKernel.compute)
         if isinstance(kernel, CoreExperts):
             self._conversion = Conversion.of(fleet_params)

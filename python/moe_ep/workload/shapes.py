@@ -27,11 +27,11 @@ from moe_ep import (
     SplitConfig,
 )
 from moe_ep.core.calls import MAX_TOP_K
+from moe_ep.core.conversion import WIDTH_MULTIPLE
 
 Layer = MoEEpMegaLayer | MoEEpSplitLayer
 
 MAX_EXPERTS = 4096
-_SIZE_MULTIPLE = 32
 
 
 @dataclass(frozen=True)
@@ -101,10 +101,10 @@ def parse_shape(text: str) -> Shape:
             "sizes as HIDDENxINTERMEDIATExEXPERTSxTOPK, such as 4096x1536x16x8."
         )
     shape = Shape(text, sizes[0], sizes[1], sizes[2], sizes[3])
-    if shape.hidden % _SIZE_MULTIPLE or shape.intermediate % _SIZE_MULTIPLE:
+    if shape.hidden % WIDTH_MULTIPLE or shape.intermediate % WIDTH_MULTIPLE:
         raise MoEEpConfigError(
             f"shape {text!r} has hidden size {shape.hidden} and intermediate size "
-            f"{shape.intermediate}. Give multiples of {_SIZE_MULTIPLE}."
+            f"{shape.intermediate}. Give multiples of {WIDTH_MULTIPLE}."
         )
     if shape.experts > MAX_EXPERTS or shape.top_k > min(shape.experts, MAX_TOP_K):
         raise MoEEpConfigError(

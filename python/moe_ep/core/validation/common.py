@@ -110,14 +110,18 @@ def validate_mega_fleet_params(
     even_share(params, world_size)
     require_integer("top_k", top_k, 1)
     require_integer("alignment", alignment, 1)
-    widths = {"token_hidden_size": params.token_hidden_size, "intermediate_size": intermediate_size}
-    for name, width in widths.items():
-        require_integer(name, width, 1)
-        if width % alignment:
-            raise MoEEpConfigError(
-                f"{name} is {width}, which is not a multiple of {alignment}; "
-                f"pad it with zeros to {width + -width % alignment}."
-            )
+    require_multiple("token_hidden_size", params.token_hidden_size, alignment)
+    require_multiple("intermediate_size", intermediate_size, alignment)
+
+
+def require_multiple(name: str, width: int, multiple: int) -> None:
+    """Refuses a width that needs padding."""
+    require_integer(name, width, 1)
+    if width % multiple:
+        raise MoEEpConfigError(
+            f"{name} is {width}, which is not a multiple of {multiple}; "
+            f"pad it with zeros to {width + -width % multiple}."
+        )
 
 
 def validate_split_forward_inputs(
