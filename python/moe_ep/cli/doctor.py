@@ -79,18 +79,19 @@ def doctor(args: argparse.Namespace) -> int:
 def _print_findings(findings: list[_Finding]) -> None:
     console = make_console()
     build = "with" if _core.WITH_CUDA else "without"
-    console.print(
-        f"moe_ep, built {build} CUDA, on Python {platform.python_version()} "
-        f"and torch {torch.__version__}\n"
-    )
     table = rich.table.Table(box=None, pad_edge=False)
     for title in ("Part", "Available", "Detail"):
         table.add_column(title, overflow="fold")
     for finding in findings:
         table.add_row(finding.name, "yes" if finding.available else "no", finding.detail)
     with console.capture() as capture:
+        console.print(
+            f"moe_ep, built {build} CUDA, on Python {platform.python_version()} "
+            f"and torch {torch.__version__}\n"
+        )
         console.print(table)
-    print(*map(str.rstrip, capture.get().splitlines()), sep="\n")
+    # In one write, since a launcher's ranks share their output.
+    print("".join(f"{line.rstrip()}\n" for line in capture.get().splitlines()), end="", flush=True)
 
 
 def _print_pairs(pairs: list[_Pair]) -> None:
