@@ -6,6 +6,7 @@ python -m bench.soak [--steps N] [--cycles N] [--hosts aabb]
 from __future__ import annotations
 
 import argparse
+import ctypes
 import gc
 import os
 import sys
@@ -41,6 +42,8 @@ SCRIPTS = 3
 MOST_STEPS_OF_A_SCRIPT = 101  # Odd, so that each step meets both sets of a rank's buffers.
 TIMEOUT_S = {"cuda": 10.0, "cpu": 60.0}
 
+M_ARENA_MAX = -8  # From malloc.h.
+
 # Allocators round, and keep some of what is freed.
 ALLOWED_GROWTH = {"host KiB": 8192, "GPU KiB": 2048, "open files": 0, "threads": 0}
 
@@ -48,6 +51,7 @@ ALLOWED_GROWTH = {"host KiB": 8192, "GPU KiB": 2048, "open files": 0, "threads":
 def resources(device: torch.device) -> dict[str, int]:
     """What this process holds. The GPU's figure includes other processes."""
     gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)  # glibc keeps megabytes that have been freed.
     pages = int(Path("/proc/self/statm").read_text(encoding="ascii").split()[1])
     held = {"host KiB": pages * os.sysconf("SC_PAGE_SIZE") >> 10}
     if device.type == "cuda":
@@ -265,4 +269,5 @@ def main(argv: list[str] | None = None) -> int:
 
 
 if __name__ == "__main__":
+    ctypes.CDLL(None).mallopt(M_ARENA_MAX, 1)  # malloc_trim leaves megabytes in a thread's arena.
     sys.exit(main())
