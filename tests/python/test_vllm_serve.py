@@ -51,11 +51,12 @@ BATCHES = {
     "cuda": [([9], 8), ([3, 5, 17], 6), ([1, 33, 64, 257, 700, *range(2, 22), *range(2, 30)], 16)],
     "cpu": [([9], 4), ([1, 33, 520, *range(2, 22)], 16)],
 }
-# Whole decode steps are graphs, and the start takes half as long as with the compiler.
+# Stock's. Whole decode steps are still graphs, and it starts sooner than with the compiler.
 UNCOMPILED = '--compilation-config {"mode":0,"cudagraph_mode":"FULL_DECODE_ONLY"}'
-IN_PROCESS = "--distributed-executor-backend uni"  # Each worker, in that of its scheduler.
+DP = "-dp 2 --distributed-executor-backend uni"  # Each worker is in its scheduler's process.
+TP = "-tp 2 --distributed-executor-backend mp"
 SLEEPS = "--enable-sleep-mode"
-TWO_HOSTS = '-dp 2 -ep --additional-config {"host_each":true}'
+TWO_HOSTS = DP + ' -ep --additional-config {"host_each":true}'
 EPLB = "--enable-eplb --eplb-config " + json.dumps(
     {"window_size": 8, "step_interval": 12, "num_redundant_experts": 2, "use_async": False}
     | {"communicator": "torch_gloo"},
@@ -101,7 +102,7 @@ class Trial:
         assert (errors <= SLACK * yardstick).all()
         return rows, SLACK * yardstick
 
-    def check_start(self, server):
+    def check_start(self, server, *, in_place=False):
         if self.device == "cuda":
             self.yardstick(None)  # Stock vLLM runs while ours starts.
         rows, bound = self.check(server, "at the start")
@@ -110,9 +111,21 @@ class Trial:
         assert (control > bound).all()
         layers = 1 if "deepseek" in self.name else 2
         assert f"moe_ep serves {layers} of {layers} MoE layers" in server.log()
-        assert f"({self.format})" in server.log()
+        weights = "vLLM's weights in place" if in_place else "packed weights"
+        assert f"({self.format}) on {weights}" in server.log()
         if self.device == "cuda":
-            assert all(facts["replays"] > 0 for facts in server.ask_workers("facts"))
+            self._graphs = self._count_graphs(server)
+
+    def check_again(self, server, when, checkpoint):
+        """The graphs of the start still serve."""
+        self.check(server, when, checkpoint)
+        if self.device == "cuda":
+            assert self._count_graphs(server) == self._graphs
+
+    def _count_graphs(self, server):
+        ranks = server.ask_workers("facts")
+        assert all(facts["replays"] > 0 for facts in ranks)
+        return [facts["captures"] for facts in ranks]
 
     def check_memory(self, server):
         """vLLM counts the experts' weights, and no second copy of them."""
@@ -123,12 +136,12 @@ class Trial:
 
     def check_reload(self, server):
         server.ask_workers("reload_weights", weights_path=str(self.folder / "retrained"))
-        self.check(server, "after a reload", "retrained")
+        self.check_again(server, "after a reload", "retrained")
 
     def check_sleep(self, server, checkpoint):
         server.post("/sleep?level=1")
         server.post("/wake_up")
-        self.check(server, "after a sleep", checkpoint)
+        self.check_again(server, "after a sleep", checkpoint)
 
     def report(self, when, **figures):
         text = "; ".join(f"{k} {' '.join(f'{x:.4f}' for x in v)}" for k, v in figures.items())
@@ -152,14 +165,13 @@ def assert_a_killed_rank_fails_the_request(server):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(
-    ("name", "more"), [("qwen3", ""), ("qwen3_int4", UNCOMPILED)], ids=["bf16", "int4"]
-)
-def test_ranks_balance_sleep_and_die(trial, name, more):
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_int4"])
+def test_ranks_balance_sleep_and_die(trial, name):
     model = trial(name, "cuda")
-    with model.serve(f"-dp 2 -ep {IN_PROCESS} {EPLB} {SLEEPS} {more}") as server:
+    with model.serve(f"{DP} -ep {EPLB} {SLEEPS}") as server:
+        model.yardstick(None)
         before = server.ask_workers("facts")[0]["placement"]
-        model.check_start(server)
+        model.check_start(server, in_place=name == "qwen3")
         assert server.ask_workers("facts")[0]["placement"] != before
         model.check_sleep(server, "first")
         assert_a_killed_rank_fails_the_request(server)
@@ -168,7 +180,7 @@ def test_ranks_balance_sleep_and_die(trial, name, more):
 @pytest.mark.skipif(not have_nixl_ep(), reason="needs NIXL")
 def test_two_hosts(trial, device):
     model = trial("qwen3_int4" if device == "cpu" else "qwen3_fp8", device)
-    with model.serve(f"{TWO_HOSTS} {IN_PROCESS} {UNCOMPILED * (device == 'cuda')}") as server:
+    with model.serve(TWO_HOSTS) as server:
         model.check_start(server)
         assert "2 hosts meet by NIXL" in server.log()
         model.check_reload(server)
@@ -176,25 +188,38 @@ def test_two_hosts(trial, device):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_fp8", "deepseek_fp8"])
 def test_one_gpu(trial, name):
     model = trial(name, "cuda")
-    with model.serve(f"{UNCOMPILED} {SLEEPS}") as server:
+    with model.serve() as server:
         model.check_start(server)
+        model.check_reload(server)
+        model.check_memory(server)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["qwen3_fp8", "gpt_oss", "qwen3_int4"])
+def test_one_gpu_that_sleeps(trial, name):
+    model = trial(name, "cuda")
+    with model.serve(SLEEPS) as server:
+        model.check_start(server, in_place=name == "qwen3_fp8")
         model.check_reload(server)
         model.check_sleep(server, "retrained")
         server.post("/sleep?level=2")  # It discards the weights.
         server.post("/wake_up")
         server.ask_workers("reload_weights", weights_path=str(model.folder / "first"))
-        model.check(server, "after a deep sleep and a reload")
-        assert server.log().count("Graph capturing finished") == 1
+        model.check_again(server, "after a deep sleep and a reload", "first")
         model.check_memory(server)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("name", "ranks"), [("qwen3_fp8", "-tp 2"), ("deepseek_fp8", "-tp 2 -ep")])
-def test_tensor_parallel(trial, name, ranks):
+@pytest.mark.parametrize(
+    ("name", "ranks"),
+    [("qwen3", DP), ("gpt_oss", f"{DP} -ep"), ("qwen3_fp8", TP), ("deepseek_fp8", f"{TP} -ep")],
+    ids=["data", "data_and_expert", "tensor", "tensor_and_expert"],
+)
+def test_two_ranks(trial, name, ranks):
     model = trial(name, "cuda")
-    with model.serve(f"{ranks} --distributed-executor-backend mp {UNCOMPILED}") as server:
+    with model.serve(ranks) as server:
         model.check_start(server)
         model.check_reload(server)

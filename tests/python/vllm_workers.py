@@ -27,10 +27,11 @@ class Informant(Worker):
 class OneGpuWorker(Informant):
     """Puts every rank on the first GPU."""
 
-    replays = 0
+    captures = replays = 0
 
     def init_device(self):
-        parallel, replay = self.parallel_config, torch.cuda.CUDAGraph.replay
+        parallel, kind = self.parallel_config, torch.cuda.CUDAGraph
+        end, replay = kind.capture_end, kind.replay
         if parallel.world_size_across_dp > 1:
             # NCCL refuses two ranks of one host on one GPU.
             os.environ["NCCL_HOSTID"] = f"rank{parallel.data_parallel_index}.{self.rank}"
@@ -40,8 +41,12 @@ class OneGpuWorker(Informant):
             self.replays += 1
             replay(graph)
 
-        torch.cuda.CUDAGraph.replay = count_and_replay
+        def count_and_end(graph):
+            self.captures += 1
+            end(graph)
+
+        kind.capture_end, kind.replay = count_and_end, count_and_replay
         super().init_device()
 
     def facts(self):
-        return super().facts() | {"replays": self.replays}
+        return super().facts() | {"captures": self.captures, "replays": self.replays}
