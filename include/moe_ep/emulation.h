@@ -54,12 +54,18 @@ struct Emulation {
 
 struct WeightPack;
 
+class BlockRouter;
+
 /// The tensors of a call that only some layers read. They are on the layer's device, and those of
 /// an emulation are dense.
 struct CallExtras {
   std::optional<TensorView> scales;     ///< Of pre-quantised tokens: a row for each.
   ExpertConstants constants;            ///< Each takes the place of the layer's, for this call.
   const WeightPack* weights = nullptr;  ///< With `MegaConfig::weights_in_place`.
+  /// Routes up to `BlockRouter::kFewTokens` tokens, and writes `topk_ids` and `topk_weights`. In a
+  /// lone rank's short call it runs in the layer's launch, and else just before, with the same
+  /// bits.
+  const BlockRouter* router = nullptr;
 };
 
 /// The enumerator in snake case: "mxfp8_e4m3", "fp8_grouped".

@@ -10,6 +10,10 @@
 
 namespace moe_ep {
 
+namespace kernels {
+struct RouterJob;
+}
+
 /// How logits become scores.
 enum class Scoring : uint8_t { kSoftmax, kSigmoid, kSqrtSoftplus };
 
@@ -109,7 +113,12 @@ class BlockRouter {
              const std::optional<Routes>& shared = {}, Stream stream = nullptr) const;
 
  private:
+  friend class MegaLayer;  // See `CallExtras::router`.
   struct State;
+
+  [[nodiscard]] kernels::RouterJob job_for(const TensorView& hidden_states,
+                                           const Routes& routes) const;
+  void launch(const kernels::RouterJob& job, Stream stream) const;
 
   std::shared_ptr<State> state_;
 };

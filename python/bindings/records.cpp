@@ -7,7 +7,9 @@
 #include <optional>
 #include <string>
 
+#include "bound.h"
 #include "formats/pack.h"
+#include "moe_ep/router.h"
 
 namespace moe_ep::python {
 namespace {
@@ -104,6 +106,9 @@ void read(nb::handle batch, Lender& lender, GivenExtras& extras) {
   if (const nb::object weights = nb::getattr(batch, "weights", nb::none()); !weights.is_none()) {
     read(weights, lender, extras.pack);
     extras.weights = &extras.pack;
+  }
+  if (const nb::object router = nb::getattr(batch, "router", nb::none()); !router.is_none()) {
+    extras.router = nb::cast<const Bound<BlockRouter>&>(router).core.get();
   }
 }
 

@@ -49,3 +49,10 @@ class TensorsWithWeights(MoEEpTensors):
     """The inputs of a call that brings its own `MoEWeightPack`."""
 
     weights: Any = None
+
+
+@dataclass(eq=False)
+class TensorsWithRouter(MoEEpTensors):
+    """The inputs of a call in which a `_core.BlockRouter` writes the ids and the weights."""
+
+    router: Any = None

@@ -72,12 +72,14 @@ struct WorkspaceView {
 
 using protocol::Batch;
 
+struct RouterJob;
 struct StoredWeights;
 
 /// A call's weights: one or the other, as the spec's storage says.
 struct Weights {
   const std::byte* packed = nullptr;
   const StoredWeights* in_place = nullptr;
+  const RouterJob* router = nullptr;  ///< Besides, if the kernel `can_route`.
 };
 
 class Kernel {
@@ -92,6 +94,11 @@ class Kernel {
 
   /// How later launches cut their work. Results do not depend on it.
   [[nodiscard]] virtual protocol::Tiling& tiling() = 0;
+
+  /// Whether the launch of this batch can run the router, and write the batch's routes.
+  [[nodiscard]] virtual bool can_route(const RouterJob& /*router*/, const Batch& /*batch*/) const {
+    return false;
+  }
 
   /// Runs one call: queued on `stream` on the GPU, to its end on the CPU. Allocates nothing on the
   /// GPU. The spec's device must be current.

@@ -120,6 +120,8 @@ size_t Block::scratch_bytes(int64_t tokens) const {
 Routes Block::forward(const TensorView& hidden_states, const TensorView& output,
                       const TensorView& scratch, Stream stream, GivenRouting given) {
   const int64_t tokens = hidden_states.shape[0];
+  const bool layer_routes = tokens <= BlockRouter::kFewTokens && !shared_ && !given.products &&
+                            !given.logits && !given.topk_ids && !given.topk_weights;
   Scratch parts;
   try {
     const auto bytes = static_cast<int64_t>(scratch_bytes(tokens));
@@ -134,7 +136,8 @@ Routes Block::forward(const TensorView& hidden_states, const TensorView& output,
     if (tokens > BlockRouter::kFewTokens && !given.products && router_->needs_products(given)) {
       router_->multiply(hidden_states, given.products.emplace(parts.products), stream);
     }
-    router_->route(hidden_states, given, parts.routes, parts.shared_routes, stream);
+    if (!layer_routes)
+      router_->route(hidden_states, given, parts.routes, parts.shared_routes, stream);
     if (const auto& routes = parts.shared_routes) {
       shared_->forward(hidden_states, routes->topk_ids, routes->topk_weights, parts.shared_output,
                        stream);
@@ -153,7 +156,7 @@ Routes Block::forward(const TensorView& hidden_states, const TensorView& output,
   };
   try {
     experts_->forward(hidden_states, parts.routes.topk_ids, parts.routes.topk_weights, output,
-                      stream);
+                      stream, {.router = layer_routes ? &*router_ : nullptr});
   } catch (const RoutingError&) {  // The call has been made.
     add_shared();
     throw;

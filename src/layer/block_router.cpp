@@ -151,10 +151,45 @@ struct BlockRouter::State {
     return step;
   }
 
-  void multiply_and_choose(const RouterProduct& bound, ChooseExperts step, Stream stream) {
+  /// Checks the arguments of a call.
+  [[nodiscard]] kernels::RouterJob bind(const TensorView& x, const GivenRouting& given,
+                                        const Routes& routes,
+                                        const std::optional<Routes>& shared) const {
+    kernels::RouterJob job{.product = bind(x)};
+    job.choose = bind(job.product.tokens, given, routes, shared);
+    const auto address = [](const std::optional<TensorView>& view) {
+      return view ? &*view : nullptr;
+    };
+    constexpr size_t kOutputs = 4;
+    const std::array views{&routes.topk_ids,
+                           &routes.topk_weights,
+                           shared ? &shared->topk_ids : nullptr,
+                           shared ? &shared->topk_weights : nullptr,
+                           &x,
+                           address(given.products),
+                           address(given.logits),
+                           address(given.topk_ids),
+                           address(given.topk_weights)};
+    for (size_t out = 0; out < kOutputs && views.at(out) != nullptr; ++out) {
+      for (const TensorView* other : std::span(views).subspan(out + 1)) {
+        if (other == nullptr || !overlap(*views.at(out), *other)) continue;
+        refuse("The routes overlap another argument. Give each tensor memory of its own.");
+      }
+    }
+    return job;
+  }
+
+  void multiply_and_choose(const kernels::RouterJob& job, Stream stream) {
+    const RouterProduct& bound = job.product;
+    if (bound.tokens == 0) return;
+    if (bound.tokens > kFewTokens) {
+      refuse("hidden_states has ", bound.tokens, " tokens, and products is not given. Past ",
+             kFewTokens, " tokens, pass the result of multiply.");
+    }
     if (device.type == DeviceType::kCpu) {
       std::vector<float> products(static_cast<size_t>(bound.tokens) * bound.rows);
       multiply_on_cpu(bound, products.data());
+      layer::ChooseStep step{job.choose};
       step.products = {products.data(), bound.rows};
       return launcher.run(step, stream);
     }
@@ -162,7 +197,7 @@ struct BlockRouter::State {
     const auto turn = lock.take("route");
     const bool is_eager = !gpu::is_capturing(device, stream);
     if (is_eager) order.before_call(stream);
-    layer::multiply_and_choose_on_gpu(bound, step, mail, stream);
+    layer::multiply_and_choose_on_gpu(job, mail, stream);
     if (is_eager) order.after_call(stream);
 #endif
   }
@@ -232,7 +267,7 @@ BlockRouter::BlockRouter(const RouterConfig& config, const RouterWeights& weight
                  .logit_bias = upload(logit_bias, logit_bias_at),
                  .bias = upload(bias, bias_at),
                  .shared_slots = shared_slots};
-  self.launcher.load<ChooseExperts>();
+  self.launcher.load<layer::ChooseStep>();
 #ifdef MOE_EP_WITH_CUDA
   if (device.type == DeviceType::kCuda) layer::load_block_kernels();
 #endif
@@ -265,37 +300,20 @@ void BlockRouter::route(const TensorView& hidden_states, const GivenRouting& giv
                         const Routes& routes, const std::optional<Routes>& shared,
                         Stream stream) const {
   State& self = *state_;
-  const RouterProduct product = self.bind(hidden_states);
-  const ChooseExperts step = self.bind(product.tokens, given, routes, shared);
-  const auto address = [](const std::optional<TensorView>& view) {
-    return view ? &*view : nullptr;
-  };
-  constexpr size_t kOutputs = 4;
-  const std::array views{&routes.topk_ids,
-                         &routes.topk_weights,
-                         shared ? &shared->topk_ids : nullptr,
-                         shared ? &shared->topk_weights : nullptr,
-                         &hidden_states,
-                         address(given.products),
-                         address(given.logits),
-                         address(given.topk_ids),
-                         address(given.topk_weights)};
-  for (size_t out = 0; out < kOutputs && views.at(out) != nullptr; ++out) {
-    for (const TensorView* other : std::span(views).subspan(out + 1)) {
-      if (other == nullptr || !overlap(*views.at(out), *other)) continue;
-      refuse("The routes overlap another argument. Give each tensor memory of its own.");
-    }
-  }
-  if (step.tokens == 0) return;
+  const kernels::RouterJob job = self.bind(hidden_states, given, routes, shared);
+  if (job.product.tokens == 0) return;
   const gpu::DeviceGuard guard(self.device);
-  if (given.products || !needs_products(given)) {
-    return self.launcher.run_wide(step, stream, step.tokens);
-  }
-  if (step.tokens > kFewTokens) {
-    refuse("hidden_states has ", step.tokens, " tokens, and products is not given. Past ",
-           kFewTokens, " tokens, pass the result of multiply.");
-  }
-  self.multiply_and_choose(product, step, stream);
+  if (!given.products && needs_products(given)) return self.multiply_and_choose(job, stream);
+  self.launcher.run_wide(layer::ChooseStep{job.choose}, stream, job.product.tokens);
+}
+
+kernels::RouterJob BlockRouter::job_for(const TensorView& hidden_states,
+                                        const Routes& routes) const {
+  return state_->bind(hidden_states, {}, routes, {});
+}
+
+void BlockRouter::launch(const kernels::RouterJob& job, Stream stream) const {
+  state_->multiply_and_choose(job, stream);
 }
 
 }  // namespace moe_ep

@@ -1,11 +1,12 @@
 #include "comm/atomics.h"
+#include "kernels/router/tile.cuh"
 #include "layer/block_steps.h"
 #include "transports/launcher.cuh"
 
 namespace moe_ep::transports {
 
-template void launch_on_gpu(const layer::ChooseExperts&, int, Stream);
-template void load_on_gpu<layer::ChooseExperts>();
+template void launch_on_gpu(const layer::ChooseStep&, int, Stream);
+template void load_on_gpu<layer::ChooseStep>();
 template void launch_on_gpu(const layer::AddShared&, int, Stream);
 template void load_on_gpu<layer::AddShared>();
 
@@ -14,103 +15,16 @@ template void load_on_gpu<layer::AddShared>();
 namespace moe_ep::layer {
 namespace {
 
+using namespace kernels::router;
+using kernels::RouterJob;
+using kernels::fused::ptx::prefetch_to_l2;
 using Lanes = kernels::WarpLanes;
 
-// A block's warps take a tile's channels in turns of 32. That fixes the order of every sum,
-// whatever the tile's size.
-constexpr int kWarps = 8;
-constexpr int kThreads = kWarps * Lanes::kCount;
-constexpr int kTurnChannels = 32;
-constexpr int kMmaTokens = 16;
-constexpr int kMmaRows = RouterProduct::kRowMultiple;
 static_assert(BlockRouter::kFewTokens == kMmaTokens);
-
-__device__ void mma(float (&sums)[4], uint32_t a0, uint32_t a1, uint32_t a2, uint32_t a3,
-                    uint32_t b0, uint32_t b1) {
-  asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, "
-      "{%8, %9}, {%0, %1, %2, %3};"
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
-      : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
-}
-
-__device__ void prefetch(const void* address) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
-}
 
 __device__ void sync_threads(int barrier, int threads) {
   asm volatile("barrier.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
-
-/// In shared memory. A warp has the loads of `kTurns` turns in flight.
-template <int kTokens, int kRows, int kTurns>
-struct Tile {
-  float partials[kWarps][kTokens][kRows];
-
-  /// By the first `kThreads` threads. Tokens and rows past the last repeat it.
-  __device__ void multiply(const RouterProduct& product, int first_token, int first_row) {
-    const int warp = static_cast<int>(threadIdx.x) / Lanes::kCount;
-    const int group = Lanes::index() / 4;
-    const int quarter = Lanes::index() % 4;
-    const int hidden = product.hidden;
-    float sums[kTokens / kMmaTokens][kRows / kMmaRows][4] = {};
-#pragma unroll 1
-    for (int plane = product.planes - 1; plane >= 0; --plane) {  // The smallest terms first.
-      const uint16_t* matrix = product.matrix + int64_t{plane} * product.rows * hidden;
-#pragma unroll 1
-      for (int first = warp * kTurnChannels; first < hidden;
-           first += kTurns * kWarps * kTurnChannels) {
-        uint4 x[kTurns][kTokens / 8];
-        uint4 w[kTurns][kRows / 8];
-        const auto load = [&](const uint16_t* rows, int row, int count, int turn) {
-          const int channel = first + turn * kWarps * kTurnChannels + quarter * 8;
-          const uint16_t* from = rows + int64_t{smaller(row + group, count - 1)} * hidden + channel;
-          return channel < hidden ? __ldg(reinterpret_cast<const uint4*>(from)) : uint4{};
-        };
-#pragma unroll
-        for (int turn = 0; turn < kTurns; ++turn) {
-#pragma unroll
-          for (int j = 0; j < kRows / 8; ++j) {
-            w[turn][j] = load(matrix, first_row + 8 * j, product.rows, turn);
-          }
-#pragma unroll
-          for (int i = 0; i < kTokens / 8; ++i) {
-            x[turn][i] = load(product.x, first_token + 8 * i, product.tokens, turn);
-          }
-        }
-        // A lane's eight channels take the same places in both operands, so any order serves.
-#pragma unroll
-        for (int turn = 0; turn < kTurns; ++turn) {
-#pragma unroll
-          for (int i = 0; i < kTokens / kMmaTokens; ++i) {
-            const uint4 low = x[turn][2 * i];
-            const uint4 high = x[turn][2 * i + 1];
-#pragma unroll
-            for (int j = 0; j < kRows / kMmaRows; ++j) {
-              mma(sums[i][j], low.x, high.x, low.y, high.y, w[turn][j].x, w[turn][j].y);
-              mma(sums[i][j], low.z, high.z, low.w, high.w, w[turn][j].z, w[turn][j].w);
-            }
-          }
-        }
-      }
-    }
-#pragma unroll
-    for (int i = 0; i < kTokens / 8; ++i) {
-#pragma unroll
-      for (int j = 0; j < kRows / kMmaRows; ++j) {
-        float* to = &partials[warp][8 * i + group][kMmaRows * j + 2 * quarter];
-        to[0] = sums[i / 2][j][i % 2 * 2];
-        to[1] = sums[i / 2][j][i % 2 * 2 + 1];
-      }
-    }
-  }
-
-  [[nodiscard]] __device__ float sum(int token, int row) const {
-    float total = 0;
-#pragma unroll
-    for (int warp = 0; warp < kWarps; ++warp) total += partials[warp][token][row];
-    return total;
-  }
-};
 
 constexpr int kWideTile = 32;
 
@@ -119,7 +33,7 @@ __global__ void __launch_bounds__(kThreads, 2)
   __shared__ Tile<kWideTile, kWideTile, 2> tile;
   const int first_token = static_cast<int>(blockIdx.x) * kWideTile;
   const int first_row = static_cast<int>(blockIdx.y) * kWideTile;
-  tile.multiply(product, first_token, first_row);
+  tile.multiply(product, first_token, first_row, product.rows);
   __syncthreads();
   const int row = first_row + Lanes::index();
   for (int token = static_cast<int>(threadIdx.x) / Lanes::kCount; token < kWideTile;
@@ -141,7 +55,8 @@ struct Ticket {
 constexpr int kSummed = 1;  // Named barriers.
 constexpr int kTicketKnown = 2;
 
-__device__ void send_products(const RouterProduct& product, ProductMail mail, Ticket& ticket) {
+__device__ void send_products(const RouterJob& job, ProductMail mail, Ticket& ticket) {
+  const RouterProduct& product = job.product;
   __shared__ Tile<kMmaTokens, kMmaRows, 8> tile;
   constexpr int kLineChannels = 64;
   const auto thread = static_cast<int>(threadIdx.x);
@@ -154,7 +69,7 @@ __device__ void send_products(const RouterProduct& product, ProductMail mail, Ti
       "@first atom.relaxed.gpu.global.add.u64 %0, [%1], %2; }"
       : "+l"(drawn)
       : "l"(mail.tickets + blockIdx.y), "l"(step), "r"(thread));
-  if (product.planes * product.hidden > 8 * kWarps * kTurnChannels) {  // Past one round of loads.
+  if (product.planes * product.hidden > decltype(tile)::kChannelsInFlight) {
 #pragma unroll 1
     for (int plane = 0; plane < product.planes; ++plane) {
       const uint16_t* own =
@@ -162,13 +77,13 @@ __device__ void send_products(const RouterProduct& product, ProductMail mail, Ti
 #pragma unroll 1
       for (int i = thread * kLineChannels; i < kMmaRows * product.hidden;
            i += kThreads * kLineChannels) {
-        prefetch(own + i);
+        prefetch_to_l2(own + i);
       }
     }
   }
   __syncwarp();
   const int first_token = static_cast<int>(blockIdx.y) * mail.group_tokens;
-  tile.multiply(product, first_token, first_row);
+  tile.multiply(product, first_token, first_row, product.rows);
   if (thread == 0) {
     ticket = {static_cast<uint32_t>(drawn / kLaunchTickets + 1),
               (drawn + step) % kLaunchTickets == 0};
@@ -183,6 +98,11 @@ __device__ void send_products(const RouterProduct& product, ProductMail mail, Ti
     asm volatile("st.relaxed.gpu.global.u64 [%0], %1;" ::"l"(to), "l"(word) : "memory");
   }
   asm volatile("barrier.arrive %0, %1;" ::"n"(kTicketKnown), "r"(blockDim.x) : "memory");
+  if (thread >= Lanes::kCount || job.trial.when == 0) return;
+  if (job.trial.when == 3) __nanosleep(1000);  // TRIAL
+  prefetch_part(job.certain.start, job.certain.bytes,
+                static_cast<int>(blockIdx.y * gridDim.x + blockIdx.x),
+                static_cast<int>(gridDim.x * gridDim.y));
 }
 
 /// By one warp. Only launches that overlap can miss a word, and its product is then NaN.
@@ -208,7 +128,7 @@ __device__ void receive_products(uint64_t* words, int rows, uint32_t launch, boo
     for (int i = 0; i < kRun; ++i) {
       const int row = first + i * Lanes::kCount;
       if (row >= rows) continue;
-      if (rehearses) prefetch(words + row);
+      if (rehearses) prefetch_to_l2(words + row);
       products[row] = is_whole ? __uint_as_float(static_cast<uint32_t>(run[i])) : NAN;
     }
   }
@@ -221,14 +141,14 @@ __device__ void receive_products(uint64_t* words, int rows, uint32_t launch, boo
 /// which fetches their code while the rows load.
 template <int kCapacity>
 __global__ void __launch_bounds__(2 * kThreads, 1)
-    multiply_and_choose(const __grid_constant__ RouterProduct product,
-                        const __grid_constant__ ChooseExperts choose, ProductMail mail) {
+    multiply_and_choose(const __grid_constant__ RouterJob job, ProductMail mail) {
+  const RouterProduct& product = job.product;
   __shared__ Ticket ticket;
   __shared__ float products[kWarps][kCapacity + kMmaRows];
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");  // See `MegaLayer::launch_early`.
 #endif
-  if (threadIdx.x < kThreads) return send_products(product, mail, ticket);
+  if (threadIdx.x < kThreads) return send_products(job, mail, ticket);
   const int warp = static_cast<int>(threadIdx.x - kThreads) / Lanes::kCount;
   const int own_token = static_cast<int>(blockIdx.y) * mail.group_tokens + warp;
   const int token = smaller(own_token, product.tokens - 1);
@@ -238,7 +158,7 @@ __global__ void __launch_bounds__(2 * kThreads, 1)
     const bool rehearses = turn < 0;
     receive_products(mail.words + int64_t{token} * product.rows, product.rows, launch, rehearses,
                      products[warp]);
-    choose.route<Lanes, kCapacity>(token, products[warp], rehearses);
+    job.choose.route<Lanes, kCapacity>(token, products[warp], rehearses);
     __syncwarp();
     if (!rehearses) continue;
     sync_threads(kTicketKnown, static_cast<int>(blockDim.x));
@@ -266,16 +186,16 @@ void multiply_on_gpu(const RouterProduct& product, float* products, Stream strea
   MOE_EP_CUDA(cudaLaunchKernelEx, &launch, multiply_tiles, product, products);
 }
 
-void multiply_and_choose_on_gpu(const RouterProduct& product, const ChooseExperts& choose,
-                                ProductMail mail, Stream stream) {
+void multiply_and_choose_on_gpu(const RouterJob& job, ProductMail mail, Stream stream) {
+  const RouterProduct& product = job.product;
   const cudaLaunchConfig_t launch{
       .gridDim = dim3(product.rows / kMmaRows, ceil_div(product.tokens, mail.group_tokens)),
       .blockDim = dim3(kThreads + smaller(product.tokens, mail.group_tokens) * Lanes::kCount),
       .stream = static_cast<cudaStream_t>(stream)};
-  const auto kernel = choose.rule.num_experts <= kUsualExperts
+  const auto kernel = job.choose.rule.num_experts <= kUsualExperts
                           ? multiply_and_choose<kUsualExperts>
                           : multiply_and_choose<ChooseExperts::kMaxExperts>;
-  MOE_EP_CUDA(cudaLaunchKernelEx, &launch, kernel, product, choose, mail);
+  MOE_EP_CUDA(cudaLaunchKernelEx, &launch, kernel, job, mail);
 }
 
 }  // namespace moe_ep::layer

@@ -3,21 +3,27 @@
 
 #include <cstdint>
 
-#include "layer/choose_experts.h"
+#include "kernels/router/job.h"
+#include "transports/steps/block.h"
 
 namespace moe_ep::layer {
 
-/// Tokens times a router's matrix, summed in fp32.
-struct RouterProduct {
-  static constexpr int kRowMultiple = 8;
+using kernels::ChooseExperts;
+using kernels::RouterProduct;
 
-  /// bf16 [planes, rows, hidden]. A weight is the sum of its planes, so three hold any float32.
-  const uint16_t* matrix = nullptr;
-  int planes = 0;
-  int rows = 0;
-  int hidden = 0;
-  const uint16_t* x = nullptr;
-  int tokens = 0;
+/// A launch that only chooses.
+struct ChooseStep : ChooseExperts {
+  static constexpr int kThreads = transports::kWideThreads;
+
+  template <class Block>
+  MOE_EP_HD void operator()(const Block& block) const {
+    transports::for_each_token_piece(block, tokens, 1, [&](int token, int /*piece*/) {
+      const float* own = products.first + token * products.stride;
+      if (rule.num_experts <= kUsualExperts)
+        return route<typename Block::Lanes, kUsualExperts>(token, own);
+      route<typename Block::Lanes, kMaxExperts>(token, own);
+    });
+  }
 };
 
 /// How the blocks of one launch hand their products to the one that chooses. It starts as zeros.
@@ -33,8 +39,7 @@ void load_block_kernels();
 void multiply_on_gpu(const RouterProduct& product, float* products, Stream stream);
 
 /// For few tokens. Gives the bits of `multiply_on_gpu` and then `choose`.
-void multiply_and_choose_on_gpu(const RouterProduct& product, const ChooseExperts& choose,
-                                ProductMail mail, Stream stream);
+void multiply_and_choose_on_gpu(const kernels::RouterJob& job, ProductMail mail, Stream stream);
 
 /// Adds the result of a shared expert that has a layer of its own.
 struct AddShared {

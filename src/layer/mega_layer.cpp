@@ -1,3 +1,4 @@
+#include <cstdio>
 #include <tuple>
 #include <utility>
 
@@ -6,6 +7,7 @@
 #include "core/inputs.h"
 #include "core/stopwatch.h"
 #include "core/text.h"
+#include "kernels/router/job.h"
 #include "layer/in_place.h"
 #include "layer/mega_state.h"
 #include "layer/placement.h"
@@ -21,6 +23,29 @@ namespace {
 constexpr const char* kConstruction = "MegaLayer";
 
 constexpr int kMaxEventsPerTrack = 1 << 20;
+
+/// Refuses a router of other experts, and tells it where the shared expert lies.
+void fit_router(kernels::RouterJob& job, const layer::Recipe& recipe, const std::byte* weights) {
+  const protocol::Geometry& geometry = recipe.spec.geometry;
+  const kernels::ChooseExperts& choose = job.choose;
+  if (choose.rule.num_experts != geometry.num_experts ||
+      choose.shared_slots != recipe.shared_slots) {
+    refuse("The router has ", choose.rule.num_experts, " experts and ", choose.shared_slots,
+           " shared slots, but the layer has ", geometry.num_experts, " and ", recipe.shared_slots,
+           ". Make them equal.");
+  }
+  if (const char* text = std::getenv("MOE_EP_TRIAL")) {  // TRIAL NOLINT
+    kernels::Trial& t = job.trial;
+    std::sscanf(text, "%d %d %d %d %d %d %p", &t.when, &t.chosen_kb, &t.rows, &t.apart,
+                &t.spread,  // NOLINT
+                &t.rehearse, reinterpret_cast<void**>(&t.stamps));
+  }
+  if (recipe.shared_slots == 0) return;
+  const size_t bytes = kernels::packed_expert_bytes(recipe.spec);
+  job.certain = {
+      weights + (geometry.slots() * bytes),
+      static_cast<int>(std::min(recipe.shared_slots * bytes, kernels::CertainWeights::kMostBytes))};
+}
 
 }  // namespace
 
@@ -158,9 +183,19 @@ void MegaLayer::launch(const TensorView& hidden_states, const TensorView& topk_i
   self.slots.bind(batch);
   if (!self.counts_load) batch.served = nullptr;
   self.constants.bind(self.spec, extras.constants, batch);
-  self.was_captured |= self.workspace->launch(
-      *self.kernel, {self.experts.memory.get(), in_place ? &*in_place : nullptr}, batch,
-      self.config.timeout_s, stream);
+  kernels::Weights weights{self.experts.memory.get(), in_place ? &*in_place : nullptr};
+  std::optional<kernels::RouterJob> router;
+  if (extras.router != nullptr) {
+    router = extras.router->job_for(hidden_states, {topk_ids, topk_weights});
+    fit_router(*router, self.recipe, weights.packed);
+    if (router->trial.apart == 0 && self.kernel->can_route(*router, batch)) {
+      weights.router = &*router;
+    } else {
+      extras.router->launch(*router, stream);
+    }
+  }
+  self.was_captured |=
+      self.workspace->launch(*self.kernel, weights, batch, self.config.timeout_s, stream);
 }
 
 void MegaLayer::check(Stream stream) {

@@ -8,7 +8,7 @@
 #include "core/inputs.h"
 #include "core/limits.h"
 #include "core/text.h"
-#include "layer/choose_experts.h"
+#include "layer/block_steps.h"
 #include "layer/router_checks.h"
 #include "protocol/geometry.h"
 #include "transports/launcher.h"
@@ -84,7 +84,7 @@ void run_router(ChooseExperts step, Device device, const TensorView& logits,
   step.routed = {step.given_ids == nullptr ? static_cast<int32_t*>(ids.data) : nullptr,
                  static_cast<float*>(weights.data), step.rule.top_k};
   const gpu::DeviceGuard guard(device);
-  transports::Launcher(device).run_wide(step, stream, step.tokens);
+  transports::Launcher(device).run_wide(layer::ChooseStep{step}, stream, step.tokens);
 }
 
 }  // namespace
@@ -93,7 +93,7 @@ Router::Router(const RouterConfig& config, Device device) : config_(config), dev
   layer::check_rule(config);
   gpu::require_device(device);
   const gpu::DeviceGuard guard(device);
-  transports::Launcher(device).load<ChooseExperts>();
+  transports::Launcher(device).load<layer::ChooseStep>();
 }
 
 void Router::route(const TensorView& logits, const std::optional<TensorView>& bias,

@@ -1,7 +1,7 @@
 // Checks of a router's arguments. All throw ConfigError.
 #pragma once
 
-#include "layer/choose_experts.h"
+#include "layer/block_steps.h"
 
 namespace moe_ep::layer {
 

@@ -40,6 +40,9 @@ inline constexpr int kPushBytesAWorker = 16 * 1024;
 inline constexpr int kMostShortRanks = 8;
 inline constexpr int kOfferedRoutes = 16;
 
+/// The most experts of a router that runs in a short call. See kernels/short/router.cuh.
+inline constexpr int kMostShortExperts = 512;
+
 /// With masks, how a rank's workers agree on whether a peer's flag came. A word counts those that
 /// await the flag or have seen it, and only a count of 0 can become `kSilent`. So a worker that
 /// sees the flag needs no further round trip.
@@ -148,8 +151,8 @@ struct Layout {
   size_t local_bytes = 0;
 
   /// Two sets of bf16: [short_routes][I], [short_tokens * K][H], and with peers
-  /// [W][short_tokens][H]. It is in the shared part if there are peers. See
-  /// kernels/short/hand_over.cuh.
+  /// [W][short_tokens][H], else a router's products in float. It is in the shared part if there
+  /// are peers. See kernels/short/hand_over.cuh.
   size_t hand_over = 0;
   int hand_over_values = 0;  ///< Of a set.
 

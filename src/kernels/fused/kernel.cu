@@ -10,6 +10,7 @@
 #include "kernels/fused/in_place.cuh"
 #include "kernels/fused/roles/pull.cuh"
 #include "kernels/fused/variant.h"
+#include "kernels/router/job.h"
 
 namespace moe_ep::kernels::fused {
 
@@ -109,7 +110,8 @@ class FusedKernel final : public Kernel {
         name_(kernel_name(family, spec)) {
     const gpu::DeviceGuard guard(spec.device);
     // This also loads the kernel, which at its first launch could stall behind a peer's.
-    for (const void* entry : {variant.entry, variant.paired_entry, variant.short_entry}) {
+    for (const void* entry :
+         {variant.entry, variant.paired_entry, variant.short_entry, variant.routing_entry}) {
       if (entry == nullptr) continue;
       MOE_EP_CUDA(cudaFuncSetAttribute, entry, cudaFuncAttributeMaxDynamicSharedMemorySize,
                   shared_bytes_);
@@ -119,6 +121,14 @@ class FusedKernel final : public Kernel {
   [[nodiscard]] std::string name() const override { return name_; }
 
   [[nodiscard]] protocol::Tiling& tiling() override { return params_.job.tiling; }
+
+  [[nodiscard]] bool can_route(const RouterJob& router, const Batch& batch) const override {
+    if (variant_.routing_entry == nullptr || variant_.fit_short == nullptr) return false;
+    Job job = params_.job;
+    job.call.batch = batch;
+    return router.choose.rule.num_experts <= protocol::kMostShortExperts &&
+           variant_.fit_short(job, shared_bytes_).shares > 0;
+  }
 
   void launch(const WorkspaceView& workspace, Weights weights, const Batch& batch,
               Stream stream) const override {
@@ -142,8 +152,9 @@ class FusedKernel final : public Kernel {
                                     .stream = static_cast<cudaStream_t>(stream),
                                     .attrs = is_early ? &early : &pairs,
                                     .numAttrs = is_early || paired ? 1U : 0U};
-    void* arguments[] = {&params};
-    MOE_EP_CUDA(cudaLaunchKernelExC, &config, is_short ? variant_.short_entry : entry, arguments);
+    void* arguments[] = {&params, const_cast<RouterJob*>(weights.router)};
+    if (is_short) entry = weights.router != nullptr ? variant_.routing_entry : variant_.short_entry;
+    MOE_EP_CUDA(cudaLaunchKernelExC, &config, entry, arguments);
   }
 
  private:

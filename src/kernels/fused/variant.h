@@ -23,7 +23,8 @@ struct Variant {
   bool takes_tensor_maps;
   const void* paired_entry = nullptr;  ///< Its twin for clusters of two, if it has one.
   short_call::Room (*fit_short)(const Job& job, int shared_bytes) = nullptr;
-  const void* short_entry = nullptr;  ///< For the calls that fit, unless `entry` takes those too.
+  const void* short_entry = nullptr;    ///< For the calls that fit, unless `entry` takes those too.
+  const void* routing_entry = nullptr;  ///< Its twin that runs a router first.
   int short_threads = 0;
 };
 

@@ -282,15 +282,16 @@ MOE_EP_DEVICE void prepare_call(const Params& params) {
 }
 
 /// Returns false, having changed nothing, if the ranks find that their call is not short.
-template <class Steps>
-MOE_EP_DEVICE bool run_call(const Params& params) {
+/// `route` is for `SchedulerWarp::begin`, and the other warps call `prepare()` meanwhile.
+template <class Steps, class RouteWith, class Prepare>
+MOE_EP_DEVICE bool run_call(const Params& params, RouteWith route, Prepare prepare) {
   const Call& call = params.job.call;
   const bool is_scheduler = warp_id() == kBlockWarps<Steps> - 1;
   SchedulerWarp<Steps> scheduler;
   if (is_scheduler) {
-    scheduler.begin(params);
+    scheduler.begin(params, route);
   } else {
-    prepare_call<Steps>(params);
+    prepare();
   }
   if constexpr (kHasPeers<Steps>) {
     __syncthreads();
@@ -332,6 +333,14 @@ MOE_EP_DEVICE bool run_call(const Params& params) {
   if (kHasPeers<Steps> && is_scheduler) scheduler.leave(call);
   combine_pieces<Steps>(call);
   return true;
+}
+
+/// With the routing that the caller gave.
+template <class Steps>
+MOE_EP_DEVICE bool run_call(const Params& params) {
+  return run_call<Steps>(
+      params, [&](auto /*set*/) { return Routing::read(params); },
+      [&] { prepare_call<Steps>(params); });
 }
 
 }  // namespace moe_ep::kernels::short_call

@@ -15,7 +15,7 @@ namespace moe_ep::kernels::short_call {
 struct Set {
   uint16_t* intermediate;
   uint16_t* results;
-  uint16_t* tokens;
+  uint16_t* tokens;  ///< On a lone rank, the products of router.cuh.
 
   template <class Steps>
   MOE_EP_DEVICE static Set of(const Call& call, int owner, int set) {

@@ -3,6 +3,7 @@
 
 #include "kernels/fused/fused_moe.cuh"
 #include "kernels/short/body.cuh"
+#include "kernels/short/router.cuh"
 
 namespace moe_ep::kernels::short_call {
 
@@ -13,6 +14,18 @@ __global__ void __launch_bounds__(kBlockThreads<Steps>, 1)
   // It may have been launched before the last kernel has ended, so no access may come earlier.
   asm volatile("griddepcontrol.wait;" ::: "memory");
   run_call<Steps>(params);
+}
+
+/// Likewise with a router. It is a kernel of its own, since jumping over code costs time.
+template <class Steps>
+__global__ void __launch_bounds__(kBlockThreads<Steps>, 1)
+    short_block(const __grid_constant__ Params params, const __grid_constant__ RouterJob job) {
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  const RouterRoles<Steps> router(params, job);
+  if (own_thread() >= kBlockThreads<Steps> - kWarpThreads) router.stamp(0);
+  run_call<Steps>(
+      params, [&](auto set) { return router.schedule(set); }, [&] { router.multiply_or_choose(); });
+  if (own_thread() < kWarpThreads) router.stamp(6);
 }
 
 /// For a rank with peers, which may have any number of tokens.
@@ -79,6 +92,9 @@ Variant variant_for(const KernelSpec& spec) {
   const bool alone = spec.geometry.world_size == 1;
   if (alone) {
     variant.short_entry = reinterpret_cast<const void*>(&short_moe<Steps>);
+    if constexpr (!kInPlace<Steps>) {
+      variant.routing_entry = reinterpret_cast<const void*>(&short_block<Steps>);
+    }
     variant.short_threads = kBlockThreads<Steps>;
   } else {
     variant.entry = reinterpret_cast<const void*>(&short_or_fused_moe<Steps, Format, Engine>);

@@ -17,14 +17,16 @@ MOE_EP_DEVICE int set_of(uint32_t count) { return static_cast<int>(count / kSetU
 template <class Steps>
 class SchedulerWarp {
  public:
-  /// Takes the first ticket, and fills in the head. Its round trips overlap.
-  MOE_EP_DEVICE void begin(const Params& params) {
+  /// Takes the first ticket, and fills in the head. Its round trips overlap. `route(set)`
+  /// returns the rank's routing, and may call `set()` to wait for the ticket.
+  template <class RouteWith>
+  MOE_EP_DEVICE void begin(const Params& params, RouteWith route) {
     const Call& call = params.job.call;
     take_ticket(call);
     const bool has_failed = comm::has_failed(call);
     const uint32_t stamp = kHasPeers<Steps> ? call.stamp() : 0;
     if constexpr (kHasPeers<Steps>) epoch_ = protocol::read_epoch(call);
-    routing_ = Routing::read(params);
+    routing_ = route([&] { return set_of(__shfl_sync(kAllLanes, count_, 0)); });
     head().route_weights[own_lane()] = routing_.weight;
     const uint32_t routed = __ballot_sync(kAllLanes, routing_.expert != protocol::kNoSlot);
     const uint32_t spoilt = __ballot_sync(kAllLanes, routing_.is_bad || has_failed);

@@ -27,7 +27,7 @@ from moe_ep.core.torch_support import TorchTensor, current_stream
 from moe_ep.core.validation.weights import settle
 from moe_ep.errors import MoEEpConfigError
 from moe_ep.options import AutoMegaMoeConfig
-from moe_ep.tensors import EXTRAS, MoEEpTensors, Tensor, TensorsWithWeights
+from moe_ep.tensors import EXTRAS, MoEEpTensors, Tensor, TensorsWithRouter, TensorsWithWeights
 from moe_ep.weights import MoEWeightPack
 
 
@@ -162,7 +162,7 @@ class PackedExperts:
         x, ids, weights, extras = t.hidden_states, t.topk_ids, t.topk_weights, None
         if not (t.scales is t.fc1_alpha is t.fc2_alpha is t.fc1_norm_const is None):
             extras = replace(t, **{name: dense(getattr(t, name)) for name in EXTRAS})
-        elif type(t) is TensorsWithWeights:
+        elif type(t) is TensorsWithWeights or type(t) is TensorsWithRouter:
             extras = t
         elif self.core.forward_in_place(x, ids, weights, y, stream):
             return y

@@ -140,12 +140,17 @@ class MoEBlock(torch.nn.Module):
         try:
             self._check("x", x, _TOKENS, getattr(x, "shape", ())[:-1], self.hidden_size)
             tokens = x.reshape(-1, self.hidden_size).bfloat16()
-            ids, weights, *shared_routes = self._route(tokens, x.shape[:-1], *routing)
+            is_plain = not self._latent and all(each is None for each in routing[1:])
+            if not (leads := is_plain and self._router.can_lead(tokens)):
+                ids, weights, *shared_routes = self._route(tokens, x.shape[:-1], *routing)
             inputs = _project(tokens, self._latent[0]) if self._latent else tokens
         except Exception:
             self.experts.count_refusal()  # Or the peers would take the next call for this one.
             raise
-        y = self.experts(MoEEpTensors(inputs, ids, weights))
+        if leads:
+            y, ids, weights = self._router.lead(self.experts, tokens)
+        else:
+            y = self.experts(MoEEpTensors(inputs, ids, weights))
         if self._latent:
             y = _project(y, self._latent[1])
         if self.shared_experts is not None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+from torch._higher_order_ops.effects import _EffectType, _register_effectful_op
 
 from moe_ep import _core
 from moe_ep.checkpoint.block_parts import BlockParts
@@ -12,9 +13,10 @@ from moe_ep.checkpoint.routers import BlockRule
 from moe_ep.core.calls import TOKEN_ALIGNMENT, dense
 from moe_ep.core.custom_op import layer_of, register_layer
 from moe_ep.core.torch_support import current_stream
+from moe_ep.integrations.graphs import WatchedLayer
 from moe_ep.modes.base import needs_operator
 from moe_ep.options import AutoMegaMoeConfig
-from moe_ep.tensors import MoEEpTensors, Tensor
+from moe_ep.tensors import MoEEpTensors, Tensor, TensorsWithRouter
 
 
 class Router:
@@ -82,6 +84,31 @@ class Router:
         self._core.route(x, products, dense(logits), dense(ids), dense(weights), routes, stream)
         return routes
 
+    def can_lead(self, x: Tensor) -> bool:
+        """Whether `lead` takes these tokens. Autograd has to see the layer's own operator."""
+        wants_gradient = torch.is_grad_enabled() and x.requires_grad
+        return self.table is None and not self._shared_apart and not wants_gradient
+
+    def lead(self, layer: WatchedLayer, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The layer's result for its routes of `x`, and those. The two may share a launch."""
+        if not needs_operator(MoEEpTensors(x, None, None)):
+            return self.launch_with(layer, x)
+        numbers = self._number, layer._number, self._columns
+        y, ids, weights = torch.ops.moe_ep.route_and_forward.default(x, *numbers)
+        return y, ids, weights
+
+    def launch_with(self, layer: WatchedLayer, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """As `lead`, unseen by torch."""
+        try:
+            if len(x) > _core.FEW_TOKENS:
+                t = MoEEpTensors(x, *self.launch(x, None, None, None))
+            else:
+                t = TensorsWithRouter(x, *_empty_routes(x, self._columns, False), router=self._core)
+        except Exception:
+            layer.count_refusal()  # Or the peers would take the next call for this one.
+            raise
+        return layer._forward(t), t.topk_ids, t.topk_weights
+
     def look_up(self, input_ids: Tensor) -> Tensor:
         """A token that is out of range gets ids that the layer reports."""
         assert self.table is not None
@@ -109,3 +136,18 @@ torch.library.define(
 )
 torch.library.impl("moe_ep::route", "default", _route)
 torch.library.register_fake("moe_ep::route", lambda x, *rest: _empty_routes(x, *rest[-2:]))
+
+torch.library.define(
+    "moe_ep::route_and_forward",
+    "(Tensor x, SymInt router, SymInt layer, SymInt columns) -> (Tensor, Tensor, Tensor)",
+)
+torch.library.impl(
+    "moe_ep::route_and_forward",
+    "default",
+    lambda x, router, layer, _: layer_of(router).launch_with(layer_of(layer), x),
+)
+torch.library.register_fake(
+    "moe_ep::route_and_forward",
+    lambda x, *rest: (x.new_empty(x.shape), *_empty_routes(x, rest[-1], False)),
+)
+_register_effectful_op(torch.ops.moe_ep.route_and_forward.default, _EffectType.ORDERED)

@@ -1,13 +1,14 @@
-// Applies a router's rule, with a warp for each token. A step of transports/steps/block.h.
+// Applies a router's rule, with a warp for each token.
 #pragma once
 
 #include <cmath>
 #include <cstdint>
 
+#include "kernels/lanes.h"
 #include "moe_ep/router.h"
-#include "transports/steps/block.h"
+#include "protocol/geometry.h"
 
-namespace moe_ep::layer {
+namespace moe_ep::kernels {
 
 /// Scores that a warp holds in registers, and picks the best of. All lanes make every call.
 template <class Lanes, int kCapacity>
@@ -88,8 +89,16 @@ struct Candidates {
   }
 };
 
+/// On the GPU it is called, since a copy for each candidate would be most of a router's code.
+#ifdef __CUDACC__
+__host__ __device__ __noinline__
+#endif
+    inline float sqrt_softplus(float logit) {
+  constexpr float kLinearFrom = 20;  // Softplus is its argument in fp32 from here on.
+  return sqrtf(logit > kLinearFrom ? logit : log1pf(expf(logit)));
+}
+
 struct ChooseExperts {
-  static constexpr int kThreads = transports::kWideThreads;
   static constexpr int kMaxExperts = 1024;
   static constexpr int kUsualExperts = 256;  ///< Up to these, shorter code serves.
   static constexpr int kMaxGroups = 32;
@@ -124,68 +133,66 @@ struct ChooseExperts {
   int shared_columns = 0;
   int first_shared_id = 0;
 
-  template <class Block>
-  MOE_EP_HD void operator()(const Block& block) const {
-    transports::for_each_token_piece(block, tokens, 1, [&](int token, int /*piece*/) {
-      const float* own = products.first + token * products.stride;
-      if (rule.num_experts <= kUsualExperts)
-        return route<typename Block::Lanes, kUsualExperts>(token, own);
-      route<typename Block::Lanes, kMaxExperts>(token, own);
-    });
-  }
+  /// A token's routes, of which a warp's lane holds one.
+  template <class Lanes>
+  struct Choices {
+    int ids[protocol::kMaxTopK / Lanes::kCount];
+    float weights[protocol::kMaxTopK / Lanes::kCount];
+    float gate;
+  };
 
-  /// By one warp. `own` is the token's row of products. A rehearsal runs the code, and writes
-  /// nothing.
-  template <class Lanes, int kCapacity>
-  MOE_EP_HD void route(int64_t token, const float* own, bool rehearses = false) const {
-    const bool is_given = logits.first != nullptr;
-    const Logits row{is_given ? logits.first + token * logits.stride : own,
-                     is_given ? nullptr : logit_bias};
-    const auto for_each_choice = [](int count, auto body) {
-      if constexpr (Lanes::kCount == 1) {
-        for (int choice = 0; choice < count; ++choice) body(choice, choice);
-      } else if (Lanes::index() < count) {
-        body(Lanes::index(), 0);
-      }
-    };
-    transports::ByChoice<Lanes, int> ids{};
-    transports::ByChoice<Lanes, float> weights{};
-    if (given_ids != nullptr) {
-      for_each_choice(rule.top_k, [&](int choice, int i) {
+  /// By one warp. `own` is the token's row of products. A rehearsal only runs the code once.
+  template <class Lanes, int kCapacity, bool kTakesGiven = true>
+  MOE_EP_HD Choices<Lanes> choose(int64_t token, const float* own, bool rehearses) const {
+    const bool has_logits = kTakesGiven && logits.first != nullptr;
+    const bool has_ids = kTakesGiven && given_ids != nullptr;
+    const Logits row{has_logits ? logits.first + token * logits.stride : own,
+                     has_logits ? nullptr : logit_bias};
+    Choices<Lanes> choices{};
+    if (has_ids) {
+      for_each_choice<Lanes>(rule.top_k, [&](int choice, int i) {
         const int64_t position = token * rule.top_k + choice;
-        ids.at[i] = given_id(position);
-        if (given_weights != nullptr) weights.at[i] = given_weights[position];
+        choices.ids[i] = given_id(position);
+        if (given_weights != nullptr) choices.weights[i] = given_weights[position];
       });
     }
-    if (given_weights == nullptr) {
+    if (!has_ids || given_weights == nullptr) {
       Candidates<Lanes, kCapacity> experts{rule.num_experts, {}};
       const Softmax softmax = rank(row, experts);
-      const int picks = given_ids != nullptr ? 0 : rehearses ? 1 : rule.top_k;
+      const int picks = has_ids ? 0 : rehearses ? 1 : rule.top_k;
       MOE_EP_NO_UNROLL
       for (int choice = 0; choice < picks; ++choice) {
         const int id = experts.take();
-        if (choice % Lanes::kCount == Lanes::index()) ids.at[Lanes::kCount == 1 ? choice : 0] = id;
+        if (choice % Lanes::kCount == Lanes::index())
+          choices.ids[Lanes::kCount == 1 ? choice : 0] = id;
       }
       float sum = 0;
-      for_each_choice(rule.top_k, [&](int /*choice*/, int i) {
-        const int id = ids.at[i];
-        weights.at[i] = id == -1 ? 0 : NAN;
-        if (id >= 0 && id < rule.num_experts) weights.at[i] = score(rule.scoring, row[id], softmax);
-        sum += weights.at[i];
+      for_each_choice<Lanes>(rule.top_k, [&](int /*choice*/, int i) {
+        const int id = choices.ids[i];
+        float& weight = choices.weights[i] = id == -1 ? 0 : NAN;
+        if (id >= 0 && id < rule.num_experts) weight = score(rule.scoring, row[id], softmax);
+        sum += weight;
       });
       const float divisor = rule.renormalize ? sum_of_lanes<Lanes>(sum) + rule.epsilon : 1;
-      for_each_choice(rule.top_k, [&](int /*choice*/, int i) {
-        weights.at[i] = weights.at[i] / divisor * rule.scale;
+      for_each_choice<Lanes>(rule.top_k, [&](int /*choice*/, int i) {
+        choices.weights[i] = choices.weights[i] / divisor * rule.scale;
       });
     }
-    const float gate = has_gate ? sigmoid(own[rule.num_experts]) : 1;
-    for_each_choice(rehearses ? 0 : rule.top_k, [&](int choice, int i) {
-      if (routed.ids != nullptr) routed.ids[token * routed.stride + choice] = ids.at[i];
-      routed.weights[token * routed.stride + choice] = weights.at[i];
+    choices.gate = has_gate ? sigmoid(own[rule.num_experts]) : 1;
+    return choices;
+  }
+
+  /// Chooses, and writes the routes unless it rehearses.
+  template <class Lanes, int kCapacity>
+  MOE_EP_HD void route(int64_t token, const float* own, bool rehearses = false) const {
+    const Choices<Lanes> choices = choose<Lanes, kCapacity>(token, own, rehearses);
+    for_each_choice<Lanes>(rehearses ? 0 : rule.top_k, [&](int choice, int i) {
+      if (routed.ids != nullptr) routed.ids[token * routed.stride + choice] = choices.ids[i];
+      routed.weights[token * routed.stride + choice] = choices.weights[i];
     });
-    for_each_choice(rehearses ? 0 : shared_columns, [&](int column, int /*i*/) {
+    for_each_choice<Lanes>(rehearses ? 0 : shared_columns, [&](int column, int /*i*/) {
       shared.ids[token * shared.stride + column] = first_shared_id + column;
-      shared.weights[token * shared.stride + column] = gate;
+      shared.weights[token * shared.stride + column] = choices.gate;
     });
   }
 
@@ -202,6 +209,16 @@ struct ChooseExperts {
 
     MOE_EP_HD float operator[](int id) const { return row[id] + (bias != nullptr ? bias[id] : 0); }
   };
+
+  /// Calls `body(choice, i)` for this lane's choices, which are the i-th that it holds.
+  template <class Lanes, class Body>
+  MOE_EP_HD static void for_each_choice(int count, Body body) {
+    if constexpr (Lanes::kCount == 1) {
+      for (int choice = 0; choice < count; ++choice) body(choice, choice);
+    } else if (Lanes::index() < count) {
+      body(Lanes::index(), 0);
+    }
+  }
 
   /// One that is no routed expert's stays out of the layer's range.
   [[nodiscard]] MOE_EP_HD int given_id(int64_t position) const {
@@ -233,10 +250,9 @@ struct ChooseExperts {
   }
 
   [[nodiscard]] MOE_EP_HD static float score(Scoring scoring, float logit, Softmax softmax) {
-    constexpr float kLinearFrom = 20;  // Softplus is its argument in fp32 from here on.
     if (scoring == Scoring::kSoftmax) return expf(logit - softmax.highest) * softmax.inverse_sum;
     if (scoring == Scoring::kSigmoid) return sigmoid(logit);
-    return sqrtf(logit > kLinearFrom ? logit : log1pf(expf(logit)));
+    return sqrt_softplus(logit);
   }
 
   template <class Lanes, int kCapacity>
@@ -302,4 +318,4 @@ struct ChooseExperts {
   }
 };
 
-}  // namespace moe_ep::layer
+}  // namespace moe_ep::kernels
