@@ -103,7 +103,8 @@ class Router:
             if len(x) > _core.FEW_TOKENS:
                 t = MoEEpTensors(x, *self.launch(x, None, None, None))
             else:
-                t = TensorsWithRouter(x, *_empty_routes(x, self._columns, False), router=self._core)
+                ids, weights = _empty_routes(x, self._columns, False)
+                t = TensorsWithRouter(x, ids, weights, router=self._core)
         except Exception:
             layer.count_refusal()  # Or the peers would take the next call for this one.
             raise
