@@ -112,7 +112,7 @@ def main(argv: list[str] | None = None) -> int:
     program.add_argument("--shape", default="7168x2048x32x8")
     program.add_argument("--format", choices=FORMATS, default="fp8_block")
     program.add_argument("--tokens", type=count, nargs="+", default=[1, 128, 8192])
-    program.add_argument("--sms", type=count, nargs="+", default=[64, 4], help="of each rank")
+    program.add_argument("--sms", type=count, nargs="+", default=[64, 8, 6, 4], help="of each rank")
     program.add_argument("--calls", type=count, default=5)
     with program.running(argv) as args:
         shape, timing = parse_shape(args.shape), Timing(args.device, args.calls)

@@ -114,11 +114,12 @@ class Forecaster {
     time_on_host(result, protocol::make_layout(sizes_), site_.tokens, tokens_, site_.gpus);
   }
 
-  /// For a forecaster of one round's tokens. See relay/call.cpp: the first round's rows and the
-  /// last one's results cross the network alone, and the others beside the products.
+  /// Follows the order of relay/call.cpp, on ranks that are all alike. Transfers leave one at a
+  /// time. `forecaster_of(tokens)` gives that of a round.
+  template <class ForecasterOf>
   void time_across_hosts(Forecast& result, const relay::Plan& plan, const world::Hosts& hosts,
-                         int64_t all_tokens) const {
-    const int rounds = plan.rounds_for(static_cast<int>(all_tokens));
+                         ForecasterOf forecaster_of) const {
+    const relay::Schedule schedule = plan.schedule(static_cast<int>(site_.tokens));
     const auto visits = [&](int host) {
       int experts = 0;
       for (const int rank : hosts.members(host)) {
@@ -136,33 +137,55 @@ class Forecaster {
     // The last host has the fewest ranks to relay, and the first the most experts.
     const int busiest = relayed_on(0) > relayed_on(last) ? 0 : last;
     const double relayed = relayed_on(busiest);
-    result.dispatch_network_bytes = sent * static_cast<double>(all_tokens) * plan.record.bytes;
-    result.combine_network_bytes = sent * static_cast<double>(all_tokens) * result_bytes_;
+    result.dispatch_network_bytes = sent * tokens_ * plan.record.bytes;
+    result.combine_network_bytes = sent * tokens_ * result_bytes_;
     const double crossing = tokens_ * std::max(sent, relayed);
-    const double records_us = crossing * plan.record.bytes / site_.network_rate;
-    const double results_us = crossing * result_bytes_ / site_.network_rate;
+    result.dispatch_link_us = crossing * plan.record.bytes / site_.network_rate;
+    result.combine_link_us = crossing * result_bytes_ / site_.network_rate;
 
-    // A round on the host. Its rows are staged if the fused kernel has room for many.
+    double network_us = 0;                             // When it is free.
+    std::vector<double> arrivals_us(schedule.chunks);  // Of the records, and then of the results.
+    const auto transfer = [&](int chunk, double link_us) {
+      network_us = std::max(network_us, result.us()) + link_us / schedule.chunks;
+      arrivals_us[chunk] = network_us + kProxyUs;
+    };
+    const auto wait_us = [&](int chunk) { return std::max(0.0, arrivals_us[chunk] - result.us()); };
+    // A stage costs a barrier's time, and its bytes read and written.
+    const auto stage_us = [&](double bytes) { return card_.meeting_us + bytes / card_.copy_rate; };
+    const double each = tokens_ / schedule.chunks;
+    const auto sum = [&](int chunk) {
+      result.combine_us += wait_us(chunk) + stage_us(each * result_bytes_ * (2 + sent));
+    };
+
     const protocol::Geometry host = relay::geometry_on(0, sizes_, plan, hosts);
-    const double rows = tokens_ * (visits(busiest) + relayed);
-    Forecast round;
-    time_on_host(round, protocol::make_layout(host), host.max_tokens, rows, host.world_size);
-    // Pack, gather, scatter and sum each read a row and write it. A short launch costs a barrier's.
-    const double pack_us = tokens_ * (result_bytes_ + sent * plan.record.bytes) / card_.copy_rate;
-    const double sum_us = tokens_ * result_bytes_ * (2 + sent) / card_.copy_rate;
-    const double move_us = 2 * rows * result_bytes_ / card_.copy_rate + card_.meeting_us;
-    const double before_us = pack_us + 2 * card_.meeting_us + move_us + round.dispatch_us;
-    const double after_us = round.combine_us + move_us + sum_us + 2 * card_.meeting_us;
-    const double busy_us = before_us + round.experts_us + after_us;
-    const double idle_us = (plan.rounds - rounds) * 4 * card_.meeting_us;
-
-    result.experts_us = rounds * round.experts_us;
-    result.dispatch_link_us = rounds * records_us;
-    result.combine_link_us = rounds * results_us;
-    result.dispatch_us = rounds * before_us + kProxyUs + records_us;
-    result.combine_us = rounds * after_us + card_.meeting_us +
-                        (rounds - 1) * std::max(0.0, records_us + results_us - busy_us) +
-                        std::max(kProxyUs + results_us, idle_us);
+    for (int round = 0; round < schedule.rounds; ++round) {
+      for (int chunk = schedule.sent_by(round - 1); chunk < schedule.sent_by(round); ++chunk) {
+        if (chunk >= relay::kDepth) sum(chunk - relay::kDepth);
+        result.dispatch_us +=
+            stage_us(each * (result_bytes_ + sent * plan.record.bytes)) + stage_us(0);
+        transfer(chunk, result.dispatch_link_us);
+      }
+      const int chunk = round - schedule.lead;
+      const bool relays = chunk >= 0 && chunk < schedule.chunks;
+      const double others = relays ? each * relayed : 0;
+      const protocol::Range own = schedule.own(round);
+      const double rows = (own.end - own.begin) * visits(busiest) + others;
+      // Its rows are staged if the fused kernel has room for many.
+      Forecast on_host;
+      forecaster_of(std::max(1, schedule.load(round, 1.0 * host.world_size / site_.gpus)))
+          .time_on_host(on_host, protocol::make_layout(host), host.max_tokens, rows,
+                        host.world_size);
+      result.dispatch_us +=
+          (relays ? wait_us(chunk) : 0) + stage_us(2 * rows * result_bytes_) + on_host.dispatch_us;
+      result.experts_us += on_host.experts_us;
+      result.combine_us += on_host.combine_us + stage_us(2 * others * result_bytes_) + stage_us(0);
+      if (relays) transfer(chunk, result.combine_link_us);
+    }
+    result.combine_us += (plan.rounds - schedule.rounds) * card_.meeting_us;
+    for (int chunk = std::max(schedule.chunks - relay::kDepth, 0); chunk < schedule.chunks;
+         ++chunk) {
+      sum(chunk);
+    }
   }
 
   /// Nothing overlaps. A launch of the experts walks `launch_rows` of the fleet's rows.
@@ -310,9 +333,11 @@ Forecast forecast(const Scenario& scenario, const Path& path) {
   } else {
     const world::Hosts hosts = hosts_of(deployment);
     const relay::Plan plan(geometry, /*batch_invariant=*/false, hosts);
-    Scenario round = scenario;
-    round.deployment.tokens = plan.tokens_a_round(static_cast<int>(deployment.tokens));
-    Forecaster(round, spec).time_across_hosts(result, plan, hosts, deployment.tokens);
+    forecaster.time_across_hosts(result, plan, hosts, [&](int tokens) {
+      Scenario round = scenario;
+      round.deployment.tokens = tokens;
+      return Forecaster(round, spec);
+    });
     const int busiest = hosts.members(hosts.count() - 1).front();
     const relay::Footprint footprint = relay::footprint_of(geometry, plan, hosts, busiest);
     result.workspace_bytes = footprint.tables + footprint.boxes;

@@ -1,11 +1,12 @@
 #include "relay/call.h"
 
+#include <algorithm>
+#include <climits>
 #include <utility>
 
 #include "kernels/job.h"
-#include "relay/exchange.h"
-#include "relay/rows.h"
-#include "transports/launches.h"
+#include "relay/step.h"
+#include "transports/launcher.h"
 #include "world/interruption.h"
 
 namespace moe_ep::relay {
@@ -26,148 +27,132 @@ protocol::Call bound(kernels::Job job, const kernels::WorkspaceView& workspace,
   return job.call;
 }
 
-/// The launches of one call.
+/// The launches of one call: a step before each round's fused kernel, and one after the last.
 class Launches {
  public:
   Launches(const Parts& parts, const kernels::WorkspaceView& workspace, kernels::Weights weights,
            const kernels::Batch& batch, Stream stream)
       : parts_(parts),
         tables_(parts.tables),
-        launcher_(parts.launcher),
-        geometry_(parts.whole.call.geometry),
         workspace_(workspace),
         weights_(weights),
         batch_(batch),
         stream_(stream),
-        own_rounds_(tables_.plan.rounds_for(batch.num_tokens)),
-        whole_(
-            bound(parts.whole, {.local = reinterpret_cast<std::byte*>(tables_.counters)}, batch)),
-        idle_{tables_,         bound(parts.host, workspace, host_batch(0)),
-              batch.placement, geometry_.world_size,
-              own_rounds_,     batch.timeout_ns},
-        next_(idle_) {}
-
-  // A round's records leave one round early, and its results are awaited as late as its boxes
-  // allow. So both cross the network while another round's products run.
-  void run_rounds() {
-    int summed = 0;
-    pack(0);
-    for (int round = 0; round < tables_.plan.rounds; ++round) {
-      if (round + 1 < own_rounds_) {
-        if (round + 1 >= kDepth) sum(summed++);
-        pack(round + 1);
-      }
-      multiply(round);
-    }
-    while (summed < own_rounds_) sum(summed++);
+        schedule_(tables_.plan.schedule(batch.num_tokens)),
+        step_{.tables = tables_,
+              .host = bound(parts.host, workspace, host_batch(0)),
+              .whole = bound(parts.whole, {.local = reinterpret_cast<std::byte*>(tables_.counters)},
+                             batch),
+              .schedule = schedule_} {
+    transports::Round& round = step_.sum.round;
+    round.rank = tables_.own();
+    round.tables.failed = &step_.host.failed();
+    round.tables.masked = tables_.masked_relays;
+    round.tables.places = tables_.places;
+    round.tokens = batch.num_tokens;
+    round.top_k = step_.whole.geometry.top_k;
+    round.weights = batch.topk_weights;
+    step_.sum.results = {.output = static_cast<std::byte*>(batch.y),
+                         .row_bytes = tables_.plan.result_bytes,
+                         .weighted = tables_.plan.by_route && !step_.whole.sends_route_weights};
+    step_.sum.sources = {
+        tables_.own_results,
+        {tables_.records_offset(1, 0), {tables_.channel.block + tables_.results_offset(0, 0)}}};
   }
 
-  void finish() const {
-    const protocol::Range all{0, batch_.num_tokens};
-    launcher_.run(Finish{tables_, round_of(0, all), results_of(all)}, stream_);
+  void run() {
+    for (int round = 0; round < tables_.plan.rounds; ++round) {
+      begin_step(round);
+      for (int chunk = schedule_.sent_by(round - 1); chunk < schedule_.sent_by(round); ++chunk) {
+        if (chunk >= kDepth) sum(chunk - kDepth);
+        add(Stage::Kind::kPack, chunk, tokens_in(chunk));
+        errands_.sends = chunk;
+      }
+      errands_.receives = round;
+      add(Stage::Kind::kGather, round);
+      launch_step();
+      parts_.fused->launch(workspace_, weights_, host_batch(round), stream_);
+    }
+    begin_step(tables_.plan.rounds);
+    for (int chunk = std::max(schedule_.chunks - kDepth, 0); chunk < schedule_.chunks; ++chunk) {
+      sum(chunk);
+    }
+    launch_step();
+  }
+
+  /// After Ctrl-C. The fused kernel of a rank that has no mates has not recorded that.
+  void abandon() {
+    comm::give_up_interrupted(step_.host);
+    if (step_.round == tables_.plan.rounds) return;
+    step_.round = tables_.plan.rounds;
+    step_.stage_count = 0;
+    launch_step();
   }
 
  private:
-  [[nodiscard]] protocol::Range tokens_of(int round) const {
-    const int each = tables_.plan.tokens_a_round(batch_.num_tokens);
-    return {std::min(round * each, batch_.num_tokens),
-            std::min((round + 1) * each, batch_.num_tokens)};
-  }
-
   [[nodiscard]] kernels::Batch host_batch(int round) const {
+    const protocol::Geometry& host = parts_.host.call.geometry;
     kernels::Batch batch = batch_;
-    const protocol::Range own = tokens_of(round);
-    batch.num_tokens = parts_.host.call.geometry.max_tokens;
-    batch.likely_tokens = own.end - own.begin;  // As many routes reach a rank as leave it.
+    batch.num_tokens = host.max_tokens;
+    batch.likely_tokens =
+        schedule_.load(round, 1.0 * host.world_size / parts_.whole.call.geometry.world_size);
     batch.x = tables_.x;
     batch.topk_ids = tables_.ids;
     batch.ids_are_int64 = false;
     batch.topk_weights = tables_.weights;
-    batch.y = tables_.y;
+    batch.y = tables_.output_of(schedule_, round);
     batch.row_map = tables_.row_map;
     batch.placement = nullptr;
     if (round > 0) batch.trace = {};
     return batch;
   }
 
-  /// Makes the signals and waits that have been put off, so that they share a launch.
-  void exchange() {
-    if (next_.is_empty()) return;
-    const Exchange step = std::exchange(next_, idle_);
-    const world::Interruption interruption([&] { comm::give_up_interrupted(step.host); });
-    launcher_.run(step, stream_);
-    interruption.rethrow();
+  /// The blocks of a step wait, so they keep to the fused kernel's share of the GPU.
+  [[nodiscard]] int workers() const { return parts_.host.call.workers; }
+
+  [[nodiscard]] int tokens_in(int chunk) const {
+    return schedule_.chunk(chunk).end - schedule_.chunk(chunk).begin;
   }
 
-  void pack(int round) {
-    exchange();
-    const protocol::Range tokens = tokens_of(round);
-    if (tokens.end > tokens.begin) {
-      launcher_.run_wide(Pack{tables_, whole_, &idle_.host.failed(), round, tokens}, stream_,
-                         tokens.end - tokens.begin);
+  void begin_step(int round) {
+    step_.round = round;
+    step_.stage_count = 0;
+    if (round == 0) return;
+    step_.sums = tables_.output_of(schedule_, round - 1);
+    add(Stage::Kind::kScatter, round - 1);
+    if (round > schedule_.lead) errands_.answers = round - 1 - schedule_.lead;
+  }
+
+  void sum(int chunk) {
+    errands_.collects = chunk;
+    add(Stage::Kind::kSum, chunk,
+        tokens_in(chunk) * ceil_div(tables_.plan.result_bytes, transports::kSumBytes));
+  }
+
+  /// Adds the signals and waits that have been put off, and then a stage that moves rows. Only the
+  /// device knows how many pieces the fused kernel's rows have.
+  void add(Stage::Kind kind, int index, int pieces = INT_MAX) {
+    if (errands_ != Errands{}) {
+      step_.stages[step_.stage_count++] = {.errands = std::exchange(errands_, {})};
     }
-    next_.sends = round;
+    step_.stages[step_.stage_count++] = {kind, index, std::min(pieces, workers())};
   }
 
-  void multiply(int round) {
-    next_.receives = round;
-    exchange();
-    // Only the device knows the rows, so the grid is sized for what this rank's own suggest.
-    const protocol::Range own = tokens_of(round);
-    const int64_t pieces = std::max(2 * launcher_.pieces_to_fill(),
-                                    int64_t{own.end - own.begin} * (tables_.sources + 1) *
-                                        ceil_div(2 * geometry_.hidden, kPieceBytes));
-    const OverRows rows{tables_, round, geometry_.hidden, geometry_.top_k};
-    launcher_.run_wide(Gather{rows, static_cast<const uint16_t*>(batch_.x),
-                              geometry_.activation_format == ActivationFormat::kFp8},
-                       stream_, pieces);
-    parts_.fused->launch(workspace_, weights_, host_batch(round), stream_);
-    launcher_.run_wide(Scatter{rows, idle_.host}, stream_, pieces);
-    next_.answers = round;
-  }
-
-  [[nodiscard]] transports::Round round_of(int round, protocol::Range tokens) const {
-    transports::Round result;
-    result.rank = tables_.own();
-    result.tables.failed = &idle_.host.failed();
-    result.tables.masked = tables_.masked_relays;
-    result.tables.places = tables_.places_of(round, geometry_.top_k);
-    result.tokens = tokens.end - tokens.begin;
-    result.top_k = geometry_.top_k;
-    result.weights = batch_.topk_weights + int64_t{tokens.begin} * geometry_.top_k;
-    return result;
-  }
-
-  [[nodiscard]] transports::Results results_of(protocol::Range tokens) const {
-    const int bytes = 2 * geometry_.hidden;
-    return {.output = static_cast<std::byte*>(batch_.y) + int64_t{tokens.begin} * bytes,
-            .row_bytes = bytes,
-            .weighted = tables_.plan.by_route && !whole_.sends_route_weights};
-  }
-
-  void sum(int round) {
-    next_.collects = round;
-    exchange();
-    const protocol::Range tokens = tokens_of(round);
-    if (tokens.end == tokens.begin) return;
-    const transports::Sources sources{tables_.own_results_of(round, geometry_.hidden),
-                                      {tables_.box_offset(1, 0), {tables_.results_of(0, round)}}};
-    transports::launch_sum(launcher_, round_of(round, tokens), results_of(tokens), sources,
-                           stream_);
+  void launch_step() const {
+    const world::Interruption interruption([&] { comm::give_up_interrupted(step_.host); });
+    parts_.launcher.run(step_, stream_, workers());
+    interruption.rethrow();
   }
 
   const Parts& parts_;
   const Tables& tables_;
-  const transports::Launcher& launcher_;
-  const protocol::Geometry& geometry_;
   const kernels::WorkspaceView& workspace_;
   kernels::Weights weights_;
   const kernels::Batch& batch_;
   Stream stream_;
-  int own_rounds_;
-  protocol::Call whole_;
-  Exchange idle_;
-  Exchange next_;
+  Schedule schedule_;
+  Step step_;
+  Errands errands_;
 };
 
 class RelayingKernel final : public kernels::Kernel {
@@ -180,12 +165,7 @@ class RelayingKernel final : public kernels::Kernel {
         is_on_cpu_(whole.device.type == DeviceType::kCpu),
         proxy_(proxy),
         gate_(gate) {
-    parts_.launcher.load<Pack>();
-    parts_.launcher.load<Gather>();
-    parts_.launcher.load<Scatter>();
-    parts_.launcher.load<Exchange>();
-    parts_.launcher.load<Finish>();
-    parts_.launcher.load<transports::FleetSteps>();
+    parts_.launcher.load<Step>();
   }
 
   [[nodiscard]] std::string name() const override { return parts_.fused->name(); }
@@ -200,22 +180,15 @@ class RelayingKernel final : public kernels::Kernel {
       proxy_.wake();
       Launches launches(parts_, workspace, weights, timed, stream);
       try {
-        launches.run_rounds();
+        launches.run();
       } catch (...) {
-        if (is_on_cpu_) abandon(launches, workspace);
+        if (is_on_cpu_) launches.abandon();
         throw;
       }
-      launches.finish();
     });
   }
 
  private:
-  /// After Ctrl-C. The fused kernel of a rank that has no mates has not recorded that.
-  void abandon(const Launches& launches, const kernels::WorkspaceView& workspace) const {
-    comm::give_up_interrupted(bound(parts_.host, workspace, {}));
-    launches.finish();
-  }
-
   Parts parts_;
   bool is_on_cpu_;
   transports::nixl::Proxy& proxy_;

@@ -1,7 +1,6 @@
-// The steps of a call across hosts that signal and wait. Each is one block, so ranks that share a
-// GPU cannot keep each other from running.
+// The stage of a call across hosts that signals and waits. It takes one block. See step.h.
 //
-// A source signals each of its rounds to all its relays, and each relay answers. The source reuses
+// A source signals each of its chunks to all its relays, and each relay answers. The source reuses
 // a box only after that answer, and the relay only after the next signal for it.
 #pragma once
 
@@ -9,7 +8,7 @@
 
 #include "protocol/signals.h"
 #include "relay/tables.h"
-#include "transports/steps/sum.h"
+#include "transports/steps/block.h"
 
 namespace moe_ep::relay {
 
@@ -33,26 +32,23 @@ struct Link {
   [[nodiscard]] MOE_EP_HD RankSet masked() const { return host.masked(); }
 };
 
-/// Does up to four things, for the rounds that are named, in this order.
-struct Exchange {
-  static constexpr int kThreads = comm::kMaxRanksInAll;
+/// Up to four things, which an `Exchange` does in this order. All name a chunk but `receives`.
+struct Errands {
   static constexpr int kNone = -1;
-
-  Tables tables;
-  protocol::Call host;  ///< The fused kernel's.
-  const protocol::PlacementTable* placement;
-  int world_size;
-  int own_rounds;
-  uint64_t timeout_ns;
 
   int answers = kNone;   ///< Signals the results to the sources.
   int sends = kNone;     ///< Signals the records to the relays.
-  int receives = kNone;  ///< Waits for the sources and the mates, and lays out the kernel's batch.
+  int receives = kNone;  ///< Waits for the sources and the mates, and lays out this round's batch.
   int collects = kNone;  ///< Waits for the relays' results.
 
-  [[nodiscard]] bool is_empty() const {
-    return answers == kNone && sends == kNone && receives == kNone && collects == kNone;
-  }
+  bool operator==(const Errands&) const = default;
+};
+
+struct Exchange : Errands {
+  const Tables& tables;
+  const protocol::Call& host;   ///< The fused kernel's.
+  const protocol::Call& whole;  ///< The caller's batch, and the geometry of the whole group.
+  const Schedule& schedule;
 
   template <class Block>
   MOE_EP_HD void operator()(const Block& block) const {
@@ -85,9 +81,12 @@ struct Exchange {
 
   [[nodiscard]] MOE_EP_HD int rank() const { return tables.mates[host.rank]; }
 
-  [[nodiscard]] MOE_EP_HD uint32_t epoch_of(int round, Kind kind) const {
-    const uint32_t rounds_before = tables.counters->finished_epoch * tables.plan.rounds + round;
-    return 2 * (rounds_before + 1) + static_cast<uint32_t>(kind);
+  [[nodiscard]] MOE_EP_HD uint64_t timeout_ns() const { return host.batch.timeout_ns; }
+
+  /// Of a chunk, or between mates of a round.
+  [[nodiscard]] MOE_EP_HD uint32_t epoch_of(int index, Kind kind) const {
+    const uint32_t before = tables.counters->finished_epoch * tables.plan.rounds + index;
+    return 2 * (before + 1) + static_cast<uint32_t>(kind);
   }
 
   [[nodiscard]] MOE_EP_HD bool is_masked(int other) const {
@@ -95,11 +94,9 @@ struct Exchange {
   }
 
   MOE_EP_HD void begin(const Link& link) const {
-    comm::store_after_fence(tables.channel.state->timeout_ns, timeout_ns);
-    const bool overlaps = comm::fetch_add_relaxed(tables.counters->running, 1) != 0;
-    if (!overlaps && placement->stale_slot == 0) return;
-    comm::give_up(link, {overlaps ? Awaited::kOwnTurn : Awaited::kFullSlots, host.rank, host.rank},
-                  0, 0);
+    comm::store_after_fence(tables.channel.state->timeout_ns, timeout_ns());
+    if (whole.batch.placement->stale_slot == 0) return;
+    comm::give_up(link, {Awaited::kFullSlots, host.rank, host.rank}, 0, 0);
   }
 
   /// Against every rank of this host, since two stamps that agree with a third may yet conflict.
@@ -135,31 +132,32 @@ struct Exchange {
     const int results = tables.arrivals[source].results;
     if (results < 0 || comm::has_failed(link)) return;
     const Partner partner = tables.partners[tables.relays + source];
-    const size_t offset = tables.plan.results_offset;
-    comm::put_and_signal(link, partner.port,
-                         {tables.box_offset(tables.relays + source, answers) + offset,
-                          tables.box_offset(partner.boxes_there, answers) + offset,
-                          uint64_t{2} * results * host.geometry.hidden, masked_mates()},
-                         answers % kDepth, epoch_of(answers, Kind::kResults), 0);
+    comm::put_and_signal(
+        link, partner.port,
+        {tables.results_offset(tables.relays + source, answers),
+         tables.results_offset(partner.boxes_there, answers),
+         static_cast<uint64_t>(results) * tables.plan.result_bytes, masked_mates()},
+        answers % kDepth, epoch_of(answers, Kind::kResults), 0);
   }
 
-  /// Reads a count of `Pack`, and clears it for the next round in its place.
-  [[nodiscard]] MOE_EP_HD Counts take_counts(int relay, int round) const {
-    const Counts counts = tables.counts_of(relay, round);
-    tables.counts_of(relay, round) = {};
-    return {smaller<uint32_t>(counts.records, tables.plan.most_tokens), counts.results};
+  /// Reads a count of `Pack`, and clears it for its next use.
+  [[nodiscard]] MOE_EP_HD Counts take(Counts& counts, int room) const {
+    const Counts taken = counts;
+    counts = {};
+    const auto records = smaller<uint32_t>(taken.records, room);
+    return {records, tables.plan.by_route ? taken.results : records};
   }
 
   MOE_EP_HD void send(const Link& link, int relay) const {
-    const Counts counts = take_counts(relay, sends);
+    const Counts counts = take(tables.counts_of(relay, sends), tables.plan.most_tokens);
     const Partner partner = tables.partners[relay];
     if (is_masked(partner.rank) || comm::has_failed(link)) return;
     comm::put_and_signal(
         link, partner.port,
-        {tables.box_offset(relay, sends), tables.box_offset(partner.boxes_there, sends),
+        {tables.records_offset(relay, sends), tables.records_offset(partner.boxes_there, sends),
          uint64_t{counts.records} * tables.plan.record.bytes,
          uint64_t{counts.results} << 32 | host.stamp()},
-        sends % kDepth, epoch_of(sends, Kind::kRecords), own_rounds << 16 | counts.records);
+        sends % kDepth, epoch_of(sends, Kind::kRecords), schedule.chunks << 16 | counts.records);
   }
 
   /// The error gives the numbers of this call, and of the last that raised `flag`.
@@ -169,18 +167,18 @@ struct Exchange {
   }
 
   /// Returns whether the flag came. If not, the rank has failed, or the partner is masked.
-  MOE_EP_HD bool hear(const Link& link, Partner partner, int round, Kind kind,
+  MOE_EP_HD bool hear(const Link& link, Partner partner, int chunk, Kind kind,
                       comm::Heard& heard) const {
     if (is_masked(partner.rank) || comm::has_failed(link)) return false;
-    const uint32_t epoch = epoch_of(round, kind);
-    heard = comm::await_port(link, partner.port, round % kDepth, epoch, timeout_ns);
+    const uint32_t epoch = epoch_of(chunk, kind);
+    heard = comm::await_port(link, partner.port, chunk % kDepth, epoch, timeout_ns());
     if (comm::has_reached(heard.flag, epoch)) return true;
     if (comm::has_failed(link)) return false;
     if (host.masks_ranks() && heard.may_be_masked()) {
       comm::mask(tables.counters->masked, partner.rank);
       return false;
     }
-    Awaited what = round == 0 ? Awaited::kRouting : Awaited::kRows;
+    Awaited what = chunk == 0 ? Awaited::kRouting : Awaited::kRows;
     if (kind == Kind::kResults) what = Awaited::kResults;
     const comm::FailureNotice notice = heard.blame({comm::among_all(what), partner.rank, rank()},
                                                    {Awaited::kProxy, host.rank, host.rank});
@@ -190,17 +188,18 @@ struct Exchange {
 
   MOE_EP_HD void receive(const Link& link, int source) const {
     Arrival& arrival = tables.arrivals[source];
-    if (receives == 0) arrival.rounds = 1;
+    const int chunk = receives - schedule.lead;
+    if (receives == 0) arrival.chunks = 1;
     arrival.results = -1;
     tables.segments[source].rows = 0;
     comm::Heard heard;
-    if (receives >= arrival.rounds ||
-        !hear(link, tables.partners[tables.relays + source], receives, Kind::kRecords, heard)) {
+    if (chunk < 0 || chunk >= arrival.chunks ||
+        !hear(link, tables.partners[tables.relays + source], chunk, Kind::kRecords, heard)) {
       return;
     }
     const auto payload = static_cast<uint32_t>(heard.flag);
     arrival = {static_cast<int>(payload >> 16),
-               static_cast<int>(smaller<uint64_t>(heard.word >> 32, tables.plan.most_results)),
+               static_cast<int>(smaller<uint64_t>(heard.word >> 32, tables.plan.most_results())),
                static_cast<uint32_t>(heard.word)};
     tables.segments[source].rows =
         smaller(static_cast<int>(payload & 0xffffU), tables.plan.most_tokens);
@@ -213,19 +212,23 @@ struct Exchange {
     }
   }
 
-  /// Whether no mate has rows for this round. With masks, mates may differ in whom they have heard.
-  [[nodiscard]] MOE_EP_HD bool is_idle_round() const {
-    return receives > 0 && !host.masks_ranks() && receives >= *tables.host_rounds;
+  [[nodiscard]] MOE_EP_HD int host_rounds() const {
+    return static_cast<int>(comm::load_relaxed(*tables.host_rounds));
   }
 
-  /// Tells a mate that this rank's rows are here, and how many rounds it has any for. One flag will
-  /// do, as the next follows a fused kernel that the mate has joined.
+  /// Whether no mate has rows for this round. With masks, mates may differ in whom they have heard.
+  [[nodiscard]] MOE_EP_HD bool is_idle_round() const {
+    return receives > 0 && !host.masks_ranks() && receives >= host_rounds();
+  }
+
+  /// Tells a mate that this rank's rows are here, and how many rounds it knows to have any for. One
+  /// flag will do, as the next follows a fused kernel that the mate has joined.
   MOE_EP_HD void tell_ready(const Link& link, int mate) const {
     if (comm::has_failed(link)) return;
-    int rounds = own_rounds;
+    int rounds = schedule.rounds;
     MOE_EP_NO_UNROLL
     for (int source = 0; source < tables.sources; ++source) {
-      rounds = larger(rounds, tables.arrivals[source].rounds);
+      rounds = larger(rounds, schedule.lead + tables.arrivals[source].chunks);
     }
     comm::store_after_fence(tables.ready_flags[mate][host.rank],
                             comm::flag_word(epoch_of(receives, Kind::kRecords), rounds));
@@ -243,7 +246,7 @@ struct Exchange {
     };
     if (comm::has_failed(link)) return;
     const uint64_t flag = comm::await_unless_silent(
-        link, tables.ready_flags[host.rank][mate], epoch, mate, timeout_ns, [&] {
+        link, tables.ready_flags[host.rank][mate], epoch, mate, timeout_ns(), [&] {
           return comm::has_failed(link) || comm::notice_from(link, mate) != 0 || has_begun();
         });
     if (comm::has_reached(flag, epoch) || has_begun()) return;
@@ -254,23 +257,30 @@ struct Exchange {
             flag);
   }
 
+  /// It can grow after the first round, in which a rank with a lead has not heard its sources.
   MOE_EP_HD void count_host_rounds() const {
-    uint32_t rounds = 0;
+    auto rounds = static_cast<uint32_t>(receives == 0 ? 1 : host_rounds());
     for (int mate = 0; mate < host.world_size(); ++mate) {
       rounds = larger(
           rounds, static_cast<uint32_t>(comm::load_acquire(tables.ready_flags[host.rank][mate])));
     }
-    *tables.host_rounds = static_cast<int>(rounds);
+    comm::store_after_fence(*tables.host_rounds, rounds);
   }
 
   MOE_EP_HD void lay_out_batch(const Link& link) const {
     const bool failed = comm::has_failed(link);
-    tables.segments[tables.sources].rows =
-        receives < own_rounds ? static_cast<int>(take_counts(tables.own(), receives).records) : 0;
-    const int rows = transports::scan(
-        tables.sources + 1, [&](int source) { return failed ? 0 : tables.segments[source].rows; },
-        [&](int source, int earlier, int own) { tables.segments[source] = {earlier, own}; });
-    if (receives == 0 && !host.masks_ranks()) count_host_rounds();
+    const protocol::Range tokens = schedule.own(receives);
+    const Counts counts = take(tables.own_counts[receives], tokens.end - tokens.begin);
+    const int own = failed ? 0 : static_cast<int>(counts.records);
+    tables.segments[tables.sources] = {0, own};
+    const int rows =
+        own + transports::scan(
+                  tables.sources,
+                  [&](int source) { return failed ? 0 : tables.segments[source].rows; },
+                  [&](int source, int earlier, int count) {
+                    tables.segments[source] = {own + earlier, count};
+                  });
+    if (!host.masks_ranks() && !is_idle_round()) count_host_rounds();
     tables.row_map[0] = is_idle_round() ? protocol::kSkipped : rows;
     for (int end = rows * host.geometry.top_k; end % protocol::kGroupRoutes != 0; ++end) {
       tables.ids[end] = -1;
@@ -288,7 +298,7 @@ struct Exchange {
       if (comm::holds(masked, tables.partners[relay].rank)) relays |= RankSet{1} << relay;
     }
     MOE_EP_NO_UNROLL
-    for (int other = 0; masked != 0 && other < world_size; ++other) {
+    for (int other = 0; masked != 0 && other < whole.world_size(); ++other) {
       const Address address = tables.addresses[other];
       const RankSet ways = ((RankSet{1} << address.relays) - 1) << address.first_relay;
       if (ways != 0 && (ways & ~relays) == 0) masked |= RankSet{1} << other;
@@ -298,23 +308,6 @@ struct Exchange {
     *tables.masked_relays = relays;
     host.counters().masked = host.counters().silent = mates;
     comm::store_after_fence(*tables.reported_mask, masked);
-  }
-};
-
-/// Ends a call. Its output is NaN if the rank has failed.
-struct Finish {
-  static constexpr int kThreads = transports::kWideThreads;
-  Tables tables;
-  transports::Round round;
-  transports::Results results;
-
-  template <class Block>
-  MOE_EP_HD void operator()(const Block& block) const {
-    transports::spoil_if_failed(round, results, block);
-    if (block.index() != 0) return;
-    ++tables.counters->finished_epoch;
-    comm::fetch_add_relaxed(tables.counters->running, ~0U);
-    comm::store_after_fence(tables.channel.state->timeout_ns, uint64_t{0});
   }
 };
 

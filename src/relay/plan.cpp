@@ -1,6 +1,7 @@
 #include "relay/plan.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "formats/numbers.h"
 
@@ -33,43 +34,72 @@ Record record_after(int row_bytes, int scales, int top_k) {
   return record;
 }
 
+// With fewer rounds than these, one more chunk hides more than a round of own routes does.
+constexpr int kRoundsToEndAlone = 3;
+constexpr int kRoundsToBeginAlone = 5;
+
+int chunks_in(int rounds, bool has_own_rounds) {
+  if (!has_own_rounds) return rounds;
+  return rounds - (rounds >= kRoundsToEndAlone ? 1 : 0) - (rounds >= kRoundsToBeginAlone ? 1 : 0);
+}
+
+/// The rounds of `tokens`: as many as are worthwhile, and enough for chunks of `most_tokens`.
+int rounds_for(int tokens, int most_tokens, const Plan& plan) {
+  int rounds = std::clamp(tokens / plan.least_tokens, 1, kRoundsToBeginAlone);
+  while (chunks_in(rounds, plan.has_own_rounds) < ceil_div(tokens, most_tokens)) ++rounds;
+  return rounds;
+}
+
 }  // namespace
 
+int Schedule::load(int round, double own_share) const {
+  const protocol::Range here = own(round);
+  const protocol::Range relayed = chunk(round < lead ? chunks : round - lead);
+  return static_cast<int>(std::lround(own_share * (here.end - here.begin) +
+                                      (1 - own_share) * (relayed.end - relayed.begin)));
+}
+
 Plan::Plan(const protocol::Geometry& geometry, bool batch_invariant, const world::Hosts& hosts)
-    : by_route(batch_invariant) {
-  // Each round streams all weights, so it needs enough routes for the products to hide that. Only
-  // the first round's rows and the last one's results cross the network while nothing else runs.
-  constexpr int kRoutesAnExpert = 768;
-  constexpr int kLeastTokens = 512;
-  constexpr int kRoundsToOverlap = 4;
+    : token_results(batch_invariant ? geometry.top_k : 1),
+      by_route(batch_invariant),
+      result_bytes(2 * geometry.hidden) {
+  // Each round streams all weights, so it needs enough routes for the products to hide that.
+  constexpr int kRoutesAnExpert = 384;
+  constexpr int kLeastTokens = 400;
+  constexpr int kMostHostsForOwnRounds = 4;
   constexpr int kMostKernelRows = 16384;  // Bounds the memory, however many hosts there are.
   int sources = 0;
   for (int host = 0; host < hosts.count(); ++host) {
     sources = std::max(sources, most_sources(hosts, host, geometry.masks_ranks));
   }
-  const int tokens = geometry.max_tokens;
-  const int worthwhile =
-      std::max(kLeastTokens, kRoutesAnExpert * geometry.slots() / geometry.top_k);
-  rounds = std::max(std::clamp(tokens / worthwhile, 1, kRoundsToOverlap),
-                    ceil_div(tokens, kMostKernelRows / (sources + 1)));
-  most_tokens = ceil_div(tokens, rounds);
-  least_tokens = std::min(worthwhile, most_tokens);
-  most_results = most_tokens * (by_route ? geometry.top_k : 1);
+  has_own_rounds = hosts.count() <= kMostHostsForOwnRounds;
+  least_tokens = std::max(kLeastTokens, kRoutesAnExpert * geometry.slots() / geometry.top_k);
+  rounds = rounds_for(geometry.max_tokens, kMostKernelRows / (sources + 1), *this);
+  const int chunks = chunks_in(rounds, has_own_rounds);
+  depth = std::min(chunks, kDepth);
+  most_tokens = ceil_div(geometry.max_tokens, chunks);
 
   const bool is_fp8 = geometry.activation_format == ActivationFormat::kFp8;
   record =
       record_after(geometry.hidden * (is_fp8 ? 1 : 2),
                    is_fp8 ? ceil_div(geometry.hidden, formats::kScaleBlock) : 0, geometry.top_k);
   own_record = record_after(4, 0, geometry.top_k);
-  results_offset = round_up<size_t>(static_cast<size_t>(most_tokens) * record.bytes, 256);
-  box_bytes = results_offset + round_up<size_t>(size_t{2} * most_results * geometry.hidden, 256);
+  records_bytes = round_up<size_t>(static_cast<size_t>(most_tokens) * record.bytes, 256);
 }
 
-int Plan::rounds_for(int tokens) const {
-  return std::clamp(std::max(tokens / least_tokens, ceil_div(tokens, most_tokens)), 1, rounds);
+Schedule Plan::schedule(int tokens) const {
+  Schedule result{.tokens = tokens, .rounds = rounds_for(tokens, most_tokens, *this)};
+  result.chunks = chunks_in(result.rounds, has_own_rounds);
+  result.chunk_tokens = ceil_div(tokens, result.chunks);
+  result.lead = std::max(result.rounds - result.chunks - 1, 0);
+  result.first_late = result.chunk(result.chunks - 1).begin;
+  if (result.rounds == result.chunks) return result;
+  // The fused kernel has room for a chunk of each source and one more. A source with more tokens
+  // may have a chunk in this rank's last round, but none has one in the plan's last.
+  const int room = result.rounds == rounds ? 2 * most_tokens : most_tokens;
+  result.first_late = std::max(result.chunk(result.chunks - 2).begin, tokens - room);
+  return result;
 }
-
-int Plan::tokens_a_round(int tokens) const { return ceil_div(tokens, rounds_for(tokens)); }
 
 Partners::Partners(const world::Hosts& hosts, int rank, bool masks_ranks) {
   for (int host = 0; host < hosts.count(); ++host) {

@@ -4,17 +4,20 @@
 // to each other host that it has routes on, once, to the rank there that is its rank's relay. The
 // relay passes it to the kernel beside its own tokens, and sends the host's sum back. The ranks
 // that a relay serves are its sources.
+//
+// A round is a launch of the fused kernel. A chunk is a run of a rank's tokens whose records travel
+// together. Each box holds one chunk's records, or their results.
 #pragma once
 
 #include <cstddef>
 #include <vector>
 
-#include "protocol/geometry.h"
+#include "protocol/call.h"
 #include "world/hosts.h"
 
 namespace moe_ep::relay {
 
-/// Rounds whose rows or results may be under way at once.
+/// Chunks whose rows or results may be under way at once.
 inline constexpr int kDepth = comm::Mailbox::kFlags;
 
 /// A token as it travels: its row, and then these, at offsets in bytes.
@@ -26,28 +29,63 @@ struct Record {
   int bytes = 0;
 };
 
+/// How one rank cuts one call. Routes within its own host need no network, so it keeps them for the
+/// first round, while the first chunk travels, and for the last, while the last results do.
+struct Schedule {
+  int tokens = 0;
+  int rounds = 1;
+  int chunks = 1;
+  int chunk_tokens = 0;
+  int lead = 0;        ///< The rank takes each source's chunk c into round c + lead.
+  int first_late = 0;  ///< From this token on, the own host's routes wait for the last round.
+
+  [[nodiscard]] MOE_EP_HD protocol::Range chunk(int index) const {
+    return {smaller(index * chunk_tokens, tokens), smaller((index + 1) * chunk_tokens, tokens)};
+  }
+
+  /// The tokens whose routes within the rank's own host are in this round.
+  [[nodiscard]] MOE_EP_HD protocol::Range own(int round) const {
+    if (round >= rounds - 1) return {round < rounds ? first_late : tokens, tokens};
+    return {smaller(round * chunk_tokens, first_late),
+            smaller((round + 1) * chunk_tokens, first_late)};
+  }
+  [[nodiscard]] MOE_EP_HD int own_round_of(int token) const {
+    return token < first_late ? token / chunk_tokens : rounds - 1;
+  }
+
+  /// The chunks that have left when this round starts. Each leaves at least a round early, but only
+  /// after the results of the one that had its box have been summed.
+  [[nodiscard]] int sent_by(int round) const {
+    return round < 0 ? 0 : smaller(chunks, larger(kDepth, round + 2 - lead));
+  }
+
+  /// The tokens that would give a rank as many routes as this round does, if all ranks had this
+  /// schedule, and `own_share` of them were on its host.
+  [[nodiscard]] int load(int round, double own_share) const;
+};
+
 /// The same on every rank.
 struct Plan {
   /// Every call has them all, since ranks do not know each other's tokens. Those that no token
   /// needs use no network, and without masks their launches end at once.
   int rounds = 1;
-  int most_tokens = 0;   ///< Of one rank, in a round.
-  int least_tokens = 0;  ///< A call with no more takes one round.
-  int most_results = 0;
-  bool by_route = false;  ///< Each route's result travels back, and not the host's sum.
+  int depth = 1;                ///< Boxes of each kind, for each partner.
+  int most_tokens = 0;          ///< In a chunk.
+  int least_tokens = 0;         ///< A call has a round for each this many.
+  int token_results = 1;        ///< The most that one record brings back.
+  bool by_route = false;        ///< Each route's result travels back, and not the host's sum.
+  bool has_own_rounds = false;  ///< Enough routes stay within a host to fill rounds by themselves.
   Record record;
   Record own_record;  ///< For the rank's own host. In place of the row, it has the token's number.
-  size_t results_offset = 0;  ///< A box holds a round's records, and from here its results.
-  size_t box_bytes = 0;
+  int result_bytes = 0;
+  size_t records_bytes = 0;  ///< Of a box.
 
   Plan() = default;
   Plan(const protocol::Geometry& geometry, bool batch_invariant, const world::Hosts& hosts);
 
-  [[nodiscard]] MOE_EP_HD int depth() const { return smaller(rounds, kDepth); }
+  [[nodiscard]] MOE_EP_HD int most_results() const { return most_tokens * token_results; }
 
-  /// In each round of a call with this many.
-  [[nodiscard]] int tokens_a_round(int tokens) const;
-  [[nodiscard]] int rounds_for(int tokens) const;
+  [[nodiscard]] Schedule schedule(int tokens) const;
 };
 
 /// The ranks of other hosts that one rank exchanges with.

@@ -27,13 +27,15 @@ TableBytes place_tables(Tables& tables, const protocol::Geometry& whole,
     table = memory == nullptr ? nullptr : reinterpret_cast<T*>(memory + offset);
   };
   const Plan& plan = tables.plan;
-  const size_t depth = plan.depth();
+  const size_t tokens = whole.max_tokens;
   const size_t rows = host.max_tokens;
   const size_t routes = round_up<size_t>(rows * host.top_k, protocol::kGroupRoutes);
   take(tables.counters, 1);
   take(tables.masked_relays, 1);
+  take(tables.tickets, 1);
   take(tables.host_rounds, 1);
-  take(tables.counts, depth * (tables.relays + 1));
+  take(tables.counts, static_cast<size_t>(plan.depth) * tables.relays);
+  take(tables.own_counts, plan.rounds);
   take(tables.arrivals, tables.sources);
   take(tables.segments, tables.sources + 1);
   const size_t zeroed = arena.size();
@@ -41,14 +43,13 @@ TableBytes place_tables(Tables& tables, const protocol::Geometry& whole,
   take(tables.partners, tables.relays + tables.sources);
   take(tables.mates, host.world_size);
   take(tables.ready_flags, host.world_size);
-  take(tables.places, depth * plan.most_tokens * whole.top_k);
-  take(tables.own_records, depth * plan.most_tokens * plan.own_record.bytes);
-  take(tables.own_results, depth * plan.most_results * whole.hidden * 2);
+  take(tables.places, tokens * whole.top_k);
+  take(tables.own_records, tokens * plan.own_record.bytes);
+  take(tables.own_results, (tokens * plan.token_results + rows) * plan.result_bytes);
   take(tables.row_map, rows + 1);
   take(tables.x, rows * whole.hidden);
   take(tables.ids, routes);
   take(tables.weights, routes);
-  take(tables.y, rows * whole.hidden);
   take(tables.first_results, rows);
   return {zeroed, arena.size()};
 }
@@ -86,7 +87,7 @@ Footprint footprint_of(const protocol::Geometry& geometry, const Plan& plan,
   Tables tables = sized_tables(plan, Partners(hosts, rank, geometry.masks_ranks));
   const protocol::Geometry host = geometry_on(hosts.host_of(rank), geometry, plan, hosts);
   return {place_tables(tables, geometry, host, nullptr).all,
-          tables.box_offset(tables.relays + tables.sources, 0)};
+          tables.records_offset(tables.relays + tables.sources, 0)};
 }
 
 kernels::KernelSpec Relay::spec_on_host(kernels::KernelSpec spec, const world::Hosts& hosts) {

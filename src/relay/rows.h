@@ -1,6 +1,5 @@
-// The steps that move a round's rows: into the boxes, from them to the fused kernel, and its
-// results into the boxes again. They fill the GPU and wait for nothing. See
-// transports/steps/block.h.
+// The stages that move rows: into the boxes, from them to the fused kernel, and its
+// results into the boxes again. They wait for nothing. See step.h and transports/steps/block.h.
 #pragma once
 
 #include <cstdint>
@@ -33,16 +32,14 @@ using Runs = kernels::Run<Lanes>[kPieceBytes / 2 / (Lanes::kCount * Lanes::kChan
 /// Writes a record for each token and each host that it has routes on. A warp takes a token. Their
 /// order in a box is left to chance, which changes no result.
 struct Pack {
-  static constexpr int kThreads = transports::kWideThreads;
-  Tables tables;
-  protocol::Call whole;  ///< The caller's batch, and the geometry of the whole group.
-  uint32_t* failed;
-  int round;
-  protocol::Range tokens;
+  const Tables& tables;
+  const protocol::Call& whole;  ///< The caller's batch, and the geometry of the whole group.
+  const Schedule& schedule;
+  int chunk;
 
   template <class Block>
   MOE_EP_HD void operator()(const Block& block) const {
-    if (comm::load_relaxed(*failed) != 0) return;
+    const protocol::Range tokens = schedule.chunk(chunk);
     transports::for_each_token_piece(block, tokens.end - tokens.begin, 1, [&](int index, int) {
       pack<typename Block::Lanes>(tokens.begin + index);
     });
@@ -90,6 +87,7 @@ struct Pack {
     const Plan& plan = tables.plan;
     const int top_k = whole.geometry.top_k;
     const int first = token * top_k;
+    const int own_round = schedule.own_round_of(token);
     const auto hops = ByChoice<Lanes, int>::of(
         top_k, [&](int choice) { return choice < top_k ? hop_of(first + choice) : -1; });
     const auto companies =
@@ -98,17 +96,22 @@ struct Pack {
     // can find none.
     const auto taken = ByChoice<Lanes, int64_t>::of(top_k, [&](int choice) -> int64_t {
       if (hops.own(choice) < 0 || companies.own(choice).leader != choice) return -1;
-      Counts& counts = tables.counts_of(hops.own(choice) >> 16, round);
+      const int relay = hops.own(choice) >> 16;
+      const bool is_own = relay == tables.own();
+      Counts& counts = is_own ? tables.own_counts[own_round] : tables.counts_of(relay, chunk);
+      const protocol::Range room =
+          is_own ? schedule.own(own_round) : protocol::Range{0, plan.most_tokens};
       const int results = plan.by_route ? companies.own(choice).routes : 1;
-      const int64_t record = comm::fetch_add_relaxed(counts.records, 1);
-      const int64_t result = comm::fetch_add_relaxed(counts.results, results);
-      return record < plan.most_tokens && result + results <= plan.most_results
+      const int64_t record = int64_t{room.begin} + comm::fetch_add_relaxed(counts.records, 1);
+      const int64_t result = plan.by_route ? int64_t{room.begin} * top_k +
+                                                 comm::fetch_add_relaxed(counts.results, results)
+                                           : record;
+      return record < room.end && result + results <= int64_t{room.end} * plan.token_results
                  ? record << 32 | result
                  : -1;
     });
 
-    transports::Place* places =
-        tables.places_of(round, top_k) + int64_t{token - tokens.begin} * top_k;
+    transports::Place* places = tables.places + first;
     for (int choice = Lanes::index(); choice < top_k; choice += Lanes::kCount) {
       const int64_t id = whole.given_id(first + choice);
       const bool is_bad = id != -1 && !whole.is_expert(id);
@@ -124,8 +127,8 @@ struct Pack {
       const bool is_own = relay == tables.own();
       const Record& fields = is_own ? plan.own_record : plan.record;
       const auto index = static_cast<int>(room >> 32);
-      std::byte* record = is_own ? tables.own_record(round, index)
-                                 : tables.records_of(relay, round) + int64_t{index} * fields.bytes;
+      std::byte* record = is_own ? tables.own_record(index) : tables.record(relay, chunk, index);
+      const int first_result = static_cast<int>(room) + (is_own ? 0 : tables.first_result(chunk));
       for (int choice = Lanes::index(); choice < top_k; choice += Lanes::kCount) {
         const bool goes = hops.own(choice) >> 16 == relay;
         field_at<uint16_t>(record, fields.slots)[choice] =
@@ -133,7 +136,7 @@ struct Pack {
         field_at<float>(record, fields.weights)[choice] = whole.batch.topk_weights[first + choice];
         if (goes && (plan.by_route || choice == leader)) {
           places[choice] = {static_cast<int16_t>(relay), 0,
-                            static_cast<int>(room) + companies.own(choice).earlier};
+                            first_result + companies.own(choice).earlier};
         }
         if (choice != leader) continue;
         *field_at<int>(record, fields.first_result) = static_cast<int>(room);
@@ -183,29 +186,26 @@ struct Pack {
   }
 };
 
-/// A step over the fused kernel's rows of one round.
+/// A stage over the fused kernel's rows of one round.
 struct OverRows {
-  static constexpr int kThreads = transports::kWideThreads;
-  Tables tables;
+  const Tables& tables;
+  const protocol::Call& host;  ///< The kernel's.
+  const Schedule& schedule;
   int round;
-  int hidden;
-  int top_k;
 
-  /// Calls `body(source, record, fields, row, piece)`. The rank's own source is `tables.sources`.
+  /// Calls `body(source, index, row, piece)` for the first `sources`. The rank's own is
+  /// `tables.sources`.
   template <class Block, class Body>
-  MOE_EP_HD void for_each_piece(const Block& block, Body body) const {
+  MOE_EP_HD void for_each_piece(const Block& block, int sources, Body body) const {
     transports::for_each_piece(
-        block, tables.sources + 1, ceil_div(2 * hidden, kPieceBytes),
+        block, sources, ceil_div(tables.plan.result_bytes, kPieceBytes),
         [&](int source) { return tables.segments[source]; },
         [&](Segment segment, int source, int index, int piece) {
-          const bool is_own = source == tables.sources;
-          const Record& fields = is_own ? tables.plan.own_record : tables.plan.record;
-          std::byte* record = is_own ? tables.own_record(round, index)
-                                     : tables.records_of(tables.relays + source, round) +
-                                           int64_t{index} * fields.bytes;
-          body(source, record, fields, segment.first_row + index, piece);
+          body(source, index, segment.first_row + index, piece);
         });
   }
+
+  [[nodiscard]] MOE_EP_HD int chunk() const { return larger(round - schedule.lead, 0); }
 };
 
 /// Makes the kernel's batch of the records.
@@ -215,62 +215,71 @@ struct OverRows {
 /// code.
 struct Gather : OverRows {
   const uint16_t* own_x;
-  bool is_fp8;
 
   template <class Block>
   MOE_EP_HD void operator()(const Block& block) const {
     using Lanes = typename Block::Lanes;
-    for_each_piece(
-        block, [&](int source, std::byte* record, const Record& fields, int row, int piece) {
-          auto* to = reinterpret_cast<std::byte*>(tables.x + int64_t{row} * hidden);
-          if (source == tables.sources) {
-            const uint16_t* own = own_x + int64_t{*field_at<int>(record, 0)} * hidden;
-            Piece<Lanes>::load(reinterpret_cast<const std::byte*>(own), piece, 2 * hidden)
-                .store(to, piece, 2 * hidden);
-          } else if (is_fp8) {
-            Runs<Lanes> runs;
-            for_each_run<Lanes>(piece, [&](int i, int first) {
-              runs[i] = kernels::Codes<Lanes>::decode(DispatchFormat::kFp8, record,
-                                                      record + fields.scales, first, hidden);
-            });
-            for_each_run<Lanes>(
-                piece, [&](int i, int first) { kernels::store_run(runs[i], to, first, hidden); });
-          } else {
-            Piece<Lanes>::load(record, piece, 2 * hidden).store(to, piece, 2 * hidden);
-          }
-          if (piece != 0) return;
-          if (Lanes::index() == 0)
-            tables.first_results[row] = *field_at<int>(record, fields.first_result);
-          for (int choice = Lanes::index(); choice < top_k; choice += Lanes::kCount) {
-            const uint16_t slot = field_at<uint16_t>(record, fields.slots)[choice];
-            tables.ids[row * top_k + choice] = slot == protocol::kNoSlot ? -1 : slot;
-            tables.weights[row * top_k + choice] = field_at<float>(record, fields.weights)[choice];
-          }
+    const int hidden = host.geometry.hidden;
+    const int top_k = host.geometry.top_k;
+    for_each_piece(block, tables.sources + 1, [&](int source, int index, int row, int piece) {
+      const bool is_own = source == tables.sources;
+      const Record& fields = is_own ? tables.plan.own_record : tables.plan.record;
+      std::byte* record = is_own ? tables.own_record(schedule.own(round).begin + index)
+                                 : tables.record(tables.relays + source, chunk(), index);
+      auto* to = reinterpret_cast<std::byte*>(tables.x + int64_t{row} * hidden);
+      if (is_own) {
+        const int token = *field_at<int>(record, 0);  // If calls overlap, it may be the other's.
+        const auto* own = reinterpret_cast<const std::byte*>(own_x + int64_t{token} * hidden);
+        Piece<Lanes>::load(own, piece, token < schedule.tokens ? 2 * hidden : 0)
+            .store(to, piece, 2 * hidden);
+      } else if (host.geometry.activation_format == ActivationFormat::kFp8) {
+        Runs<Lanes> runs;
+        for_each_run<Lanes>(piece, [&](int i, int first) {
+          runs[i] = kernels::Codes<Lanes>::decode(DispatchFormat::kFp8, record,
+                                                  record + fields.scales, first, hidden);
         });
+        for_each_run<Lanes>(
+            piece, [&](int i, int first) { kernels::store_run(runs[i], to, first, hidden); });
+      } else {
+        Piece<Lanes>::load(record, piece, 2 * hidden).store(to, piece, 2 * hidden);
+      }
+      if (piece != 0) return;
+      if (Lanes::index() == 0)
+        tables.first_results[row] = *field_at<int>(record, fields.first_result);
+      for (int choice = Lanes::index(); choice < top_k; choice += Lanes::kCount) {
+        const uint16_t slot = field_at<uint16_t>(record, fields.slots)[choice];
+        tables.ids[row * top_k + choice] = slot == protocol::kNoSlot ? -1 : slot;
+        tables.weights[row * top_k + choice] = field_at<float>(record, fields.weights)[choice];
+      }
+    });
   }
 };
 
 /// Copies the kernel's sums, or the result of each route, to where their sources expect them.
 struct Scatter : OverRows {
-  protocol::Call host;  ///< The kernel's.
+  const std::byte* sums;  ///< The kernel's `y` in that round.
 
   template <class Block>
   MOE_EP_HD void operator()(const Block& block) const {
     using Chunks = Piece<typename Block::Lanes>;
-    if (comm::has_failed(host)) return;
-    const int bytes = 2 * hidden;
-    for_each_piece(block, [&](int source, std::byte* /*record*/, const Record& /*fields*/, int row,
-                              int piece) {
-      std::byte* results = source == tables.sources
-                               ? tables.own_results_of(round, hidden)
-                               : tables.results_of(tables.relays + source, round);
+    const Plan& plan = tables.plan;
+    const int bytes = plan.result_bytes;
+    const int top_k = host.geometry.top_k;
+    const int sources = tables.sources + (plan.by_route ? 1 : 0);  // See `Tables::output_of`.
+    for_each_piece(block, sources, [&](int source, int /*index*/, int row, int piece) {
+      const bool is_own = source == tables.sources;
+      std::byte* results =
+          is_own ? tables.own_results
+                 : tables.channel.block + tables.results_offset(tables.relays + source, chunk());
+      const auto room =
+          static_cast<uint32_t>(is_own ? schedule.tokens * top_k : plan.most_results());
       auto result = static_cast<uint32_t>(tables.first_results[row]);
-      const auto add = [&](const uint16_t* from) {
-        if (result >= static_cast<uint32_t>(tables.plan.most_results)) return;
-        Chunks::load(reinterpret_cast<const std::byte*>(from), piece, from == nullptr ? 0 : bytes)
+      const auto add = [&](const void* from) {
+        if (result >= room) return;
+        Chunks::load(static_cast<const std::byte*>(from), piece, from == nullptr ? 0 : bytes)
             .store(results + size_t{result++} * bytes, piece, bytes);
       };
-      if (!tables.plan.by_route) return add(tables.y + int64_t{row} * hidden);
+      if (!plan.by_route) return add(sums + int64_t{row} * bytes);
       MOE_EP_NO_UNROLL
       for (int position = row * top_k; position < (row + 1) * top_k; ++position) {
         const int slot = tables.ids[position];

@@ -1,7 +1,6 @@
-// A kernel for each step of a call across hosts.
+// The kernels of a call across hosts, and of a survey.
 #include "relay/bounce.h"
-#include "relay/exchange.h"
-#include "relay/rows.h"
+#include "relay/step.h"
 #include "transports/launcher.cuh"
 
 namespace moe_ep::transports {
@@ -9,11 +8,7 @@ namespace moe_ep::transports {
 #define MOE_EP_INSTANTIATE(Step)                         \
   template void launch_on_gpu(const Step&, int, Stream); \
   template void load_on_gpu<Step>();
-MOE_EP_INSTANTIATE(relay::Pack)
-MOE_EP_INSTANTIATE(relay::Gather)
-MOE_EP_INSTANTIATE(relay::Scatter)
-MOE_EP_INSTANTIATE(relay::Exchange)
-MOE_EP_INSTANTIATE(relay::Finish)
+MOE_EP_INSTANTIATE(relay::Step)
 MOE_EP_INSTANTIATE(relay::Bounce)
 
 }  // namespace moe_ep::transports

@@ -13,12 +13,26 @@ struct ThreadBlock {
   __device__ static int size() { return static_cast<int>(blockDim.x); }
   __device__ static void sync() { __syncthreads(); }
   __device__ static bool any(bool vote) { return __syncthreads_or(vote ? 1 : 0) != 0; }
+  __device__ static int share(int value) {
+    __shared__ int shared;
+    if (threadIdx.x == 0) shared = value;
+    __syncthreads();
+    return shared;
+  }
   __device__ static int number() { return static_cast<int>(blockIdx.x); }
   __device__ static int count() { return static_cast<int>(gridDim.x); }
 };
 
+/// A step may state this, to get more registers.
 template <class Step>
-__global__ void __launch_bounds__(Step::kThreads, 2) run_step(const __grid_constant__ Step step) {
+inline constexpr int kBlocksAnSm = 2;
+template <class Step>
+  requires(Step::kBlocksAnSm > 0)
+inline constexpr int kBlocksAnSm<Step> = Step::kBlocksAnSm;
+
+template <class Step>
+__global__ void __launch_bounds__(Step::kThreads, kBlocksAnSm<Step>)
+    run_step(const __grid_constant__ Step step) {
   step(ThreadBlock{});
 }
 

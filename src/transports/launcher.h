@@ -65,6 +65,7 @@ class Launcher {
     static int size() { return 1; }
     static void sync() {}
     static bool any(bool vote) { return vote; }
+    static int share(int value) { return value; }
     static int number() { return 0; }
     static int count() { return 1; }
   };

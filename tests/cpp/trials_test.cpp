@@ -54,7 +54,7 @@ struct Trial {
     return {WeightFormat::kBf16, {8, 2048, 64}, config};
   }
 
-  /// Past 86 tokens on two workers, the mega path pulls. Across hosts, 2,040 take three rounds.
+  /// Past 86 tokens on two workers, the mega path pulls. Across hosts, 2,040 take five rounds.
   [[nodiscard]] int tokens(int step, int rank) const {
     const int count = (step + (3 * rank)) % 13;
     if (spans_hosts) return count * ((step + number) % 4 < 3 ? 3 : 170);

@@ -1,19 +1,19 @@
 /* A source and its relay on another host (src/relay/exchange.h), and the proxies between them
  * (src/transports/nixl/proxy.cpp). scripts/check_model.sh runs this through Spin.
  *
- * The source makes two calls, each of any number of rounds. A box is one cell that says for which
- * round it was written. A transfer reads its box at any time after the signal, and transfers of
+ * The source makes two calls, each of any number of chunks. A box is one cell that says for which
+ * chunk it was written. A transfer reads its box at any time after the signal, and transfers of
  * different flags overtake each other. */
 
 #define CALLS 2
-#define ROUNDS 4
+#define CHUNKS 4
 #define DEPTH 3
 
 #define SOURCE 0
 #define RELAY 1
-#define AT(side, round) ((side) * DEPTH + (round) % DEPTH)
+#define AT(side, chunk) ((side) * DEPTH + (chunk) % DEPTH)
 #define OTHER(at) (((at) + DEPTH) % (2 * DEPTH))
-#define EPOCH(round) (ROUNDS * call + (round) + 1)
+#define EPOCH(chunk) (CHUNKS * call + (chunk) + 1)
 #define GARBAGE 255
 
 /* Options come from the environment, so that one compiled verifier serves all. */
@@ -27,7 +27,7 @@ bool no_hang = true, sound_output = true, no_false_alarm = true;
 
 byte outbox[2 * DEPTH], inbox[2 * DEPTH];
 byte outgoing[2 * DEPTH], incoming[2 * DEPTH]; /* Flags. */
-byte payload[DEPTH], heard_payload[DEPTH]; /* The source's number of rounds. */
+byte payload[DEPTH], heard_payload[DEPTH]; /* The source's number of chunks. */
 
 /* A proxy's own memory. */
 byte sent[2 * DEPTH], sent_payload[DEPTH];
@@ -85,12 +85,12 @@ end:
 }
 
 /* No deadline passes while both proxies live, so if the ranks needed one, the model would hang. */
-inline await(side, round) {
+inline await(side, chunk) {
   if
-  :: incoming[AT(side, round)] == EPOCH(round) || failed[side]
-  :: stale_flags && incoming[AT(side, round)] != 0
+  :: incoming[AT(side, chunk)] == EPOCH(chunk) || failed[side]
+  :: stale_flags && incoming[AT(side, chunk)] != 0
   :: d_step {
-      incoming[AT(side, round)] != EPOCH(round) && (has_notice[side] || IS_BROKEN && !no_deadline) ->
+      incoming[AT(side, chunk)] != EPOCH(chunk) && (has_notice[side] || IS_BROKEN && !no_deadline) ->
       failed[side] = true
     }
   fi
@@ -101,7 +101,7 @@ inline pack() {
     if
     :: !failed[SOURCE] ->
       outbox[AT(SOURCE, packed)] = EPOCH(packed);
-      payload[packed % DEPTH] = rounds;
+      payload[packed % DEPTH] = chunks;
       outgoing[AT(SOURCE, packed)] = EPOCH(packed)
     :: else
     fi;
@@ -117,22 +117,22 @@ inline sum() {
   }
 }
 
-/* The order of src/relay/call.cpp. */
+/* The order of src/relay/call.cpp, without the rounds in between. */
 proctype Source() {
-  byte call, rounds, packed, summed;
+  byte call, chunks, packed, summed;
   do
   :: call == CALLS -> break
   :: else ->
     atomic {
-      select(rounds : 1 .. ROUNDS);
+      select(chunks : 1 .. CHUNKS);
       packed = 0;
       summed = 0
     }
     do
-    :: packed < rounds && (packed < summed + DEPTH || early_reuse) -> pack()
+    :: packed < chunks && (packed < summed + DEPTH || early_reuse) -> pack()
     :: else ->
       if
-      :: summed < rounds -> sum()
+      :: summed < chunks -> sum()
       :: else -> break
       fi
     od;
@@ -145,27 +145,27 @@ proctype Source() {
 }
 
 proctype Relay() {
-  byte call, round, rounds;
+  byte call, chunk, chunks;
   do
   :: call == CALLS -> break
   :: call == 1 && restarts -> failed[RELAY] = true; break
   :: else ->
-    round = 0;
-    rounds = 1;
+    chunk = 0;
+    chunks = 1;
     do
-    :: round >= rounds -> break
+    :: chunk >= chunks -> break
     :: else ->
-      await(RELAY, round);
+      await(RELAY, chunk);
       d_step {
         if
         :: !failed[RELAY] ->
-          rounds = heard_payload[round % DEPTH];
-          outbox[AT(RELAY, round)] =
-            (inbox[AT(RELAY, round)] == EPOCH(round) -> EPOCH(round) : GARBAGE);
-          outgoing[AT(RELAY, round)] = EPOCH(round)
+          chunks = heard_payload[chunk % DEPTH];
+          outbox[AT(RELAY, chunk)] =
+            (inbox[AT(RELAY, chunk)] == EPOCH(chunk) -> EPOCH(chunk) : GARBAGE);
+          outgoing[AT(RELAY, chunk)] = EPOCH(chunk)
         :: else
         fi;
-        round++
+        chunk++
       }
     od;
     call++

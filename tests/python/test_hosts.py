@@ -1,5 +1,6 @@
 """The mega path on ranks of several hosts. On a GPU, `run_calls` replays a graph."""
 
+import random
 from dataclasses import replace
 
 import pytest
@@ -7,7 +8,13 @@ import torch
 
 from either_path import PathProblem
 from layer_problem import Problem, same_bits
-from moe_ep import MegaConfig, MoEEpConfigError, MoEEpLayer, Nvfp4CutedslMegaMoeConfig
+from moe_ep import (
+    FleetAlgoKnobFaultTolerance,
+    MegaConfig,
+    MoEEpConfigError,
+    MoEEpLayer,
+    Nvfp4CutedslMegaMoeConfig,
+)
 from moe_ep.bench.timeline import trace_call
 from several_hosts import flat, needs_nixl, run_calls, run_on_hosts
 
@@ -26,18 +33,46 @@ def test_hosts_match_the_reference(device, hosts, mode_name):
 
 
 @pytest.mark.parametrize(
-    ("hosts", "mode_name", "invariant"),
-    [("aabb", "fp8_block", True), ("abaa", "bf16", False), ("abcd", "bf16", True)],
+    ("hosts", "mode_name", "invariant", "counts"),
+    [
+        ("aabb", "fp8_block", True, [2100, 3, 1100, 0]),
+        ("abab", "bf16", False, [1300, 2100, 1700, 2000]),
+        ("abaa", "bf16", False, [2100, 3, 1100, 0]),
+        # These two have more chunks than boxes, with rounds of own routes and without.
+        ("abcd", "bf16", True, [12400, 2000, 1300, 0]),
+        ("abcde", "fp8_block", False, [2100, 3, 1700, 0, 2000]),
+    ],
 )
-def test_large_calls_go_in_rounds(device, hosts, mode_name, invariant):
-    """Four rounds, so that boxes are reused, on ranks that need different numbers of them."""
-    problem = Problem(device, mode_name, 4, 4, top_k=2, hidden=128, capacity=2100)
-    calls = [problem.batches([2100, 3, 1100, 0]) for _ in range(2)]
+def test_large_calls_go_in_rounds(device, hosts, mode_name, invariant, counts):
+    """Each rank cuts its call in another way."""
+    ranks = len(hosts)
+    problem = Problem(device, mode_name, ranks, ranks, top_k=2, hidden=128, capacity=max(counts))
+    calls = [problem.batches(counts) for _ in range(2)]
     outputs = flat(run_calls(problem, hosts, calls, batch_invariant=invariant))
     problem.assert_accurate(flat(calls), outputs)
     if invariant:
         alone = flat(run_calls(problem, "aaaa", calls, batch_invariant=True))
         assert same_bits(torch.cat(outputs), torch.cat(alone))
+
+
+@pytest.mark.parametrize("masks", [False, True])
+@pytest.mark.parametrize("hosts", ["abab", "aaba"])
+def test_calls_of_any_sizes_follow_each_other(device, hosts, masks):
+    knobs = (FleetAlgoKnobFaultTolerance(timeout_ms=20_000),) * masks
+    sizes = {"experts": 4, "hidden": 64, "intermediate": 32, "capacity": 2100}
+    problem, draw = PathProblem(device, ranks=4, knobs=knobs, **sizes), random.Random(0).choices
+    calls = [problem.batches(draw([0, 5, 750, 1250, 1650, 2100], k=4)) for _ in range(6)]
+    outputs = [[torch.empty_like(t.hidden_states) for t in call] for call in calls]
+
+    def work(bootstrap):
+        layer = problem.layer(bootstrap)
+        for batches, results in zip(calls, outputs, strict=True):
+            results[bootstrap.rank].copy_(layer(batches[bootstrap.rank]))
+        layer.check()
+        return layer
+
+    run_on_hosts(work, hosts, device)
+    problem.assert_accurate(flat(calls), flat(outputs))
 
 
 @pytest.mark.parametrize(

@@ -100,6 +100,39 @@ def test_resynchronize_ends_the_calls_of_other_hosts_at_once():
     problem.assert_accurate(batches, run_on_hosts(work, "aaab", "cpu"))
 
 
+@pytest.mark.gpu
+def test_replays_that_overlap_raise_at_once():
+    problem = small("cuda", ranks=2)
+    batches, barrier = problem.batches(), threading.Barrier(2, timeout=60)
+    graphs, streams = [torch.cuda.CUDAGraph() for _ in "ab"], [torch.cuda.Stream() for _ in "ab"]
+
+    def work(bootstrap):
+        layer, t = problem.layer(bootstrap, max_sms=4), batches[bootstrap.rank]
+        layer.warmup(t)
+        barrier.wait()
+        if (
+            bootstrap.rank == 0
+        ):  # Its first replay is still waiting for rank 1 as the second begins.
+            outputs, own = [], torch.cuda.current_stream()
+            for graph in graphs:
+                with torch.cuda.graph(graph, stream=own, capture_error_mode="thread_local"):
+                    outputs.append(layer(t))
+            for graph, stream in zip(graphs, streams, strict=True):
+                with torch.cuda.stream(stream):
+                    graph.replay()
+            torch.cuda.synchronize()
+            assert torch.cat(outputs).isnan().all()
+            with pytest.raises(MoEEpTransportError, match="while another call was running"):
+                layer.check()
+        barrier.wait()
+        layer.resynchronize()
+        y = layer(t)
+        layer.check()
+        return y, layer
+
+    problem.assert_accurate(batches, [y for y, _ in run_on_hosts(work, "ab", "cuda")])
+
+
 def test_a_bad_id_spoils_only_its_token(device):
     problem = small(device, ranks=2)
     batches = problem.batches()

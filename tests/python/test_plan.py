@@ -109,7 +109,7 @@ def test_memory_across_hosts_is_that_of_a_built_layer(hosts, capacity):
 
 @pytest.mark.parametrize("gpus", [24, 40, 200])
 def test_uneven_shares_follow_sampled_routing(gpus):
-    tokens = 4096
+    tokens = 8192
     shares = torch.arange(V3.experts).tensor_split(gpus)
     node_of = torch.cat([torch.full_like(share, rank // 8) for rank, share in enumerate(shares)])
     nodes = node_of[uniform_routing(V3, tokens).ids.long()]
@@ -205,7 +205,7 @@ def test_recommendations_respect_reach_and_ranks(plan):
 
 
 def test_memory_decides_what_is_recommended(plan):
-    options = "--model deepseek-v3 --gpus 32 --tokens 8 --max-tokens 8192 --layers 8 --memory"
+    options = "--model deepseek-v3 --gpus 32 --tokens 1 --max-tokens 32768 --layers 8 --memory"
     roomy, tight = (plan(f"{options} {gb} --json")[1]["plans"][0] for gb in (1000, 40))
     assert roomy["paths"][0]["total_bytes"] > 40e9 > tight["paths"][0]["total_bytes"]
     assert tight["recommended"]["layout"] == tight["paths"][0]["layout"]

@@ -234,9 +234,10 @@ bool Proxy::serve(size_t port, bool beats, bool closes) {
     const bool is_recorded = comm::is_recorded(*spec_.failure);
     is_failure_old_ &= is_recorded;
     const bool has_failed = is_recorded && !is_failure_old_;
-    bool is_active = send_signals(port);
-    is_active |= std::erase_if(peer.transfers, [&](const Object& transfer) {
-                   return agent_->is_done(transfer, peer.name);
+    bool is_active = take_signals(port);
+    post_transfers(peer);
+    is_active |= std::erase_if(peer.transfers, [&](const Transfer& transfer) {
+                   return transfer.request && agent_->is_done(transfer.request, peer.name);
                  }) > 0;
     if (beats && !is_masked(peer)) {
       agent_->notify(peer.name, Message{Message::Kind::kHeartbeat, 0, comm::now_ns()}.text());
@@ -263,7 +264,7 @@ bool Proxy::serve(size_t port, bool beats, bool closes) {
   }
 }
 
-bool Proxy::send_signals(size_t port) {
+bool Proxy::take_signals(size_t port) {
   Peer& peer = peers_[port];
   comm::Port& own = channel().ports[port];
   bool has_sent = false;
@@ -277,15 +278,27 @@ bool Proxy::send_signals(size_t port) {
       const std::string text = Message{Message::Kind::kSignal, index, flag, put.word}.text();
       if (put.bytes == 0) {
         agent_->notify(peer.name, text);
-        continue;
+      } else {
+        peer.transfers.push_back({put, text, nullptr});
       }
-      const Block from{network_.uses_device_memory ? spec_.block.device : Device{},
-                       reinterpret_cast<uintptr_t>(block_.get()) + put.from, put.bytes};
-      const Block to{peer.block.device, peer.block.address + put.to, put.bytes};
-      peer.transfers.push_back(agent_->write(from, peer.name, to, text));
     }
   }
   return has_sent;
+}
+
+// A notification leaves once its transfer has been flushed, and so behind whatever was posted
+// meanwhile. So nothing is posted behind a large transfer, which also dwarfs the pause.
+void Proxy::post_transfers(Peer& peer) {
+  constexpr uint64_t kLargeBytes = 1 << 20;
+  for (auto& [put, notification, request] : peer.transfers) {
+    if (!request) {
+      const Block from{network_.uses_device_memory ? spec_.block.device : Device{},
+                       reinterpret_cast<uintptr_t>(block_.get()) + put.from, put.bytes};
+      const Block to{peer.block.device, peer.block.address + put.to, put.bytes};
+      request = agent_->write(from, peer.name, to, notification);
+    }
+    if (put.bytes >= kLargeBytes) return;
+  }
 }
 
 void Proxy::leave_notice(size_t port, uint64_t notice) const {

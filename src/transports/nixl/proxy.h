@@ -60,22 +60,29 @@ class Proxy {
   enum class Order : uint8_t { kRun, kClose, kStop };
   struct Message;
 
+  struct Transfer {
+    comm::Put put;
+    std::string notification;
+    Object request;  ///< Null until NIXL has it.
+  };
+
   struct Peer {
     int rank = 0;
     std::string name;
     Block block;
-    comm::Mailbox sent{};  ///< The flags that have been handed to NIXL.
-    std::vector<Object> transfers;
-    bool has_notice = false;  ///< It has been told of this rank's failure.
-    bool has_left = false;    ///< It has said goodbye,
-    bool was_left = false;    ///< and has been told that.
+    comm::Mailbox sent{};             ///< The flags that have been taken up.
+    std::vector<Transfer> transfers;  ///< In the order of their signals.
+    bool has_notice = false;          ///< It has been told of this rank's failure.
+    bool has_left = false;            ///< It has said goodbye,
+    bool was_left = false;            ///< and has been told that.
     bool is_broken = false;
   };
 
   void run() noexcept;
   bool receive();
   bool serve(size_t port, bool beats, bool closes);
-  bool send_signals(size_t port);
+  bool take_signals(size_t port);
+  void post_transfers(Peer& peer);
   void leave_notice(size_t port, uint64_t notice) const;
   void cut_off(size_t port) const;
   [[nodiscard]] bool is_masked(const Peer& peer) const;

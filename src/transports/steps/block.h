@@ -4,6 +4,7 @@
 // GPU, and one thread on the CPU. That has:
 //   index(), size(), sync()   as a team of protocol/call.h
 //   any(vote)                 syncs, and tells whether any thread voted true
+//   share(value)              syncs, and gives thread 0's value. Another sync precedes the next
 //   number(), count()         this block, of how many
 //   Lanes                     its warps; see kernels/lanes.h
 #pragma once

@@ -50,9 +50,14 @@ struct Sum {
   template <class Block>
   MOE_EP_HD void operator()(const Block& block) const {
     if (comm::has_failed(round)) return;
+    sum_tokens(block, 0, round.tokens);
+  }
+
+  template <class Block>
+  MOE_EP_HD void sum_tokens(const Block& block, int first, int end) const {
     for_each_token_piece(
-        block, round.tokens, ceil_div(results.row_bytes, kSumBytes),
-        [&](int token, int piece) { sum_piece<typename Block::Lanes>(token, piece); });
+        block, end - first, ceil_div(results.row_bytes, kSumBytes),
+        [&](int token, int piece) { sum_piece<typename Block::Lanes>(first + token, piece); });
   }
 
  private:
