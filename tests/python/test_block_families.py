@@ -22,12 +22,12 @@ HASHED = {"mlp_layer_types": ["hash_moe"] * test_families.LAYERS, "vocab_size": 
 LATENT = {"moe_latent_size": 32}
 
 
-def assert_matches(folder, layer, own, ranks, device="cpu"):
-    x = tokens(3, 11)
-    shares = x.to(device).chunk(ranks)
+def assert_matches(folder, layer, own, ranks, device="cpu", x=None):
+    x = tokens(3, 11) if x is None else x
+    shares = x.to(device).flatten(0, 1).tensor_split(ranks)
 
     def rank(bootstrap):
-        block = load_block(folder, layer, bootstrap, max_tokens_per_rank=64, timeout_s=30.0)
+        block = load_block(folder, layer, bootstrap, max_tokens_per_rank=128, timeout_s=30.0)
         y = block(shares[bootstrap.rank])
         block.check()
         return y, block
@@ -36,7 +36,7 @@ def assert_matches(folder, layer, own, ranks, device="cpu"):
     for block in blocks:
         block.destroy()
     assert results[0].device.type == device
-    assert_close(torch.cat(results), own_result(own, x))
+    assert_close(torch.cat(results).view(x.shape), own_result(own, x))
 
 
 @pytest.mark.parametrize("family", MATCHED)

@@ -209,7 +209,7 @@ def test_modelopt(tmp_path, family, recipe, weight_format):
 
 
 @pytest.mark.parametrize("weight_format", ["mxfp4", "fp8_block"])
-def test_deepseek_v4(tmp_path, weight_format):
+def test_deepseek_v4(tmp_path, weight_format, device):
     """Stored under the names that it ships with, and decoded by transformers."""
     from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 
@@ -233,7 +233,7 @@ def test_deepseek_v4(tmp_path, weight_format):
     sizes = {"hidden_size": 256, "moe_intermediate_size": 128, "swiglu_limit": 10.0}
     quantization = {"quant_method": "fp8", "weight_block_size": [128, 128], "scale_fmt": "ue8m0"}
     write_checkpoint(tmp_path, tensors, **sizes, quantization_config=quantization)
-    assert_holds(tmp_path, 0, weight_format, *values, rtol=0)
+    assert_holds(tmp_path, 0, weight_format, *values, rtol=0, device=device)
 
 
 @pytest.mark.parametrize(

@@ -207,8 +207,9 @@ def test_groups_that_the_shapes_cannot_tell_from_128_are_refused(tmp_path):
         load_experts(tmp_path, 0)
 
 
-def test_w4afp8(tmp_path):
-    assert_holds(tmp_path, *write(tmp_path, w4afp8, 128, {"quant_method": "w4afp8"}))
+def test_w4afp8(tmp_path, device):
+    assert_holds(tmp_path, *write(tmp_path, w4afp8, 128, {"quant_method": "w4afp8"}), device=device)
+    assert_runs(tmp_path, device)
     values = write(tmp_path, w4afp8, 128, None)
     with pytest.raises(MoEEpConfigError, match="do not fit each other"):  # It could be FP4.
         load_experts(tmp_path, 0)

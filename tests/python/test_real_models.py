@@ -14,13 +14,12 @@ from moe_ep import (
     MegaConfig,
     MoEEpLayer,
     MoEEpTensors,
-    load_block,
     load_experts,
     load_model_config,
     run_ranks,
 )
-from saved_blocks import assert_close, own_result
 from saved_models import MOE_LAYER, save_model
+from test_block_families import assert_matches
 
 RANKS = 4
 TEXT = (
@@ -120,9 +119,8 @@ def test_trained_model(device):
         (x, *_), _ = run_own_block(model, layer, token_ids)
         modules = dict(model.model.layers[layer].named_modules())
         own = modules[next(n for n in modules if n.endswith(".experts")).removesuffix(".experts")]
-        with torch.no_grad():
-            y = load_block(name, layer, device=device)(x[None].to(device))
-            assert_close(y, own_result(own, x[None]))
+        for ranks in (1, 3):
+            assert_matches(name, layer, own.requires_grad_(False), ranks, device, x[None])
 
 
 @pytest.mark.skipif("MOE_EP_TEST_MODEL" not in os.environ, reason="MOE_EP_TEST_MODEL is not set")
