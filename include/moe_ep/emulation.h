@@ -62,7 +62,7 @@ struct CallExtras {
   std::optional<TensorView> scales;     ///< Of pre-quantised tokens: a row for each.
   ExpertConstants constants;            ///< Each takes the place of the layer's, for this call.
   const WeightPack* weights = nullptr;  ///< With `MegaConfig::weights_in_place`.
-  /// Routes up to `BlockRouter::kFewTokens` tokens, and writes `topk_ids` and `topk_weights`. In a
+  /// Routes up to its `few_tokens`, and writes `topk_ids` and `topk_weights`. In a
   /// lone rank's short call it runs in the layer's launch, and else just before, with the same
   /// bits.
   const BlockRouter* router = nullptr;

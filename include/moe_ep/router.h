@@ -90,9 +90,6 @@ struct Routes {
 /// take turns; graphs that hold one router must not run at once.
 class BlockRouter {
  public:
-  /// For up to this many tokens, `route` computes the products in its own launch.
-  static constexpr int kFewTokens = 16;
-
   /// `shared_slots` are those of the layer that takes its routes.
   BlockRouter(const RouterConfig& config, const RouterWeights& weights, int shared_slots,
               Device device, Stream stream = nullptr);
@@ -104,11 +101,14 @@ class BlockRouter {
   void multiply(const TensorView& hidden_states, const TensorView& products,
                 Stream stream = nullptr) const;
 
+  /// For up to this many tokens, 16 to 64, `route` computes the products in its own launch.
+  [[nodiscard]] int few_tokens() const;
+
   /// Whether `route` reads the products.
   [[nodiscard]] bool needs_products(const GivenRouting& given) const;
 
   /// One launch. Writes `routes`, [T, K + `shared_slots`], and any `shared` ones, [T, 1], for a
-  /// shared expert in a layer of its own. Past `kFewTokens`, products that it needs must be given.
+  /// shared expert in a layer of its own. Past `few_tokens`, products that it needs must be given.
   void route(const TensorView& hidden_states, const GivenRouting& given, const Routes& routes,
              const std::optional<Routes>& shared = {}, Stream stream = nullptr) const;
 

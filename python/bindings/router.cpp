@@ -100,10 +100,11 @@ void bind_router(nb::module_& module) {
            nb::arg(), nb::arg())
       .def("product_columns",
            [](const BoundRouter& router) { return router.core->product_columns(); })
+      .def("few_tokens", [](const BoundRouter& router) { return router.core->few_tokens(); })
       .def("multiply", &multiply_tokens)
       .def("route", &route_block, nb::arg(), kOrNone, kOrNone, kOrNone, kOrNone, nb::arg(),
            nb::arg());
-  module.attr("FEW_TOKENS") = BlockRouter::kFewTokens;
+  module.attr("FEW_TOKENS") = 16;
 }
 
 }  // namespace moe_ep::python

@@ -120,7 +120,7 @@ size_t Block::scratch_bytes(int64_t tokens) const {
 Routes Block::forward(const TensorView& hidden_states, const TensorView& output,
                       const TensorView& scratch, Stream stream, GivenRouting given) {
   const int64_t tokens = hidden_states.shape[0];
-  const bool layer_routes = tokens <= BlockRouter::kFewTokens && !shared_ && !given.products &&
+  const bool layer_routes = tokens <= router_->few_tokens() && !shared_ && !given.products &&
                             !given.logits && !given.topk_ids && !given.topk_weights;
   Scratch parts;
   try {
@@ -133,7 +133,7 @@ Routes Block::forward(const TensorView& hidden_states, const TensorView& output,
              "], apart from hidden_states and output.");
     }
     parts = lay_out(tokens, static_cast<std::byte*>(scratch.data));
-    if (tokens > BlockRouter::kFewTokens && !given.products && router_->needs_products(given)) {
+    if (tokens > router_->few_tokens() && !given.products && router_->needs_products(given)) {
       router_->multiply(hidden_states, given.products.emplace(parts.products), stream);
     }
     if (!layer_routes)

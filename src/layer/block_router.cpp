@@ -21,6 +21,7 @@ namespace {
 
 using layer::check_router_tensor;
 using layer::ChooseExperts;
+using layer::ProductMail;
 using layer::RouterProduct;
 
 /// Row by row. `shape` has one or two dimensions.
@@ -179,12 +180,14 @@ struct BlockRouter::State {
     return job;
   }
 
+  [[nodiscard]] int few_tokens() const { return mail.groups * ProductMail::kGroupTokens; }
+
   void multiply_and_choose(const kernels::RouterJob& job, Stream stream) {
     const RouterProduct& bound = job.product;
     if (bound.tokens == 0) return;
-    if (bound.tokens > kFewTokens) {
+    if (bound.tokens > few_tokens()) {
       refuse("hidden_states has ", bound.tokens, " tokens, and products is not given. Past ",
-             kFewTokens, " tokens, pass the result of multiply.");
+             few_tokens(), " tokens, pass the result of multiply.");
     }
     if (device.type == DeviceType::kCpu) {
       std::vector<float> products(static_cast<size_t>(bound.tokens) * bound.rows);
@@ -206,7 +209,7 @@ struct BlockRouter::State {
   transports::Launcher launcher;
   RouterProduct product;
   ChooseExperts choose;
-  layer::ProductMail mail;
+  ProductMail mail;
   world::Buffer memory;  ///< One piece, since each page that a call first touches costs it time.
   CallLock lock;
   gpu::CallOrder order;
@@ -241,9 +244,12 @@ BlockRouter::BlockRouter(const RouterConfig& config, const RouterWeights& weight
   const std::vector<uint16_t> planes = planes_of(values);
 
   State& self = *(state_ = std::make_shared<State>(device));
+  // Each group of tokens needs SMs of its own. More tokens are quicker in two launches.
+  const int groups = std::clamp(gpu::processor_count(device) / (rows / RouterProduct::kRowMultiple),
+                                1, ProductMail::kMostGroups);
   Arena arena;
-  arena.take(sizeof(uint64_t) * kFewTokens);
-  const size_t words = arena.take(sizeof(uint64_t) * kFewTokens * rows);
+  arena.take(sizeof(uint64_t) * groups);
+  const size_t words = arena.take(sizeof(uint64_t) * groups * ProductMail::kGroupTokens * rows);
   const size_t logit_bias_at = arena.take(logit_bias.size() * sizeof(float));
   const size_t bias_at = arena.take(bias.size() * sizeof(float));
   const size_t planes_at = arena.take(planes.size() * sizeof(uint16_t));
@@ -253,11 +259,8 @@ BlockRouter::BlockRouter(const RouterConfig& config, const RouterWeights& weight
     gpu::copy(device, self.memory.get() + offset, from.data(), from.size() * sizeof(T), stream);
     return reinterpret_cast<const T*>(self.memory.get() + offset);
   };
-  // Four choosing warps each have one of an SM's schedulers, but every group needs SMs of its own.
-  const int blocks = rows / RouterProduct::kRowMultiple * (kFewTokens / 4);
   self.mail = {reinterpret_cast<uint64_t*>(self.memory.get()),
-               reinterpret_cast<uint64_t*>(self.memory.get() + words),
-               blocks <= gpu::processor_count(device) ? 4 : 8};
+               reinterpret_cast<uint64_t*>(self.memory.get() + words), groups};
   self.product = {.matrix = upload(planes, planes_at),
                   .planes = static_cast<int>(planes.size() / values.size()),
                   .rows = rows,
@@ -274,6 +277,8 @@ BlockRouter::BlockRouter(const RouterConfig& config, const RouterWeights& weight
 }
 
 int BlockRouter::product_columns() const { return state_->product.rows; }
+
+int BlockRouter::few_tokens() const { return state_->few_tokens(); }
 
 bool BlockRouter::needs_products(const GivenRouting& given) const {
   return state_->choose.has_gate || !(given.logits || given.topk_weights);

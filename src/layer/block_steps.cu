@@ -20,7 +20,7 @@ using kernels::RouterJob;
 using kernels::fused::ptx::prefetch_to_l2;
 using Lanes = kernels::WarpLanes;
 
-static_assert(BlockRouter::kFewTokens == kMmaTokens);
+static_assert(ProductMail::kGroupTokens == kMmaTokens);
 
 __device__ void sync_threads(int barrier, int threads) {
   asm volatile("barrier.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
@@ -52,10 +52,17 @@ struct Ticket {
   bool is_last;
 };
 
+/// The tokens that a block multiplies, and their words.
+struct Group {
+  int first_token;
+  int tokens;
+  uint64_t* words;
+};
+
 constexpr int kSummed = 1;  // Named barriers.
 constexpr int kTicketKnown = 2;
 
-__device__ void send_products(const RouterJob& job, ProductMail mail, Ticket& ticket) {
+__device__ void send_products(const RouterJob& job, ProductMail mail, Group group, Ticket& ticket) {
   const RouterProduct& product = job.product;
   __shared__ Tile<kMmaTokens, kMmaRows, 8> tile;
   constexpr int kLineChannels = 64;
@@ -82,19 +89,16 @@ __device__ void send_products(const RouterJob& job, ProductMail mail, Ticket& ti
     }
   }
   __syncwarp();
-  const int first_token = static_cast<int>(blockIdx.y) * mail.group_tokens;
-  tile.multiply(product, first_token, first_row, product.rows);
+  tile.multiply(product, group.first_token, first_row, product.rows);
   if (thread == 0) {
     ticket = {static_cast<uint32_t>(drawn / kLaunchTickets + 1),
               (drawn + step) % kLaunchTickets == 0};
   }
   sync_threads(kSummed, kThreads);
-  if (const int token = thread / kMmaRows;
-      token < smaller(mail.group_tokens, product.tokens - first_token)) {
+  if (const int token = thread / kMmaRows; token < group.tokens) {
     const uint64_t word =
         uint64_t{ticket.launch} << 32 | __float_as_uint(tile.sum(token, thread % kMmaRows));
-    uint64_t* to =
-        mail.words + ((first_token + token) * product.rows + first_row + thread % kMmaRows);
+    uint64_t* to = group.words + (token * product.rows + first_row + thread % kMmaRows);
     asm volatile("st.relaxed.gpu.global.u64 [%0], %1;" ::"l"(to), "l"(word) : "memory");
   }
   asm volatile("barrier.arrive %0, %1;" ::"n"(kTicketKnown), "r"(blockDim.x) : "memory");
@@ -137,28 +141,31 @@ __device__ void receive_products(uint64_t* words, int rows, uint32_t launch, boo
 
 /// A block multiplies eight rows by a group of tokens, and draws a ticket meanwhile. The one with
 /// the group's last ticket knows that all the others have started, so it may wait for their
-/// products, and its further warps choose, each for a token. Those first rehearse in every block,
-/// which fetches their code while the rows load.
+/// products, and its further warps choose, for a token or two each. Those first rehearse in every
+/// block, which fetches their code while the rows load.
 template <int kCapacity>
 __global__ void __launch_bounds__(2 * kThreads, 1)
-    multiply_and_choose(const __grid_constant__ RouterJob job, ProductMail mail) {
+    multiply_and_choose(const __grid_constant__ RouterJob job, ProductMail mail, int group_tokens) {
   const RouterProduct& product = job.product;
   __shared__ Ticket ticket;
   __shared__ float products[kWarps][kCapacity + kMmaRows];
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");  // See `MegaLayer::launch_early`.
 #endif
-  if (threadIdx.x < kThreads) return send_products(job, mail, ticket);
+  const auto number = static_cast<int>(blockIdx.y);
+  const Group group{number * group_tokens,
+                    smaller(group_tokens, product.tokens - number * group_tokens),
+                    mail.words + number * ProductMail::kGroupTokens * product.rows};
+  if (threadIdx.x < kThreads) return send_products(job, mail, group, ticket);
   const int warp = static_cast<int>(threadIdx.x - kThreads) / Lanes::kCount;
-  const int own_token = static_cast<int>(blockIdx.y) * mail.group_tokens + warp;
-  const int token = smaller(own_token, product.tokens - 1);
   uint32_t launch = 0;
 #pragma unroll 1
-  for (int turn = -1; turn < (own_token < product.tokens ? 1 : 0); ++turn) {
+  for (int turn = warp - kWarps; turn < group.tokens; turn += kWarps) {
     const bool rehearses = turn < 0;
-    receive_products(mail.words + int64_t{token} * product.rows, product.rows, launch, rehearses,
+    const int token = rehearses ? smaller(warp, group.tokens - 1) : turn;
+    receive_products(group.words + token * product.rows, product.rows, launch, rehearses,
                      products[warp]);
-    job.choose.route<Lanes, kCapacity>(token, products[warp], rehearses);
+    job.choose.route<Lanes, kCapacity>(group.first_token + token, products[warp], rehearses);
     __syncwarp();
     if (!rehearses) continue;
     sync_threads(kTicketKnown, static_cast<int>(blockDim.x));
@@ -187,15 +194,18 @@ void multiply_on_gpu(const RouterProduct& product, float* products, Stream strea
 }
 
 void multiply_and_choose_on_gpu(const RouterJob& job, ProductMail mail, Stream stream) {
+  constexpr int kSchedulers = 4;  // Of an SM. So many warps choose as fast as one.
   const RouterProduct& product = job.product;
+  const int group_tokens =
+      larger(smaller(product.tokens, kSchedulers), ceil_div(product.tokens, mail.groups));
   const cudaLaunchConfig_t launch{
-      .gridDim = dim3(product.rows / kMmaRows, ceil_div(product.tokens, mail.group_tokens)),
-      .blockDim = dim3(kThreads + smaller(product.tokens, mail.group_tokens) * Lanes::kCount),
+      .gridDim = dim3(product.rows / kMmaRows, ceil_div(product.tokens, group_tokens)),
+      .blockDim = dim3(kThreads + smaller(group_tokens, kWarps) * Lanes::kCount),
       .stream = static_cast<cudaStream_t>(stream)};
   const auto kernel = job.choose.rule.num_experts <= kUsualExperts
                           ? multiply_and_choose<kUsualExperts>
                           : multiply_and_choose<ChooseExperts::kMaxExperts>;
-  MOE_EP_CUDA(cudaLaunchKernelEx, &launch, kernel, job, mail);
+  MOE_EP_CUDA(cudaLaunchKernelEx, &launch, kernel, job, mail, group_tokens);
 }
 
 }  // namespace moe_ep::layer

@@ -28,9 +28,12 @@ struct ChooseStep : ChooseExperts {
 
 /// How the blocks of one launch hand their products to the one that chooses. It starts as zeros.
 struct ProductMail {
+  static constexpr int kGroupTokens = 16;  ///< At most.
+  static constexpr int kMostGroups = 4;
+
   uint64_t* tickets = nullptr;  ///< A counter for each group of tokens.
-  uint64_t* words = nullptr;    ///< [kFewTokens, rows]: the launch's number, and a product.
-  int group_tokens = 0;         ///< At most 8, and the same in every launch.
+  uint64_t* words = nullptr;  ///< [groups, kGroupTokens, rows]: the group's launch, and a product.
+  int groups = 1;             ///< That a launch may have.
 };
 
 void load_block_kernels();

@@ -167,9 +167,10 @@ def test_casts_autocast_and_the_compiler_change_no_bit(qwen):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("count", [2, 16, 30])
+@pytest.mark.parametrize("count", [2, 16, 30, 70])
 def test_a_graph_captures_the_block(qwen, count):
-    block, (static, *others) = load(qwen, "cuda"), tokens(20, 1, count).cuda()
+    block = load_block(*qwen[:2], max_tokens_per_rank=70, device="cuda")
+    static, *others = tokens(20, 1, count).cuda()
     block.warmup()
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):

@@ -157,7 +157,7 @@ class Whole:
 
     def route(self, x, ids=None):
         products, stream = None, torch.cuda.current_stream().cuda_stream if x.is_cuda else 0
-        if len(x) > _core.FEW_TOKENS:
+        if len(x) > self.core.few_tokens():
             products = x.new_empty(len(x), self.core.product_columns(), dtype=torch.float32)
             self.core.multiply(x, products, stream)
         routes = [
@@ -191,7 +191,8 @@ def test_a_router_with_weights_gives_a_token_the_same_bits_in_any_batch(
     expected = torch.cat([expected, logits[:, -1:].sigmoid().expand(-1, 2)], 1)
     torch.testing.assert_close(weights[clear].double(), expected[clear], rtol=5e-5, atol=0)
     router.x[30, 5] = torch.nan
-    for first, end in (0, 1), (1, 17), (20, 29), (40, 45), (25, 35), (3, 20), (69, 70), (5, 5):
+    few = (0, 1), (1, 17), (20, 29), (40, 45), (25, 35), (3, 20), (69, 70), (5, 5)
+    for first, end in *few, (2, 66), (9, 41), (31, 64), (0, 50), (7, 8):
         own_ids, own_weights = (each.cpu() for each in router.route(router.x[first:end]))
         clean = torch.arange(first, end) != 30
         assert torch.equal(own_ids[clean], ids[first:end][clean])

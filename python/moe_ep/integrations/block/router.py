@@ -46,7 +46,7 @@ class Router:
         weight, offsets, bias, gate = (None if x is None else x.float() for x in given)
         stream = current_stream(gpu)
         self._core = _core.BlockRouter(choice, weight, offsets, bias, gate, shared_slots, stream)
-        self._product_columns = self._core.product_columns()
+        self._product_columns, self._few = self._core.product_columns(), self._core.few_tokens()
         self._number = register_layer(self)
 
         # cuBLAS sums in an order that depends on the batch, and is fast only in bf16.
@@ -74,7 +74,7 @@ class Router:
     ) -> list[Tensor]:
         """As `route`, unseen by torch."""
         x, products, stream = dense(x, TOKEN_ALIGNMENT), None, current_stream(self.device.index)
-        if len(x) > _core.FEW_TOKENS and (self._gated or (logits is None and weights is None)):
+        if len(x) > self._few and (self._gated or (logits is None and weights is None)):
             if self._matrix is not None:
                 products = torch.mm(x.detach(), self._matrix, out_dtype=torch.float32)
             else:
@@ -100,7 +100,7 @@ class Router:
     def launch_with(self, layer: WatchedLayer, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """As `lead`, unseen by torch."""
         try:
-            if len(x) > _core.FEW_TOKENS:
+            if len(x) > self._few:
                 t = MoEEpTensors(x, *self.launch(x, None, None, None))
             else:
                 ids, weights = _empty_routes(x, self._columns, False)
