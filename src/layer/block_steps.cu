@@ -155,7 +155,7 @@ __global__ void __launch_bounds__(2 * kThreads, 1)
   const auto number = static_cast<int>(blockIdx.y);
   const Group group{number * group_tokens,
                     smaller(group_tokens, product.tokens - number * group_tokens),
-                    mail.words + number * ProductMail::kGroupTokens * product.rows};
+                    mail.words + int64_t{number} * ProductMail::kGroupTokens * product.rows};
   if (threadIdx.x < kThreads) return send_products(job, mail, group, ticket);
   const int warp = static_cast<int>(threadIdx.x - kThreads) / Lanes::kCount;
   uint32_t launch = 0;
@@ -163,7 +163,7 @@ __global__ void __launch_bounds__(2 * kThreads, 1)
   for (int turn = warp - kWarps; turn < group.tokens; turn += kWarps) {
     const bool rehearses = turn < 0;
     const int token = rehearses ? smaller(warp, group.tokens - 1) : turn;
-    receive_products(group.words + token * product.rows, product.rows, launch, rehearses,
+    receive_products(group.words + int64_t{token} * product.rows, product.rows, launch, rehearses,
                      products[warp]);
     job.choose.route<Lanes, kCapacity>(group.first_token + token, products[warp], rehearses);
     __syncwarp();

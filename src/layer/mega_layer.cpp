@@ -36,6 +36,7 @@ void fit_router(kernels::RouterJob& job, const layer::Recipe& recipe, const std:
   }
   if (const char* text = std::getenv("MOE_EP_TRIAL")) {  // TRIAL NOLINT
     kernels::Trial& t = job.trial;
+    // NOLINTNEXTLINE
     std::sscanf(text, "%d %d %d %d %d %d %p", &t.when, &t.chosen_kb, &t.rows, &t.apart,
                 &t.spread,  // NOLINT
                 &t.rehearse, reinterpret_cast<void**>(&t.stamps));
