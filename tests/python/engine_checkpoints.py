@@ -4,11 +4,14 @@ import json
 import re
 import shutil
 
+import numpy as np
+import torch
 from safetensors.torch import load_file, save_file
 
 from moe_ep import MoEWeightPack, dequantize, quantize
 from saved_models import make_model
 from served_models import retrained
+from test_checkpoint_int4 import awq, gptq, packed
 
 _YARN = {
     "rope_type": "yarn",
@@ -98,6 +101,76 @@ QUANTIZATIONS = {
     "modelopt NVFP4": ("nvfp4", (*_SCALED, "weight_scale_2"), _modelopt("NVFP4", group_size=16)),
 }
 W4A4 = _compressed("nvfp4-pack-quantized", _NVFP4, _NVFP4 | {"dynamic": "local"})
+_MX = {"type": "float", "scale_dtype": "torch.uint8"}
+MICROSCALED = {
+    "MXFP8": ("mxfp8", ("weight", "weight_scale_inv"), _FP8 | {"quant_method": "mxfp8"}),
+    "MXFP4 by expert": ("mxfp4", _PACKED, _compressed("mxfp4-pack-quantized", _BY_GROUP | _MX)),
+}
+
+
+def _awq(group):
+    config = {"quant_method": "awq", "bits": 4, "group_size": group, "zero_point": True}
+    return 4, group, True, awq, config | {"version": "gemm", "modules_to_not_convert": DENSE}
+
+
+def _gptq(bits, group):
+    config = {"quant_method": "gptq", "bits": bits, "group_size": group, "sym": True}
+    dense = {"-:.*attn.*": {}, "-:.*shared_expert.*": {}, r"-:.*mlp\.(gate|up|down)": {}}
+    return bits, group, False, gptq(1, bits), config | {"desc_act": False, "dynamic": dense}
+
+
+def _pack_quantized(bits, group, symmetric=True, **more):
+    def tensors(codes, zeros, scales, _):
+        parts = {"weight_packed": packed(codes, np.int32, bits), "weight_scale": scales}
+        if not symmetric:
+            parts["weight_zero_point"] = packed(zeros.T, np.int32, bits).T.contiguous()
+        return parts | {"weight_shape": torch.tensor(codes.shape)}
+
+    weights = {"num_bits": bits, "type": "int", "symmetric": symmetric, **more}
+    weights |= {"strategy": "group", "group_size": group} if group > 0 else {"strategy": "channel"}
+    return bits, group, not symmetric, tensors, _compressed("pack-quantized", weights)
+
+
+def _w8a8():
+    def tensors(codes, zeros, scales, _):
+        return {"weight": (codes - zeros).to(torch.int8), "weight_scale": scales}
+
+    weights = {"num_bits": 8, "type": "int", "symmetric": True, "strategy": "channel"}
+    tokens = weights | {"strategy": "token", "dynamic": True}
+    return 8, -1, False, tensors, _compressed("int-quantized", weights, tokens)
+
+
+# The bits, the group, whether zero points vary, the writer of a matrix, and the config.
+INTEGERS = {
+    "AWQ": _awq(128),
+    "AWQ by 32": _awq(32),
+    "GPTQ": _gptq(4, 128),
+    "GPTQ by row": _gptq(4, -1),
+    "GPTQ INT8": _gptq(8, 128),
+    "compressed INT4 with zero points": _pack_quantized(4, 128, symmetric=False),
+    "compressed INT4 by 64": _pack_quantized(4, 64, actorder="weight"),
+    "compressed INT8": _pack_quantized(8, 128),
+    "compressed INT8 by row": _pack_quantized(8, -1),
+    "W8A8": _w8a8(),
+}
+
+
+def _as_integers(matrix, bits, group, has_zero_points, writer):
+    """The tensors of a matrix, and its values."""
+    groups = torch.arange(matrix.shape[1]) // (group if group > 0 else matrix.shape[1])
+    blocks = matrix.float().unflatten(1, (int(groups[-1]) + 1, -1))
+    low, high = blocks.aminmax(dim=2)
+    if not has_zero_points:
+        high = blocks.abs().amax(2)
+        low = -high
+    scales = ((high - low) / (2**bits - 1)).half()
+    middle = torch.full(scales.shape, 2 ** (bits - 1))
+    zeros = (-low / scales).round().long() if has_zero_points else middle
+    codes = ((matrix.float() / scales[:, groups]).round().long() + zeros[:, groups]).clamp(
+        0, 2**bits - 1
+    )
+    values = (codes - zeros[:, groups]) * scales.float()[:, groups]
+    return writer(codes, zeros, scales, groups), values
 
 
 def _rounded(matrices, format):
@@ -121,8 +194,12 @@ def _quantize(plain, folder, quantization):
                 scales,
             )
             values[key] = rounded.mT.contiguous()
+        elif re.search(r"\.experts\.\d+\.", key) and quantization in INTEGERS:
+            *scheme, config = INTEGERS[quantization]
+            parts, values[key] = _as_integers(tensors.pop(key), *scheme)
+            tensors |= {key.removesuffix("weight") + name: x for name, x in parts.items()}
         elif re.search(r"\.experts\.\d+\.", key):
-            format, names, config = QUANTIZATIONS[quantization]
+            format, names, config = (QUANTIZATIONS | MICROSCALED)[quantization]
             *parts, rounded = _rounded(tensors.pop(key)[None], format)
             for name, part in zip(names, parts, strict=False):
                 part = 1 / part[0] if name == "weight_global_scale" else part[0]

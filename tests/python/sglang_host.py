@@ -54,7 +54,8 @@ implement, torch.library.Library.impl = torch.library.Library.impl, implement_on
 from sglang.srt.layers import dp_attention
 from sglang.srt.layers.attention.attention_registry import ATTENTION_BACKENDS
 from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBackend
-from sglang.srt.layers.quantization import QUANTIZATION_METHODS
+from sglang.srt.layers.quantization import QUANTIZATION_METHODS, marlin_utils, moe_wna16
+from sglang.srt.layers.quantization.awq import awq
 from sglang.srt.layers.quantization.mxfp4 import Mxfp4Config
 from sglang.srt.model_executor import model_runner
 from sglang.srt.models.deepseek_common import attention_backend_handler as deepseek
@@ -77,3 +78,6 @@ dp_attention.memcpy_func = dp_attention.memcpy_cpu
 # As on a GPU, MXFP4 is known, and the model keeps its widths.
 QUANTIZATION_METHODS["mxfp4"] = Mxfp4Config
 model_runner.adjust_config_with_unaligned_cpu_tp = lambda config, *_: config
+# SGLang picks the methods for AWQ and GPTQ that it would on Hopper.
+marlin_utils._is_cuda = awq._is_cuda = True
+marlin_utils.get_device_capability = moe_wna16.get_device_capability = lambda: (9, 0)

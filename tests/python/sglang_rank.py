@@ -88,11 +88,13 @@ def experts_error(runner, stock):
     for ours, theirs in zip(experts_in(runner), experts_of(stock), strict=True):
         travels = ours.quant_method.travels
         torch.manual_seed(get_parallel().tp_rank if travels else 0)
-        x = torch.randn(19, ours.hidden_size).bfloat16()
+        x = torch.randn(19, ours.hidden_size).to(ours.params_dtype)
         weights, ids = torch.randn(19, 8).softmax(1).topk(2)
         expected = theirs(x.float(), ids, weights)[:16]
         x[16:], weights[16:], ids[16:] = torch.nan, torch.nan, -1
-        y = ours(x, StandardTopKOutput(weights, ids.int(), None)).float()
+        y = ours(x, StandardTopKOutput(weights, ids.int(), None))
+        assert y.dtype == x.dtype
+        y = y.float()
         if not travels and not ours.reduce_results:
             y = get_parallel().tp_group.all_reduce(y)
         assert not y[16:].any()
@@ -118,10 +120,11 @@ def addresses_in(runner):
 
 
 @torch.no_grad()
-def serve_and_update(rank, folder, says, bounds, **arguments):
-    """`bounds` are for the experts and the logits."""
+def serve_and_update(rank, folder, says, bounds, loader="", **arguments):
+    """`bounds` are for the experts and the logits. `loader` begins the name of SGLang's method."""
     runner, line = start(rank, folder, **arguments)
     assert says in line, line
+    assert type(experts_in(runner)[0].quant_method.stock).__name__.startswith(loader)
     count = len(experts_in(runner))
     assert count and line.startswith(f"moe_ep serves {count} of {count} MoE layers; {count} with ")
 

@@ -1,5 +1,6 @@
 """The SGLang plug-in, in SGLang's own runner and engine. SGLang is no dependency of the tests."""
 
+import json
 import multiprocessing
 import os
 import subprocess
@@ -11,7 +12,14 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from engine_checkpoints import QUANTIZATIONS, W4A4, edit_config, save_checkpoints
+from engine_checkpoints import (
+    INTEGERS,
+    MICROSCALED,
+    QUANTIZATIONS,
+    W4A4,
+    edit_config,
+    save_checkpoints,
+)
 from manual import ROOT
 from moe_ep import have_nixl_ep
 from moe_ep.integrations.sglang import register
@@ -115,6 +123,95 @@ def test_quantised_checkpoints(on_ranks, tmp_path, quantization, parallel):
     on_ranks("serve_and_update", says=says, bounds=bounds, options=KEEP, **PARALLEL[parallel])
 
 
+# Under tensor parallelism, a rank's 192 channels end inside a group of 128.
+@pytest.mark.parametrize("parallel", ["tensor", "data and dispatch"])
+@pytest.mark.parametrize(
+    ("quantization", "flag"),
+    [
+        *((name, "w8a8_int8" if name == "W8A8" else None) for name in INTEGERS),
+        ("GPTQ", "moe_wna16"),
+        ("GPTQ INT8", "moe_wna16"),
+    ],
+)
+def test_integer_checkpoints(on_ranks, tmp_path, quantization, flag, parallel):
+    save_checkpoints(tmp_path, "qwen3_moe", quantization, moe_intermediate_size=384)
+    bits, *_, config = INTEGERS[quantization]
+    loader = {"awq": "AWQ", "gptq": "GPTQ"}.get(config["quant_method"], "")
+    if loader:
+        edit_config(tmp_path / "first", dtype="float16")  # As most of them are.
+    if flag == "moe_wna16" or (quantization, parallel) == ("AWQ", "tensor"):
+        loader = "MoeWNA16"
+    arguments = {"quantization": flag, "loader": loader, "options": KEEP, **PARALLEL[parallel]}
+    on_ranks("serve_and_update", says=f"(int{bits}) on packed", bounds=BF16, **arguments)
+
+
+@pytest.mark.parametrize("quantization", ["GPTQ", "compressed INT4 with zero points"])
+def test_a_rank_may_be_left_without_a_group(on_ranks, tmp_path, quantization):
+    save_checkpoints(tmp_path, "qwen3_moe", quantization, moe_intermediate_size=384)
+    on_ranks("serve_and_update", says="(int4) on packed", bounds=BF16, options=KEEP, tp_size=4)
+
+
+@pytest.mark.parametrize(("family", "quantization"), [("glm4_moe", "AWQ"), ("mixtral", "GPTQ")])
+def test_integers_in_other_models(on_ranks, tmp_path, family, quantization):
+    save_checkpoints(
+        tmp_path, family, quantization, moe_intermediate_size=256, intermediate_size=256
+    )
+    arguments = {"options": KEEP, **PARALLEL["expert"]}
+    on_ranks("serve_and_update", says="(int4) on packed", bounds=BF16, **arguments)
+
+
+@pytest.mark.parametrize("parallel", ["tensor", "data and dispatch"])
+@pytest.mark.parametrize("quantization", MICROSCALED)
+def test_microscaled_checkpoints(on_ranks, tmp_path, quantization, parallel):
+    save_checkpoints(tmp_path, "qwen3_moe", quantization, moe_intermediate_size=160)
+    format = MICROSCALED[quantization][0]
+    # With this flag, SGLang would pick a runner of its own.
+    flag, bounds = ("mxfp8", FP8) if format == "mxfp8" else (None, BF16)
+    arguments = {"quantization": flag, "options": KEEP, **PARALLEL[parallel]}
+    on_ranks("serve_and_update", says=f"({format}) on packed", bounds=bounds, **arguments)
+
+
+def test_fp8_in_place_takes_float16_tokens(on_ranks, tmp_path):
+    save_checkpoints(tmp_path, "qwen3_moe", "block FP8", moe_intermediate_size=256)
+    on_ranks("serve_and_update", says=IN_PLACE, bounds=FP8, dtype="float16", tp_size=2)
+
+
+_REORDERED = INTEGERS["compressed INT4 by 64"][-1]["config_groups"]["group_0"]
+
+
+def _weights(**fields):
+    return {"config_groups": {"g": _REORDERED | {"weights": _REORDERED["weights"] | fields}}}
+
+
+@pytest.mark.parametrize(
+    ("quantization", "config", "arguments", "reason"),
+    [
+        ("AWQ", {}, {"quantization": "awq"}, "leave --quantization out"),
+        ("AWQ", {"group_size": -1}, {}, "cannot load a group_size of -1"),
+        ("AWQ by 32", {}, {"tp_size": 4}, "width on a rank, 48, is no multiple of 32"),
+        ("GPTQ", {"desc_act": True}, {}, "reordered, with desc_act=true"),
+        ("GPTQ", {"sym": False}, {"quantization": "moe_wna16"}, "not symmetric"),
+        ("GPTQ", {"dynamic": {"-:.*1.mlp.experts.*": {}}}, {}, r"layers\.1\..* sets it apart"),
+        ("GPTQ", {"dynamic": {"+:.*down_proj": {"bits": 8}}}, {}, "sets it apart"),
+        ("GPTQ INT8", {"group_size": 32}, {}, "its INT8 groups are of 32"),
+        ("compressed INT8", _weights(actorder="group"), {}, "reordered, with actorder=group"),
+        ("compressed INT8", _weights(num_bits=8, symmetric=False), {}, "asymmetric INT8"),
+        ("MXFP8", {}, {"enable_eplb": True, **PARALLEL["expert"]}, "eplb with mxfp8 weights"),
+        (None, {}, {"quantization": "mxfp8"}, "MXFP8 needs a quantised checkpoint"),
+        (None, {}, {"quantization": "fp8", "dtype": "float16"}, "pass --dtype bfloat16"),
+    ],
+)
+def test_quantisations_that_stop_the_start(
+    on_ranks, tmp_path, quantization, config, arguments, reason
+):
+    width = 192 if quantization == "AWQ by 32" else 256
+    save_checkpoints(tmp_path, "qwen3_moe", quantization, moe_intermediate_size=width)
+    if config:
+        saved = json.loads((tmp_path / "first/config.json").read_text())["quantization_config"]
+        edit_config(tmp_path / "first", quantization_config=saved | config)
+    on_ranks("refuse", reason=reason, **arguments)
+
+
 @pytest.mark.parametrize("family", ["deepseek_v3", "glm4_moe", "nemotron_h"])
 def test_routed_scaling_as_on_a_gpu(on_ranks, tmp_path, family):
     save_checkpoints(tmp_path, family)
@@ -191,7 +288,8 @@ def test_weights_quantised_at_the_start_refuse_updates(on_ranks, tmp_path):
         ({"moe_runner_backend": "deep_gemm"}, {}, "--moe-runner-backend deep_gemm is not"),
         ({"moe_a2a_backend": "mooncake"}, {}, "--moe-a2a-backend mooncake is not"),
         ({"moe_a2a_backend": "deepep", "chunked_prefill_size": -1}, {}, "without chunked prefill"),
-        ({"dtype": "float16"}, {}, "layers.0.mlp.experts: its dtype is torch.float16"),
+        ({"dtype": "float16"}, {}, "experts: its weights are torch.float16, so pass --dtype"),
+        ({"dtype": "float32"}, {}, "layers.0.mlp.experts: its dtype is torch.float32"),
         ({"enable_single_batch_overlap": True}, {}, "--enable-single-batch-overlap is not"),
         (
             {

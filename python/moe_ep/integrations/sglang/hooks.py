@@ -11,6 +11,7 @@ from functools import cache, wraps
 from typing import Any
 from weakref import WeakSet
 
+from sglang.srt.arg_groups.choices import add_mxfp8_moe_runner_backend_choices
 from sglang.srt.arg_groups.overrides import declare_resolution
 from sglang.srt.arg_groups.resolution_hooks import register_resolution_hook
 from sglang.srt.eplb import expert_distribution
@@ -20,6 +21,9 @@ from sglang.srt.layers.moe.token_dispatcher.deepep import DeepEPBuffer
 from sglang.srt.layers.moe.token_dispatcher.standard import StandardDispatcher
 from sglang.srt.layers.moe.utils import MoeRunnerBackend
 from sglang.srt.layers.quantization import modelopt_quant
+from sglang.srt.layers.quantization.compressed_tensors.compressed_tensors import (
+    CompressedTensorsConfig,
+)
 from sglang.srt.managers.scheduler_components.output_streamer import SchedulerOutputStreamer
 from sglang.srt.model_executor import model_runner
 from sglang.srt.runtime_context import get_exec, get_parallel
@@ -78,6 +82,9 @@ def install() -> None:
     DeepEPBuffer.clean_buffer = staticmethod(lambda: None)  # Graphs call it, and there is none.
     # Before Blackwell, its NVFP4 method insists on Marlin, for which it loads the same layout.
     modelopt_quant.get_moe_runner_backend = lambda: MoeRunnerBackend.MARLIN
+    # Triton's kernels lack some formats that ours have, and SGLang's loaders are the same.
+    CompressedTensorsConfig._is_wna16_triton_moe_supported = lambda *_: True
+    add_mxfp8_moe_runner_backend_choices([RUNNER])
     model_runner.load_model_with_memory_saver = load_and_serve
     expert_distribution._SinglePassGatherer.init_new = staticmethod(count_at_the_router)
     SchedulerOutputStreamer.stream_output = poll_and_answer

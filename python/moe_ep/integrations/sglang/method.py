@@ -19,13 +19,11 @@ from moe_ep.config import BootstrapConfig
 from moe_ep.errors import MoEEpConfigError
 from moe_ep.formats import quantize
 from moe_ep.integrations.engines import (
-    FP8_BLOCK,
     IN_PLACE_FORMATS,
-    INTEGER_FORMATS,
     UNGROUPED_FORMATS,
     UnservedError,
 )
-from moe_ep.integrations.parameters import hand_over, make_room, pack_of, with_integers_in_order
+from moe_ep.integrations.parameters import hand_over, make_room, pack_of
 from moe_ep.integrations.serving import (
     asks_to_own,
     build_layer,
@@ -33,6 +31,7 @@ from moe_ep.integrations.serving import (
     packed_shape,
     padding_for,
 )
+from moe_ep.integrations.sglang import integers
 from moe_ep.integrations.sglang.settings import (
     OPTIONS,
     dispatches,
@@ -41,12 +40,17 @@ from moe_ep.integrations.sglang.settings import (
     read_options,
     require_settings,
 )
-from moe_ep.integrations.sglang.support import format_of, formula_of, refusal, require_experts
+from moe_ep.integrations.sglang.support import (
+    MX_GROUP,
+    format_of,
+    formula_of,
+    refusal,
+    require_experts,
+)
 from moe_ep.modes.mega_layer import MoEEpMegaLayer
 from moe_ep.tensors import MoEEpTensors, Tensor
 from moe_ep.weights import MoEWeightPack
 
-_MX_GROUP = 32
 _FREED = (
     "has packed them and freed SGLang's copy; "
     f"""start SGLang with {OPTIONS}='{{"keep_host_copy": true}}'"""
@@ -74,17 +78,20 @@ class Serving(FusedMoEMethodBase):
             self.stock = layer.quant_config.get_quant_method(layer, layer.layer_name)
         self.stock = layer.weight_load_method = self.stock or UnquantizedFusedMoEMethod()
         self.stock.moe_runner_config = layer.moe_runner_config
+        scheme = layer.scheme or self.stock
+        self.integer_layout = integers.LAYOUTS.get(type(scheme).__name__)
         try:
             require_experts(layer)
-            self.weight_format = format_of(self.stock, layer)
+            self.weight_format, group = format_of(scheme, layer)
             self.formula, self.order = formula_of(layer.moe_runner_config)
             owns = asks_to_own(self.options.kernel)
             self.in_place = self.weight_format in IN_PLACE_FORMATS and not owns
-            require_settings(self.options, in_place=self.in_place)
-            sizes["intermediate_size_per_partition"] = self._widen(layer)
+            require_settings(self.options, self.weight_format, in_place=self.in_place)
+            sizes["intermediate_size_per_partition"] = self._widen(layer, group)
         except UnservedError as reason:
             raise refusal(layer.layer_name or f"layer {layer.layer_id}", reason) from None
         self.stock.create_weights(layer=layer, **sizes)
+        integers.transpose_zero_points(layer)
         if getattr(self.stock, "load_up_proj_weight_first", False):
             self.stock.load_up_proj_weight_first = False  # Its global scales stay gate first.
         if not self.in_place and not self._is_quantized_later(layer):
@@ -145,26 +152,26 @@ class Serving(FusedMoEMethodBase):
         is_fp8 = self.weight_format == "fp8_tensor"
         return is_fp8 and experts.w2_weight.dtype == experts.params_dtype
 
-    def _widen(self, experts: Any) -> int:
+    def _widen(self, experts: Any, group: int | None) -> int:
         """A width that the kernels take. SGLang's loaders fill what they add with zeros."""
         config, width = experts.moe_runner_config, experts.intermediate_size_per_partition
         if self.weight_format in UNGROUPED_FORMATS:
             width += padding_for(width, config.is_gated)
-        elif self.weight_format == "mxfp4":
-            width += -width % _MX_GROUP
-        elif self.weight_format == "fp8_block" and (extra := -width % FP8_BLOCK[0]):
+        elif group and (extra := -width % group):
             if experts.use_presharded_weights or experts.with_bias:
-                raise UnservedError(f"its width on a rank, {width}, ends inside a block of FP8")
-            # SGLang would cut the blocks where a rank's width ends. We give each rank whole ones.
+                raise UnservedError(f"its width on a rank, {width}, ends inside a group of {group}")
+            # SGLang would cut the groups where a rank's width ends. We give each rank whole ones.
             width, experts.use_padded_loading = width + extra, True
+        elif self.weight_format == "mxfp4":
+            width += -width % MX_GROUP
         experts.intermediate_size_per_partition = config.intermediate_size_per_partition = width
         return int(width)
 
     def _labelled_pack(self, experts: Any) -> MoEWeightPack:
         """The ids are those that `apply` passes on. Under EPLB they name SGLang's slots."""
         pack = pack_of(experts)
-        if self.weight_format in INTEGER_FORMATS:
-            pack = with_integers_in_order(pack, self.weight_format, "gptq")
+        if self.integer_layout:
+            pack = integers.in_order(pack, self.weight_format, self.integer_layout)
         return replace(
             pack,
             format=self.weight_format,

@@ -86,7 +86,7 @@ def max_tokens_per_rank() -> int:
     return int(max(prefill, graphs.prefill.max_bs or 0, decode) + parallel.attn_tp_size - 1)
 
 
-def require_settings(options: Options, *, in_place: bool) -> None:
+def require_settings(options: Options, weight_format: str, *, in_place: bool) -> None:
     """Refuses the server arguments that the plug-in does not serve."""
     execution, parallel, lora = get_exec(), get_parallel(), get_lora()
     moe, overlap, offload = execution.moe, execution.overlap, execution.offload
@@ -110,9 +110,9 @@ def require_settings(options: Options, *, in_place: bool) -> None:
         "--weight-cache-mode": get_model().weight_cache_mode != "off",
     }
     if not in_place:
-        held_as = options.kernel.get("weight_format")
+        held_as = options.kernel.get("weight_format") or weight_format
         unsupported |= {
-            "loading 4-bit or converted weights during start-up": (
+            "loading weights that are to be packed during start-up": (
                 get_model().is_startup_weight_load_overlap
             ),
             # The balancer would try to send the host's copy between GPUs.

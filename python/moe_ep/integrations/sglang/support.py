@@ -8,9 +8,12 @@ import torch
 from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
 
 from moe_ep.errors import MoEEpConfigError
-from moe_ep.integrations.engines import UnservedError, fp8_format
+from moe_ep.integrations.engines import FP8_BLOCK, UnservedError, fp8_format
+from moe_ep.integrations.sglang import integers
 from moe_ep.integrations.sglang.settings import dispatches
 from moe_ep.weights import Formula
+
+MX_GROUP = 32
 
 # SGLang's methods, and its schemes of compressed-tensors, whose parameters as loaded are a pack.
 _FORMATS = {
@@ -19,10 +22,10 @@ _FORMATS = {
     "ModelOptFp8MoEMethod": "fp8",
     "CompressedTensorsW8A8Fp8MoE": "fp8",
     "Mxfp4MoEMethod": "mxfp4",
+    "CompressedTensorsW4A16Mxfp4MoE": "mxfp4",
     "ModelOptNvFp4FusedMoEMethod": "nvfp4",
     "CompressedTensorsW4A16Nvfp4MoE": "nvfp4",
     "CompressedTensorsW4A4Nvfp4MoE": "nvfp4",
-    "CompressedTensorsWNA16TritonMoE": "int4",  # Symmetric, in groups of 32 or 128.
 }
 _EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
 # These build a `FusedMoE`, and then give its parameters to kernels of their own.
@@ -35,23 +38,41 @@ def refusal(what: str, reason: object) -> MoEEpConfigError:
     )
 
 
-def format_of(method: Any, experts: Any) -> str:
-    """The format of the weights that one of SGLang's methods serves."""
-    method = experts.scheme or method
-    if (name := type(method).__name__) not in _FORMATS:
-        raise UnservedError(f"its method is {name}, and not one of {', '.join(_FORMATS)}")
+def format_of(method: Any, experts: Any) -> tuple[str, int | None]:
+    """The format of the weights that one of SGLang's methods or schemes serves.
+
+    Beside it is the number of channels that share a scale, if we must keep those on one rank.
+    """
+    if (name := type(method).__name__) in integers.LAYOUTS:
+        return integers.format_and_group(method, experts)
+    if name not in _FORMATS:
+        known = ", ".join([*_FORMATS, *integers.LAYOUTS])
+        raise UnservedError(f"its method is {name}, and not one of {known}")
     config = getattr(method, "quant_config", None)
-    if name == "ModelOptFp8MoEMethod" and not method.quant_config.is_checkpoint_fp8_serialized:
-        raise UnservedError("modelopt's FP8 needs a quantised checkpoint")
+    is_mxfp8 = getattr(method, "use_mxfp8", False)
+    is_quantized = _FORMATS[name] != "bf16" and getattr(
+        config, "is_checkpoint_fp8_serialized", True
+    )
+    if not is_quantized and (is_mxfp8 or name == "ModelOptFp8MoEMethod"):
+        kind = "MXFP8" if is_mxfp8 else "modelopt's FP8"
+        raise UnservedError(f"{kind} needs a quantised checkpoint")
     if not getattr(config, "is_checkpoint_nvfp4_serialized", True):
         raise UnservedError("modelopt's NVFP4 needs a quantised checkpoint")
+    if _FORMATS[name] == "bf16":
+        integers.require_unquantized(experts)
+    if not is_quantized and experts.params_dtype != torch.bfloat16:
+        # float16 tokens are converted, but weights would be rounded.
+        raise UnservedError(f"its weights are {experts.params_dtype}, so pass --dtype bfloat16")
     if _FORMATS[name] != "fp8":
-        return _FORMATS[name]
+        return _FORMATS[name], MX_GROUP if name == "CompressedTensorsW4A16Mxfp4MoE" else None
     if getattr(method, "is_fp4_expert", False):  # As in DeepSeek-V4.
-        return "mxfp4"
-    return fp8_format(
+        return "mxfp4", None
+    if is_mxfp8:
+        return "mxfp8", MX_GROUP
+    weight_format = fp8_format(
         getattr(method, "weight_block_size", None), getattr(method, "weight_quant", None)
     )
+    return weight_format, FP8_BLOCK[0] if weight_format == "fp8_block" else None
 
 
 def formula_of(config: Any) -> tuple[Formula, str]:
@@ -86,8 +107,8 @@ def require_experts(experts: Any) -> None:
         for name in ("forward", "forward_impl", "run_moe_core")
     ):
         raise UnservedError(f"{kind.__name__} has its own way to run the experts")
-    if experts.params_dtype != torch.bfloat16:
-        raise UnservedError(f"its dtype is {experts.params_dtype}, and not torch.bfloat16")
+    if experts.params_dtype not in (torch.bfloat16, torch.float16):
+        raise UnservedError(f"its dtype is {experts.params_dtype}, so pass --dtype bfloat16")
     if dispatches() and experts.reduce_results:
         raise UnservedError("the model sums it over the ranks, so leave --moe-a2a-backend out")
     if experts.moe_runner_config.no_combine:
