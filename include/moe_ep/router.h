@@ -68,6 +68,16 @@ struct RouterWeights {
   std::optional<TensorView> logit_bias;       ///< [E]
   std::optional<TensorView> correction_bias;  ///< [E]. It counts in the choice alone.
   std::optional<TensorView> shared_gate;      ///< [1, H]. Its sigmoid weights the shared expert.
+  bool in_place = false;  ///< They only give the sizes, and each call brings `LentWeights`.
+};
+
+/// A call reads them where they lie, so a graph follows any write to them. They are dense.
+struct LentWeights {
+  /// bf16 [`product_columns`, H], aligned to 16 bytes: the experts' rows, any shared gate's, and
+  /// padding of any value.
+  TensorView matrix;
+  std::optional<TensorView> logit_bias;       ///< float32 [E]
+  std::optional<TensorView> correction_bias;  ///< float32 [E]
 };
 
 /// What a caller may pass in place of a router's own steps.
@@ -77,6 +87,8 @@ struct GivenRouting {
   std::optional<TensorView> logits;        ///< float32 [T, E]. Its rows may be padded.
   std::optional<TensorView> topk_ids;      ///< int32 or int64 [T, K]. The router weights them,
   std::optional<TensorView> topk_weights;  ///< unless this float32 [T, K] comes with them.
+  std::optional<TensorView> is_padding;    ///< bool [T]. All the ids of such a token are -1.
+  std::optional<LentWeights> weights;
 };
 
 /// What a layer takes: int32 and float32, with a row for each token.
@@ -99,7 +111,7 @@ class BlockRouter {
 
   /// Writes the products of `hidden_states`, which is bf16 [T, H] and aligned to 16 bytes.
   void multiply(const TensorView& hidden_states, const TensorView& products,
-                Stream stream = nullptr) const;
+                Stream stream = nullptr, const std::optional<LentWeights>& weights = {}) const;
 
   /// For up to this many tokens, 16 to 64, `route` computes the products in its own launch.
   [[nodiscard]] int few_tokens() const;

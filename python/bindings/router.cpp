@@ -45,34 +45,44 @@ using BoundRouter = Bound<BlockRouter>;
 
 void make_block_router(BoundRouter* self, const Router& rule, nb::handle weight,
                        nb::handle logit_bias, nb::handle correction_bias, nb::handle shared_gate,
-                       int shared_slots, GivenStream stream) {
+                       int shared_slots, GivenStream stream, bool in_place) {
   Lender tensors;
   const RouterWeights weights{tensors.view(weight, "weight"),
                               tensors.optional(logit_bias, "logit_bias"),
                               tensors.optional(correction_bias, "correction_bias"),
-                              tensors.optional(shared_gate, "shared_gate")};
+                              tensors.optional(shared_gate, "shared_gate"), in_place};
   new (self) BoundRouter([&] {
     return BlockRouter(rule.config(), weights, shared_slots, weights.weight.device, stream);
   });
 }
 
+/// From None, or a tuple of the fields.
+std::optional<LentWeights> lent_weights(nb::handle weights, Lender& lender) {
+  if (weights.is_none()) return std::nullopt;
+  return LentWeights{lender.view(weights[0], "matrix"), lender.optional(weights[1], "logit_bias"),
+                     lender.optional(weights[2], "correction_bias")};
+}
+
 void multiply_tokens(const BoundRouter& router, nb::handle x, nb::handle products,
-                     GivenStream stream) {
+                     GivenStream stream, nb::handle lent) {
   Lender lender;
   const TensorView in = lender.view(x, "x");
   const TensorView out = lender.view(products, "products");
+  const std::optional<LentWeights> weights = lent_weights(lent, lender);
   const nb::gil_scoped_release unlocked;
-  router.core->multiply(in, out, stream);
+  router.core->multiply(in, out, stream, weights);
 }
 
 /// `outputs` has the routes' ids and weights, and then those of a shared expert's own layer.
 void route_block(const BoundRouter& router, nb::handle x, nb::handle products, nb::handle logits,
-                 nb::handle ids, nb::handle weights, const nb::list& outputs, GivenStream stream) {
+                 nb::handle ids, nb::handle weights, const nb::list& outputs, GivenStream stream,
+                 nb::handle lent, nb::handle is_padding) {
   Lender tensors;
   const TensorView tokens = tensors.view(x, "x");
-  const GivenRouting given{tensors.optional(products, "products"),
-                           tensors.optional(logits, "logits"), tensors.optional(ids, "topk_ids"),
-                           tensors.optional(weights, "topk_weights")};
+  const GivenRouting given{
+      tensors.optional(products, "products"),     tensors.optional(logits, "logits"),
+      tensors.optional(ids, "topk_ids"),          tensors.optional(weights, "topk_weights"),
+      tensors.optional(is_padding, "is_padding"), lent_weights(lent, tensors)};
   const auto routes_at = [&](size_t first) {
     return Routes{tensors.view(outputs[first], "topk_ids"),
                   tensors.view(outputs[first + 1], "topk_weights")};
@@ -97,14 +107,14 @@ void bind_router(nb::module_& module) {
            nb::arg("topk_weights"), nb::arg("stream"), nb::arg("ids_given") = false);
   nb::class_<BoundRouter>(module, "BlockRouter")
       .def("__init__", &make_block_router, nb::arg(), nb::arg(), kOrNone, kOrNone, kOrNone,
-           nb::arg(), nb::arg())
+           nb::arg(), nb::arg(), nb::arg("in_place") = false)
       .def("product_columns",
            [](const BoundRouter& router) { return router.core->product_columns(); })
       .def("few_tokens", [](const BoundRouter& router) { return router.core->few_tokens(); })
-      .def("multiply", &multiply_tokens)
+      .def("multiply", &multiply_tokens, nb::arg(), nb::arg(), nb::arg(),
+           nb::arg("weights") = nb::none())
       .def("route", &route_block, nb::arg(), kOrNone, kOrNone, kOrNone, kOrNone, nb::arg(),
-           nb::arg());
-  module.attr("FEW_TOKENS") = 16;
+           nb::arg(), nb::arg("weights") = nb::none(), nb::arg("is_padding") = nb::none());
 }
 
 }  // namespace moe_ep::python

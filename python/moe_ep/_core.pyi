@@ -240,8 +240,6 @@ class Router:
         ids_given: bool = False,
     ) -> None: ...
 
-FEW_TOKENS: int
-
 class BlockRouter:
     def __init__(
         self,
@@ -253,10 +251,18 @@ class BlockRouter:
         shared_slots: int,
         stream: int,
         /,
+        in_place: bool = False,
     ) -> None: ...
     def product_columns(self) -> int: ...
     def few_tokens(self) -> int: ...
-    def multiply(self, x: Tensor, products: Tensor, stream: int, /) -> None: ...
+    def multiply(
+        self,
+        x: Tensor,
+        products: Tensor,
+        stream: int,
+        /,
+        weights: tuple[Tensor | None, ...] | None = None,
+    ) -> None: ...
     def route(
         self,
         x: Tensor,
@@ -267,6 +273,8 @@ class BlockRouter:
         outputs: list[Tensor],
         stream: int,
         /,
+        weights: tuple[Tensor | None, ...] | None = None,
+        is_padding: Tensor | None = None,
     ) -> None: ...
 
 def shared_expert_slots(

@@ -92,7 +92,8 @@ struct BlockRouter::State {
   explicit State(Device place) : device(place), launcher(place), order(place) {}
 
   /// `product` for these tokens.
-  [[nodiscard]] RouterProduct bind(const TensorView& x) const {
+  [[nodiscard]] RouterProduct bind(const TensorView& x,
+                                   const std::optional<LentWeights>& lent) const {
     const int64_t tokens = x.ndim == 2 ? x.shape[0] : 0;
     check_router_tensor("hidden_states", x, DType::kBFloat16, {tokens, product.hidden}, device);
     require_aligned("hidden_states", x, sizeof(kernels::Bf16Chunk));
@@ -100,6 +101,16 @@ struct BlockRouter::State {
     RouterProduct bound = product;
     bound.x = static_cast<const uint16_t*>(x.data);
     bound.tokens = static_cast<int>(tokens);
+    if (lent.has_value() != (product.matrix == nullptr)) {
+      refuse(lent ? "weights is given, but the router has its own. Build it with in_place."
+                  : "weights is not given, but the router was built with in_place. Pass them.");
+    }
+    if (lent) {
+      check_router_tensor("matrix", lent->matrix, DType::kBFloat16, {product.rows, product.hidden},
+                          device);
+      require_aligned("matrix", lent->matrix, sizeof(kernels::Bf16Chunk));
+      bound.matrix = static_cast<const uint16_t*>(lent->matrix.data);
+    }
     return bound;
   }
 
@@ -123,6 +134,21 @@ struct BlockRouter::State {
     };
     ChooseExperts step = choose;
     step.tokens = tokens;
+    const auto vector = [&](const char* name, const std::optional<TensorView>& view, DType dtype,
+                            int length) -> const void* {
+      if (view) check_router_tensor(name, *view, dtype, {length}, device);
+      return view ? view->data : nullptr;
+    };
+    step.is_padding =
+        static_cast<const uint8_t*>(vector("is_padding", given.is_padding, DType::kBool, tokens));
+    if (const auto& lent = given.weights) {
+      const auto bias = [&](const char* name, const std::optional<TensorView>& view) {
+        return static_cast<const float*>(
+            vector(name, view, DType::kFloat32, step.rule.num_experts));
+      };
+      step.logit_bias = bias("logit_bias", lent->logit_bias);
+      step.bias = bias("correction_bias", lent->correction_bias);
+    }
     if (given.products) step.products = rows("products", *given.products, product.rows);
     if (given.logits) step.logits = rows("logits", *given.logits, choose.rule.num_experts);
     if (const auto& ids = given.topk_ids) {
@@ -156,7 +182,7 @@ struct BlockRouter::State {
   [[nodiscard]] kernels::RouterJob bind(const TensorView& x, const GivenRouting& given,
                                         const Routes& routes,
                                         const std::optional<Routes>& shared) const {
-    kernels::RouterJob job{.product = bind(x)};
+    kernels::RouterJob job{.product = bind(x, given.weights)};
     job.choose = bind(job.product.tokens, given, routes, shared);
     const auto address = [](const std::optional<TensorView>& view) {
       return view ? &*view : nullptr;
@@ -231,16 +257,17 @@ BlockRouter::BlockRouter(const RouterConfig& config, const RouterWeights& weight
   gpu::refuse_capture("Building a router", device, stream);
   const auto read = [&](const char* name, const std::optional<TensorView>& view,
                         const Shape& shape) {
-    return view ? values_of(name, *view, shape, device, stream) : std::vector<float>();
+    if (!view || weights.in_place) return std::vector<float>();
+    return values_of(name, *view, shape, device, stream);
   };
   std::vector<float> values = read("The router's weight", weights.weight, {experts, hidden});
   const std::vector<float> gate = read("shared_gate", weights.shared_gate, {1, hidden});
   const std::vector<float> logit_bias = read("logit_bias", weights.logit_bias, {experts});
   const std::vector<float> bias = read("correction_bias", weights.correction_bias, {experts});
   values.insert(values.end(), gate.begin(), gate.end());
-  const int rows =
-      round_up(static_cast<int>(std::ssize(values) / hidden), RouterProduct::kRowMultiple);
-  values.resize(rows * hidden);
+  const bool has_gate = weights.shared_gate.has_value();
+  const int rows = round_up(config.num_experts + (has_gate ? 1 : 0), RouterProduct::kRowMultiple);
+  if (!weights.in_place) values.resize(rows * hidden);
   const std::vector<uint16_t> planes = planes_of(values);
 
   State& self = *(state_ = std::make_shared<State>(device));
@@ -262,11 +289,11 @@ BlockRouter::BlockRouter(const RouterConfig& config, const RouterWeights& weight
   self.mail = {reinterpret_cast<uint64_t*>(self.memory.get()),
                reinterpret_cast<uint64_t*>(self.memory.get() + words), groups};
   self.product = {.matrix = upload(planes, planes_at),
-                  .planes = static_cast<int>(planes.size() / values.size()),
+                  .planes = weights.in_place ? 1 : static_cast<int>(planes.size() / values.size()),
                   .rows = rows,
                   .hidden = static_cast<int>(hidden)};
   self.choose = {.rule = config,
-                 .has_gate = !gate.empty(),
+                 .has_gate = has_gate,
                  .logit_bias = upload(logit_bias, logit_bias_at),
                  .bias = upload(bias, bias_at),
                  .shared_slots = shared_slots};
@@ -285,9 +312,10 @@ bool BlockRouter::needs_products(const GivenRouting& given) const {
 }
 
 void BlockRouter::multiply(const TensorView& hidden_states, const TensorView& products,
-                           [[maybe_unused]] Stream stream) const {
+                           [[maybe_unused]] Stream stream,
+                           const std::optional<LentWeights>& weights) const {
   const Device device = state_->device;
-  const RouterProduct product = state_->bind(hidden_states);
+  const RouterProduct product = state_->bind(hidden_states, weights);
   check_router_tensor("products", products, DType::kFloat32, {product.tokens, product.rows},
                       device);
   if (overlap(products, hidden_states)) {

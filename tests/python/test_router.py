@@ -225,3 +225,30 @@ def test_streams_and_graphs_take_turns_at_a_router():
     for first, routes in found:
         for own, whole in zip(routes, expected, strict=True):
             assert torch.equal(own, whole[first : first + 3])
+
+
+@pytest.mark.parametrize("tokens", [3, 16, 70])
+def test_a_router_reads_lent_weights_and_skips_padding(device, tokens):
+    own = Whole("deepseek_v3", device, 96)
+    rule = _core.Router(own.x.device.index, *RULES["deepseek_v3"][:3], **own.rule)
+    core = _core.BlockRouter(rule, own.rows[:-1], None, None, own.rows[-1:], 2, 0, in_place=True)
+    matrix = torch.nn.functional.pad(own.rows, (0, 0, 0, 7), value=torch.nan)
+    x, lent = own.x[:tokens], (matrix, own.offsets, own.bias)
+    ids, weights = own.route(x)
+    routes, products = [torch.empty_like(ids), torch.empty_like(weights)], None
+    if tokens > core.few_tokens():
+        products = x.new_empty(tokens, len(matrix), dtype=torch.float32)
+        core.multiply(x, products, 0, lent)
+    is_padding = torch.arange(tokens, device=device) % 3 == 1
+    core.route(x, products, None, None, None, routes, 0, lent, is_padding)
+    assert torch.equal(routes[0], ids.masked_fill(is_padding[:, None], -1))
+    assert torch.equal(routes[1], weights)
+    for router, *given, message in [
+        (core, None, None, "weights is not given"),
+        (own.core, lent, None, "the router has its own"),
+        (core, (own.rows, None, None), None, "matrix"),
+        (core, (matrix, None, own.bias.bfloat16()), None, "correction_bias"),
+        (core, lent, is_padding[1:], "is_padding"),
+    ]:
+        with pytest.raises(MoEEpConfigError, match=message):
+            router.route(x, products, None, None, None, routes, 0, *given)

@@ -126,6 +126,7 @@ struct ChooseExperts {
   const void* given_ids = nullptr;
   bool ids_are_int64 = false;
   const float* given_weights = nullptr;
+  const uint8_t* is_padding = nullptr;  ///< Only `route` reads it.
 
   Columns routed;        ///< Its ids may be null.
   int shared_slots = 0;  ///< The ids from `num_experts` on that the layer would take for experts.
@@ -185,13 +186,15 @@ struct ChooseExperts {
   /// Chooses, and writes the routes unless it rehearses.
   template <class Lanes, int kCapacity>
   MOE_EP_HD void route(int64_t token, const float* own, bool rehearses = false) const {
+    const int skipped = is_padding != nullptr && is_padding[token] != 0 ? -1 : 0;
     const Choices<Lanes> choices = choose<Lanes, kCapacity>(token, own, rehearses);
     for_each_choice<Lanes>(rehearses ? 0 : rule.top_k, [&](int choice, int i) {
-      if (routed.ids != nullptr) routed.ids[token * routed.stride + choice] = choices.ids[i];
+      const int id = choices.ids[i] | skipped;
+      if (routed.ids != nullptr) routed.ids[token * routed.stride + choice] = id;
       routed.weights[token * routed.stride + choice] = choices.weights[i];
     });
     for_each_choice<Lanes>(rehearses ? 0 : shared_columns, [&](int column, int /*i*/) {
-      shared.ids[token * shared.stride + column] = first_shared_id + column;
+      shared.ids[token * shared.stride + column] = (first_shared_id + column) | skipped;
       shared.weights[token * shared.stride + column] = choices.gate;
     });
   }
