@@ -10,7 +10,6 @@ from safetensors.torch import load_file, save_file
 
 from moe_ep import MoEWeightPack, dequantize, quantize
 from saved_models import make_model
-from served_models import retrained
 from test_checkpoint_int4 import awq, gptq, packed
 
 _YARN = {
@@ -140,6 +139,14 @@ def _w8a8():
     return 8, -1, False, tensors, _compressed("int-quantized", weights, tokens)
 
 
+def _w4afp8():
+    def tensors(codes, zeros, scales, _):
+        low, high = ((codes - 8) & 15).unflatten(1, (-1, 2)).unbind(2)
+        return {"weight": (low | high << 4).to(torch.int8), "weight_scale_inv": scales.float()}
+
+    return 4, 128, False, tensors, {"quant_method": "w4afp8"}
+
+
 # The bits, the group, whether zero points vary, the writer of a matrix, and the config.
 INTEGERS = {
     "AWQ": _awq(128),
@@ -152,6 +159,7 @@ INTEGERS = {
     "compressed INT8": _pack_quantized(8, 128),
     "compressed INT8 by row": _pack_quantized(8, -1),
     "W8A8": _w8a8(),
+    "W4AFP8": _w4afp8(),
 }
 
 
@@ -181,7 +189,7 @@ def _rounded(matrices, format):
     return pack.w2, pack.w2_scale, pack.w2_global_scale, dequantize(pack).w2
 
 
-def _quantize(plain, folder, quantization):
+def _quantize(plain, folder, quantization, experts):
     """Writes the quantised checkpoint, and gives the plain one its rounded values in float32."""
     values = load_file(plain / "model.safetensors")
     tensors = dict(values)
@@ -194,19 +202,21 @@ def _quantize(plain, folder, quantization):
                 scales,
             )
             values[key] = rounded.mT.contiguous()
-        elif re.search(r"\.experts\.\d+\.", key) and quantization in INTEGERS:
+        elif re.search(experts, key) and quantization in INTEGERS:
             *scheme, config = INTEGERS[quantization]
             parts, values[key] = _as_integers(tensors.pop(key), *scheme)
             tensors |= {key.removesuffix("weight") + name: x for name, x in parts.items()}
-        elif re.search(r"\.experts\.\d+\.", key):
+        elif re.search(experts, key):
             format, names, config = (QUANTIZATIONS | MICROSCALED)[quantization]
             *parts, rounded = _rounded(tensors.pop(key)[None], format)
             for name, part in zip(names, parts, strict=False):
                 part = 1 / part[0] if name == "weight_global_scale" else part[0]
                 tensors[key.removesuffix("weight") + name] = part
             values[key] = rounded[0]
-    dense = [key.removesuffix(".weight") for key in values if ".experts." not in key]
-    config = {key: sorted({*DENSE, *dense}) if x is DENSE else x for key, x in config.items()}
+    linears = (key for key in values if ".experts." not in key and "embed" not in key)
+    dense = {*DENSE, *(key.removesuffix(".weight") for key in linears)}
+    dense = sorted(name for name in dense if not re.search(experts, name))
+    config = {key: dense if x is DENSE else x for key, x in config.items()}
     shutil.copytree(plain, folder)
     save_file(tensors, folder / "model.safetensors")
     save_file(values, plain / "model.safetensors")
@@ -218,25 +228,33 @@ def edit_config(folder, **fields):
     file.write_text(json.dumps(json.loads(file.read_text()) | fields))
 
 
-def save_checkpoints(folder, family, quantization=None, **settings):
-    """`first` and `retrained` are for the engine, and those with `.plain` for transformers."""
+def save_checkpoints(folder, family, quantization=None, *, shared_too=False, **settings):
+    """`first` and `retrained` are for the engine, and those with `.plain` for transformers.
+
+    Each expert, each shared one and each router of the second differs from the first's.
+    """
+    experts = r"\.experts\.\d+\." + r"|\.shared_experts?\." * shared_too
     defaults = {
         "hidden_size": 256,
         "num_attention_heads": 4,
         "num_key_value_heads": 4,
     } | _FAMILIES.get(family, {"head_dim": 64})
     model = make_model(family, settings=defaults | settings)
-    for name, parameter in model.named_parameters():
+    for name, tensor in model.state_dict().items():
         if name.endswith("sinks"):  # SGLang has no attention with sinks for this host.
-            parameter.data.fill_(-1e4)
+            tensor.fill_(-1e4)
+        elif name.endswith("e_score_correction_bias"):  # They start as zeros.
+            tensor.normal_(0, 0.05)
     for name in "first", "retrained":
         plain = folder / f"{name}.plain"
         model.save_pretrained(plain)
         if quantization:
-            _quantize(plain, folder / name, quantization)
+            _quantize(plain, folder / name, quantization, experts)
         else:
             shutil.copytree(plain, folder / name)
-        model.load_state_dict(retrained(model))
+        for key, tensor in model.state_dict().items():
+            if re.search(r"\.experts\.|\.shared_expert|\.(gate|router)\.", key):
+                tensor.copy_(tensor.roll(1, 0) if ".experts." in key else tensor.roll(3, -1))
 
 
 def wrap_as_kimi(folder):

@@ -19,6 +19,12 @@ _COMMON = {
 }
 _FAMILIES = {
     "qwen3_moe": {"num_experts": EXPERTS, "moe_intermediate_size": WIDTH, "intermediate_size": 64},
+    "qwen3_next": {
+        "num_experts": EXPERTS,
+        "moe_intermediate_size": WIDTH,
+        "shared_expert_intermediate_size": WIDTH,
+        "layer_types": ["full_attention"] * 2,
+    },
     "mixtral": {"num_local_experts": EXPERTS, "intermediate_size": WIDTH},
     "granitemoe": {"num_local_experts": EXPERTS, "intermediate_size": WIDTH},
     "deepseek_v3": {

@@ -54,7 +54,7 @@ implement, torch.library.Library.impl = torch.library.Library.impl, implement_on
 from sglang.srt.layers import dp_attention
 from sglang.srt.layers.attention.attention_registry import ATTENTION_BACKENDS
 from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBackend
-from sglang.srt.layers.quantization import QUANTIZATION_METHODS, marlin_utils, moe_wna16
+from sglang.srt.layers.quantization import QUANTIZATION_METHODS, marlin_utils, moe_wna16, w4afp8
 from sglang.srt.layers.quantization.awq import awq
 from sglang.srt.layers.quantization.mxfp4 import Mxfp4Config
 from sglang.srt.model_executor import model_runner
@@ -81,3 +81,4 @@ model_runner.adjust_config_with_unaligned_cpu_tp = lambda config, *_: config
 # SGLang picks the methods for AWQ and GPTQ that it would on Hopper.
 marlin_utils._is_cuda = awq._is_cuda = True
 marlin_utils.get_device_capability = moe_wna16.get_device_capability = lambda: (9, 0)
+w4afp8.is_layer_skipped = lambda *_: True  # Its dense layers would be FP8, which needs a GPU.

@@ -32,7 +32,7 @@ from transformers import AutoModelForCausalLM
 
 from engine_checkpoints import DENSE
 from moe_ep import MoEEpConfigError, MoEWeightPack, dequantize, quantize
-from moe_ep.integrations.sglang import hooks, method, register
+from moe_ep.integrations.sglang import hooks, method, register, routing
 from served_models import error, experts_of
 
 
@@ -128,6 +128,10 @@ def serve_and_update(rank, folder, says, bounds, loader="", **arguments):
     count = len(experts_in(runner))
     assert count and line.startswith(f"moe_ep serves {count} of {count} MoE layers; {count} with ")
 
+    known = any(type(x).__name__ in routing._BLOCKS for x in runner.model.modules())
+    is_routed = known and runner.dtype == torch.bfloat16 and hooks.read_options().fuse_block
+    assert f"it routes {count * is_routed}" in line, line
+
     def compare(name):
         stock = reference(folder / name)
         for measure, bound in zip((experts_error, logits_error), bounds, strict=True):
@@ -145,7 +149,7 @@ def serve_and_update(rank, folder, says, bounds, loader="", **arguments):
     updater.begin_weight_update()  # As a trainer sends them, a few tensors at a time.
     tensors = load_file(folder / "first/model.safetensors")
     for layer in "layers.0.", "layers.1.":
-        sent = [(key, x) for key, x in tensors.items() if layer in key and ".experts." in key]
+        sent = [(key, x) for key, x in tensors.items() if layer in key and "attn" not in key]
         succeeded, message = updater.load_weights_from_distributed(sent)
         assert succeeded, message
     assert updater.end_weight_update(run_post_load=False) is None

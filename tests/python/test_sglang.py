@@ -14,7 +14,6 @@ import torch
 
 from engine_checkpoints import (
     INTEGERS,
-    MICROSCALED,
     QUANTIZATIONS,
     W4A4,
     edit_config,
@@ -161,14 +160,11 @@ def test_integers_in_other_models(on_ranks, tmp_path, family, quantization):
 
 
 @pytest.mark.parametrize("parallel", ["tensor", "data and dispatch"])
-@pytest.mark.parametrize("quantization", MICROSCALED)
-def test_microscaled_checkpoints(on_ranks, tmp_path, quantization, parallel):
-    save_checkpoints(tmp_path, "qwen3_moe", quantization, moe_intermediate_size=160)
-    format = MICROSCALED[quantization][0]
+def test_mxfp8(on_ranks, tmp_path, parallel):
+    save_checkpoints(tmp_path, "qwen3_moe", "MXFP8", moe_intermediate_size=160)
     # With this flag, SGLang would pick a runner of its own.
-    flag, bounds = ("mxfp8", FP8) if format == "mxfp8" else (None, BF16)
-    arguments = {"quantization": flag, "options": KEEP, **PARALLEL[parallel]}
-    on_ranks("serve_and_update", says=f"({format}) on packed", bounds=bounds, **arguments)
+    arguments = {"quantization": "mxfp8", "options": KEEP, **PARALLEL[parallel]}
+    on_ranks("serve_and_update", says="(mxfp8) on packed", bounds=FP8, **arguments)
 
 
 def test_fp8_in_place_takes_float16_tokens(on_ranks, tmp_path):
@@ -176,17 +172,14 @@ def test_fp8_in_place_takes_float16_tokens(on_ranks, tmp_path):
     on_ranks("serve_and_update", says=IN_PLACE, bounds=FP8, dtype="float16", tp_size=2)
 
 
-_REORDERED = INTEGERS["compressed INT4 by 64"][-1]["config_groups"]["group_0"]
-
-
-def _weights(**fields):
-    return {"config_groups": {"g": _REORDERED | {"weights": _REORDERED["weights"] | fields}}}
+_INT8 = INTEGERS["compressed INT8"][-1]["config_groups"]["group_0"]
+_ASYMMETRIC = {"config_groups": {"g": _INT8 | {"weights": _INT8["weights"] | {"symmetric": False}}}}
 
 
 @pytest.mark.parametrize(
     ("quantization", "config", "arguments", "reason"),
     [
-        ("AWQ", {}, {"quantization": "awq"}, "leave --quantization out"),
+        ("AWQ", {}, {"quantization": "awq", "dtype": "float16"}, "leave --quantization out"),
         ("AWQ", {"group_size": -1}, {}, "cannot load a group_size of -1"),
         ("AWQ by 32", {}, {"tp_size": 4}, "width on a rank, 48, is no multiple of 32"),
         ("GPTQ", {"desc_act": True}, {}, "reordered, with desc_act=true"),
@@ -194,8 +187,8 @@ def _weights(**fields):
         ("GPTQ", {"dynamic": {"-:.*1.mlp.experts.*": {}}}, {}, r"layers\.1\..* sets it apart"),
         ("GPTQ", {"dynamic": {"+:.*down_proj": {"bits": 8}}}, {}, "sets it apart"),
         ("GPTQ INT8", {"group_size": 32}, {}, "its INT8 groups are of 32"),
-        ("compressed INT8", _weights(actorder="group"), {}, "reordered, with actorder=group"),
-        ("compressed INT8", _weights(num_bits=8, symmetric=False), {}, "asymmetric INT8"),
+        ("MXFP4 by expert", {}, {}, "SGLang has not loaded this model's MXFP4 experts"),
+        ("compressed INT8", _ASYMMETRIC, {}, "asymmetric INT8"),
         ("MXFP8", {}, {"enable_eplb": True, **PARALLEL["expert"]}, "eplb with mxfp8 weights"),
         (None, {}, {"quantization": "mxfp8"}, "MXFP8 needs a quantised checkpoint"),
         (None, {}, {"quantization": "fp8", "dtype": "float16"}, "pass --dtype bfloat16"),
@@ -212,10 +205,19 @@ def test_quantisations_that_stop_the_start(
     on_ranks("refuse", reason=reason, **arguments)
 
 
-@pytest.mark.parametrize("family", ["deepseek_v3", "glm4_moe", "nemotron_h"])
-def test_routed_scaling_as_on_a_gpu(on_ranks, tmp_path, family):
+@pytest.mark.parametrize(
+    ("family", "fuses_shared"),
+    [("deepseek_v3", False), ("deepseek_v3", True), ("glm4_moe", False), ("nemotron_h", False)],
+)
+def test_routed_scaling_as_on_a_gpu(on_ranks, tmp_path, family, fuses_shared):
     save_checkpoints(tmp_path, family)
-    on_ranks("scale_as_on_a_gpu", disable_radix_cache=True)
+    arguments = {"disable_radix_cache": True, "enforce_shared_experts_fusion": fuses_shared}
+    on_ranks("scale_as_on_a_gpu", **arguments)
+
+
+def test_sglang_routes_if_asked(on_ranks, tmp_path):
+    save_checkpoints(tmp_path, "deepseek_v3")
+    on_ranks("serve_and_update", says="it routes 0", bounds=BF16, options={"fuse_block": False})
 
 
 @pytest.mark.parametrize("parallel", ["tensor", "expert", "dispatch"])

@@ -58,6 +58,18 @@ def test_moe_layers_against_the_reference(plug_in, sizes):
     run_two_ranks_on_the_cpu(ROOT / "tests/python/vllm_rank.py", *sizes.split())
 
 
+@pytest.mark.parametrize("sizes", ["2 1", "1 2"], ids=["tensor parallel", "data parallel"])
+def test_whole_blocks_as_in_transformers(plug_in, tmp_path, sizes):
+    narrow = {"moe_intermediate_size": 256, "routed_scaling_factor": 2.5}
+    save_checkpoints(tmp_path / "qwen3", "qwen3_moe")
+    save_checkpoints(tmp_path / "deepseek", "deepseek_v3", n_shared_experts=2, **narrow)
+    save_checkpoints(tmp_path / "fp8", "deepseek_v3", "block FP8", shared_too=True, **narrow)
+    save_checkpoints(tmp_path / "mixed", "deepseek_v3", "block FP8", **narrow)
+    widths = {"moe_intermediate_size": 64, "shared_expert_intermediate_size": 64}
+    save_checkpoints(tmp_path / "gated", "qwen3_next", **widths)
+    run_two_ranks_on_the_cpu(ROOT / "tests/python/vllm_blocks_rank.py", tmp_path, *sizes.split())
+
+
 def test_models_load_and_reload_as_in_transformers(plug_in, tmp_path):
     for name, (family, quantization) in MODELS.items():
         settings = {"moe_intermediate_size": 256} if quantization and family != "gpt_oss" else {}

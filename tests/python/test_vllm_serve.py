@@ -6,6 +6,7 @@ stock vLLM on a GPU, and transformers in bf16 on the CPU, where vLLM has no expe
 
 import json
 import os
+import re
 import signal
 import sys
 import threading
@@ -26,9 +27,12 @@ pytestmark = pytest.mark.skipif(find_spec("vllm") is None, reason="needs vLLM")
 # Equally exact engines differ by chance. A few tokens that change experts make most of a mean.
 SLACK = torch.tensor([1.3, 2, 1.3, 2])
 
+_EXPERTS = r"\.(experts|shared_experts?)\."
 _SIZES = {"hidden_size": 512, "num_experts_per_tok": 4, "initializer_range": 0.04}
 _QWEN = {"num_experts": 16, "moe_intermediate_size": 256, "head_dim": 128, "norm_topk_prob": True}
 _DEEPSEEK = {
+    "shared_too": True,
+    "first_k_dense_replace": 0,
     "n_routed_experts": 16,
     "moe_intermediate_size": 256,
     "intermediate_size": 256,
@@ -37,12 +41,14 @@ _DEEPSEEK = {
     "q_lora_rank": 256,
     "kv_lora_rank": 512,
 }
+_QWEN_NEXT = _QWEN | {"shared_expert_intermediate_size": 256}
 _GPT_OSS = {"num_local_experts": 16, "hidden_size": 960, "intermediate_size": 960}
 # The family, the quantisation, the sizes, and our name for the format.
 MODELS = {
     "qwen3": ("qwen3_moe", None, _QWEN, "bf16"),
     "qwen3_fp8": ("qwen3_moe", "block FP8", _QWEN, "fp8_block"),
     "deepseek_fp8": ("deepseek_v3", "block FP8", _DEEPSEEK, "fp8_block"),
+    "qwen3_next": ("qwen3_next", None, _QWEN_NEXT, "bf16"),
     "gpt_oss": ("gpt_oss", "MXFP4", _GPT_OSS, "mxfp4"),
     "qwen3_int4": ("qwen3_moe", "compressed INT4", _QWEN, "int4"),
 }
@@ -78,39 +84,46 @@ class Trial:
     def serve(self, arguments=""):
         return Server(self._own / "ours", self.folder / "first", self.device, arguments)
 
-    def yardstick(self, rows):
-        plain, file = self.folder / "first.plain", self.folder / "yardstick.json"
+    def yardstick(self, rows=None, checkpoint="first"):
+        plain, file = self.folder / f"{checkpoint}.plain", self.folder / "yardstick.json"
         if self.device == "cpu":
             rounded = Reference(plain, torch.bfloat16)
             return Reference(plain).errors([(n, ids, rounded.logprobs(ids)) for n, ids, _ in rows])
         with FileLock(f"{file}.lock"):
             if not file.exists():
-                arguments = UNCOMPILED + " --moe-backend triton" * (self.format == "int4")
-                model = self.folder / "first"
-                with Server(self._own / "stock", model, "cuda", arguments, ours=False) as stock:
-                    rows = stock.sample(BATCHES["cuda"])
-                    assert "moe_ep serves" not in stock.log()
-                file.write_text(json.dumps(Reference(plain).errors(rows).tolist()))
-        return torch.tensor(json.loads(file.read_text()))
+                file.write_text(json.dumps(self._measure_stock()))
+        return torch.tensor(json.loads(file.read_text())[checkpoint])
+
+    def _measure_stock(self):
+        arguments = UNCOMPILED + " --moe-backend triton" * (self.format == "int4")
+        with Server(
+            self._own / "stock", self.folder / "first", "cuda", arguments, ours=False
+        ) as stock:
+            rows = {"first": stock.sample(BATCHES["cuda"])}
+            stock.ask_workers("reload_weights", weights_path=str(self.folder / "retrained"))
+            rows["retrained"] = stock.sample(BATCHES["cuda"])
+            assert "moe_ep serves" not in stock.log()
+        errors = {k: Reference(self.folder / f"{k}.plain").errors(x) for k, x in rows.items()}
+        assert errors["retrained"][0] < 2 * errors["first"][0], "Stock's reload is wrong."
+        return {name: figures.tolist() for name, figures in errors.items()}
 
     def check(self, server, when, checkpoint="first"):
         """Returns the rows, and the bound that they meet."""
         rows = server.sample(BATCHES[self.device])
         errors = Reference(self.folder / f"{checkpoint}.plain").errors(rows)
-        yardstick = self.yardstick(rows)
+        yardstick = self.yardstick(rows, checkpoint)
         self.report(when, ours=errors, yardstick=yardstick)
         assert (errors <= SLACK * yardstick).all()
         return rows, SLACK * yardstick
 
     def check_start(self, server, *, in_place=False):
         if self.device == "cuda":
-            self.yardstick(None)  # Stock vLLM runs while ours starts.
+            self.yardstick()  # Stock vLLM runs while ours starts.
         rows, bound = self.check(server, "at the start")
         control = Reference(self.folder / "first.plain", drops_experts=True).errors(rows)
         self.report("without an eighth of the experts", control=control)
         assert (control > bound).all()
-        layers = 1 if "deepseek" in self.name else 2
-        assert f"moe_ep serves {layers} of {layers} MoE layers" in server.log()
+        assert "moe_ep serves 2 of 2 MoE layers" in server.log()
         weights = "vLLM's weights in place" if in_place else "packed weights"
         assert f"({self.format}) on {weights}" in server.log()
         if self.device == "cuda":
@@ -131,7 +144,7 @@ class Trial:
         """vLLM counts the experts' weights, and no second copy of them."""
         (facts,) = server.ask_workers("facts")
         tensors = load_file(self.folder / "first/model.safetensors")
-        saved = sum(x.nbytes for key, x in tensors.items() if ".experts." in key)
+        saved = sum(x.nbytes for key, x in tensors.items() if re.search(_EXPERTS, key))
         assert 0.99 * saved < facts["expert_bytes"] < min(1.1 * saved, facts["model_bytes"])
 
     def check_reload(self, server):
@@ -169,7 +182,7 @@ def assert_a_killed_rank_fails_the_request(server):
 def test_ranks_balance_sleep_and_die(trial, name):
     model = trial(name, "cuda")
     with model.serve(f"{DP} -ep {EPLB} {SLEEPS}") as server:
-        model.yardstick(None)
+        model.yardstick()
         before = server.ask_workers("facts")[0]["placement"]
         model.check_start(server, in_place=name == "qwen3")
         assert server.ask_workers("facts")[0]["placement"] != before
@@ -188,11 +201,13 @@ def test_two_hosts(trial, device):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ["qwen3", "qwen3_fp8", "deepseek_fp8"])
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_fp8", "qwen3_next", "deepseek_fp8"])
 def test_one_gpu(trial, name):
     model = trial(name, "cuda")
     with model.serve() as server:
         model.check_start(server)
+        shared = ", and runs the shared experts of 2" * (name in ("qwen3_next", "deepseek_fp8"))
+        assert f"it routes 2{shared}." in server.log()
         model.check_reload(server)
         model.check_memory(server)
 

@@ -94,6 +94,8 @@ def main():
             line = serve_and_reload(name, mode, bound, enable_expert_parallel=is_spread)
             count = 1 if family in ("deepseek", "kimi", "glm", "nemotron") else 2
             assert line.startswith(f"moe_ep serves {count} of {count} MoE layers; {count} with ")
+            routes = family in ("qwen3", "deepseek", "kimi")
+            assert f"it routes {count * routes}" in line, line
             is_packed = "4" in format or mode == "layerwise"
             how = "packed weights" if is_packed else "vLLM's weights in place"
             assert f"({format}) on {how}" in line, line

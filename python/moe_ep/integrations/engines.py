@@ -54,13 +54,17 @@ def integer_format(bits: int, group: int | None, *, has_zero_points: bool) -> st
 def summarize(engine: str, methods: Iterable[Any], layer_count: int) -> list[str]:
     """The clauses of the log's line."""
     kernels: Counter[str] = Counter()
-    networks = set()
+    networks, routed, shared = set(), 0, 0
     for method in methods:
         facts = method.layer.describe()
         how = f"on {engine}'s weights in place" if method.in_place else "on packed weights"
         kernels[f"{facts['kernel']} ({facts['weight_format']}) {how}"] += 1
+        routed, shared = routed + method.is_routed, shared + (facts["shared_slots"] > 0)
         if facts["hosts"] > 1:
             networks.add(f"{facts['hosts']} hosts meet by {facts['network'].rstrip('.')}")
     clauses = [f"moe_ep serves {kernels.total()} of {layer_count} MoE layers"]
     clauses += [f"{count} with {kernel}" for kernel, count in kernels.items()]
+    clauses.append(
+        f"it routes {routed}" + f", and runs the shared experts of {shared}" * (shared > 0)
+    )
     return clauses + sorted(networks)

@@ -97,7 +97,7 @@ def hand_over(
     facts = layer.describe()
     if room is None or room.nbytes != facts["packed_weight_bytes"]:
         room = torch.empty(facts["packed_weight_bytes"], dtype=torch.uint8, device=facts["device"])
-    room = room.view(layer.placement.shape[1], -1)
+    room = room.view(layer.placement.shape[1] + facts["shared_slots"], -1)
     release_sources(experts, room, to_host=to_host)
     layer.move_weights_into(room)
     return room

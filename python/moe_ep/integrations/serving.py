@@ -33,6 +33,12 @@ def check_options(options: Iterable[str], others: Iterable[str] = ()) -> None:
             raise MoEEpConfigError(f"moe_ep has no option {name!r}; {remedy}")
 
 
+def check_switches(switches: dict[str, Any]) -> None:
+    for name, value in switches.items():
+        if not isinstance(value, bool):
+            raise MoEEpConfigError(f"{name} is {value!r}; pass true or false.")
+
+
 def asks_to_own(options: dict[str, Any]) -> bool:
     """Whether these options need a layer that holds its own, converted weights."""
     return any(
@@ -49,12 +55,24 @@ def build_layer(
     options: dict[str, Any],
     *,
     in_place: bool,
-) -> MoEEpMegaLayer:
+    shared: MoEWeightPack | None = None,
+) -> WatchedLayer:
     """A layer of the pack's sizes and formula, whose errors surface under graph replay too."""
     local_experts, hidden_size = pack.w2.shape[:2]
     kernel = _kernel_for(pack, top_k, options)
     sizes = FleetParams(local_experts * bootstrap.world_size, max_tokens, hidden_size)
-    return WatchedLayer(bootstrap, sizes, pack, MegaConfig(kernel, weights_in_place=in_place))
+    config = MegaConfig(kernel, weights_in_place=in_place, shared_expert=shared)
+    return WatchedLayer(bootstrap, sizes, pack, config)
+
+
+def shared_slots(
+    top_k: int, pack: MoEWeightPack, options: dict[str, Any], shared: MoEWeightPack
+) -> int:
+    """The pieces in which a packed layer would run this shared expert, or 0 if it would not."""
+    local_experts, hidden_size = pack.w2.shape[:2]
+    pack, sizes = replace(pack, expert_ids=None), FleetParams(local_experts, 1, hidden_size)
+    kernel = settle(_kernel_for(pack, top_k, options), pack)
+    return _core.shared_expert_slots(0, 1, None, sizes, pack, kernel, shared)
 
 
 def packed_shape(pack: MoEWeightPack, options: dict[str, Any]) -> tuple[int, int]:

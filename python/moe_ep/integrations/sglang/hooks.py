@@ -30,6 +30,7 @@ from sglang.srt.runtime_context import get_exec, get_parallel
 
 from moe_ep.integrations.engines import summarize
 from moe_ep.integrations.sglang.method import Serving
+from moe_ep.integrations.sglang.routing import fuse_blocks
 from moe_ep.integrations.sglang.settings import RUNNER, read_options
 from moe_ep.integrations.sglang.support import require_model
 
@@ -118,6 +119,8 @@ def _serve(model: Any) -> None:
     for method, experts in zip(methods, layers, strict=True):
         method.build(experts)
         _methods.add(method)
+    if read_options().fuse_block:
+        fuse_blocks(model)
     clauses = summarize("SGLang", methods, len(layers))
     if any(method.travels for method in methods):
         clauses.append("it sends their tokens in place of DeepEP")

@@ -1,4 +1,4 @@
-"""How SGLang holds the integer weights of AWQ, GPTQ and compressed-tensors, as it loads them."""
+"""How SGLang holds the integer weights of each quantiser, as it loads them."""
 
 from __future__ import annotations
 
@@ -15,12 +15,13 @@ from moe_ep.integrations.parameters import with_integers_in_order
 from moe_ep.weights import MoEWeightPack
 
 # SGLang's methods and schemes. "transposed" is compressed-tensors' layout with its axes swapped,
-# and "bytes" is that layout in uint8.
+# "bytes" is that layout in uint8, and "signed" has nibbles in two's complement.
 LAYOUTS = {
     "AWQMoEScheme": "awq",
     "GPTQMarlinMoEMethod": "gptq",
     "MoeWNA16Method": "bytes",  # For AWQ at widths that Marlin lacks, and --quantization moe_wna16.
     "CompressedTensorsWNA16TritonMoE": "transposed",
+    "W4AFp8MoEMethod": "signed",
     "W8A8Int8MoEMethod": "compressed",
 }
 _SMALLEST_GROUP = 32
@@ -33,8 +34,12 @@ def format_and_group(method: Any, experts: Any) -> tuple[str, int]:
     layout, config = LAYOUTS[type(method).__name__], method.quant_config
     if layout == "compressed":
         return "int8", _SMALLEST_GROUP
+    if layout == "signed":
+        return "int4", config.group_size
     if layout == "transposed":
-        if method.actorder == "group":
+        if (
+            method.actorder == "group"
+        ):  # Recent releases of compressed-tensors refuse it themselves.
             raise UnservedError("its columns are reordered, with actorder=group")
         bits, group, has_zero_points = method.num_bits, method.group_size, not method.sym
     else:
@@ -97,9 +102,12 @@ def _load_transposed(load: Any, parameter: Any, weight: Any, *more: Any, **keywo
 
 def in_order(pack: MoEWeightPack, weight_format: str, layout: str) -> MoEWeightPack:
     """The parameters of one of `LAYOUTS`, as a pack holds them."""
+    if layout == "signed":
+        w13, w2 = ((x.view(torch.uint8) ^ 0x88).view(torch.int32) for x in (pack.w13, pack.w2))
+        return replace(pack, w13=w13, w2=w2)
     if layout not in ("transposed", "bytes"):
         return with_integers_in_order(pack, weight_format, layout)
-    tensors = {}
+    tensors: dict[str, Any] = {}
     for name in "w13", "w2":
         codes, scales, zeros = (getattr(pack, name + end) for end in ("", "_scale", "_zero_point"))
         if layout == "transposed":

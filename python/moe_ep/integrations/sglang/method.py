@@ -1,4 +1,4 @@
-"""SGLang's routed experts, computed by a mega layer. SGLang still loads the weights and routes.
+"""SGLang's routed experts, computed by a mega layer. SGLang still loads the weights.
 
 Where tokens travel, a result is complete. Otherwise it is this rank's part of a sum that SGLang
 makes, and SGLang has turned the ids into this rank's own, with -1 for the others and for padding.
@@ -46,6 +46,7 @@ from moe_ep.integrations.sglang.support import (
     formula_of,
     refusal,
     require_experts,
+    require_loaded,
 )
 from moe_ep.modes.mega_layer import MoEEpMegaLayer
 from moe_ep.tensors import MoEEpTensors, Tensor
@@ -64,6 +65,7 @@ class Serving(FusedMoEMethodBase):
         in_place: Each call reads SGLang's parameters. Otherwise a new one holds the packed weights.
         room: The memory of that one.
         layer: None until `build`.
+        is_routed: Our router chooses the experts.
     """
 
     def __init__(self, stock: Any) -> None:
@@ -71,7 +73,7 @@ class Serving(FusedMoEMethodBase):
         self.travels = dispatches()
         self.layer: MoEEpMegaLayer | None = None
         self.room: Tensor | None = None
-        self.first_expert = 0
+        self.first_expert, self.is_routed = 0, False
 
     def create_weights(self, layer: Any, **sizes: Any) -> None:
         if self.stock is None and layer.quant_config is not None:
@@ -108,6 +110,7 @@ class Serving(FusedMoEMethodBase):
 
     def build(self, experts: Any) -> None:
         """Makes the layer, once the model is loaded."""
+        require_loaded(experts, self.weight_format)
         if self._is_quantized_later(experts):
             self._quantize(experts)
         bootstrap = BootstrapConfig(1, 0)
@@ -121,7 +124,8 @@ class Serving(FusedMoEMethodBase):
         # On a GPU, models expect the experts to apply this factor, unless tokens travel.
         factor = experts.moe_runner_config.routed_scaling_factor or 1
         self.scale = factor if is_cuda() and not self.travels else 1
-        pack, options = self._labelled_pack(experts), kernel_defaults() | self.options.kernel
+        options = self.kernel_options = kernel_defaults() | self.options.kernel
+        pack = self._labelled_pack(experts)
         self.layer = build_layer(
             bootstrap, self.max_tokens, experts.top_k, pack, options, in_place=self.in_place
         )

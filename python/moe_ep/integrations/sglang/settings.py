@@ -21,12 +21,13 @@ from sglang.srt.runtime_context import (
 
 from moe_ep.errors import MoEEpConfigError
 from moe_ep.integrations.engines import FORMATS_OF_VARYING_SIZE, SHARE_OF_TIMEOUT, UnservedError
-from moe_ep.integrations.serving import check_options
+from moe_ep.integrations.serving import check_options, check_switches
 
 OPTIONS = "MOE_EP_SGLANG_OPTIONS"
 # For this back end, SGLang keeps the checkpoint's layout, and routes before it calls the experts.
 RUNNER = "triton"
 
+_SWITCHES = {"keep_host_copy": False, "fuse_block": True}
 _MOST_REQUESTS = 4096  # SGLang's own bound, where --max-running-requests is left out.
 
 
@@ -37,11 +38,13 @@ class Options:
     Attributes:
         kernel: Fields of `AutoMegaMoeConfig`.
         keep_host_copy: Packed layers leave SGLang's parameters in host memory, to take updates.
+        fuse_block: We also route a block that we know.
         max_tokens_per_rank: In place of the bound that SGLang's arguments give.
     """
 
     kernel: dict[str, Any]
     keep_host_copy: bool
+    fuse_block: bool
     max_tokens_per_rank: int | None
 
 
@@ -53,13 +56,13 @@ def read_options() -> Options:
         given = None
     if not isinstance(given, dict):
         raise MoEEpConfigError(f'{OPTIONS} is {text!r}; pass JSON, as in {{"timeout_s": 60}}.')
-    check_options(given, ["keep_host_copy", "max_tokens_per_rank"])
-    if not isinstance(keeps := given.pop("keep_host_copy", False), bool):
-        raise MoEEpConfigError(f"keep_host_copy is {keeps!r}; pass true or false.")
+    check_options(given, [*_SWITCHES, "max_tokens_per_rank"])
+    switches = {name: given.pop(name, usual) for name, usual in _SWITCHES.items()}
+    check_switches(switches)
     tokens = given.pop("max_tokens_per_rank", None)
     if tokens is not None and (type(tokens) is not int or tokens < 1):
         raise MoEEpConfigError(f"max_tokens_per_rank is {tokens!r}; pass a positive integer.")
-    return Options(given, keeps, tokens)
+    return Options(given, max_tokens_per_rank=tokens, **switches)
 
 
 def kernel_defaults() -> dict[str, Any]:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
+from sglang.srt.runtime_context import get_model
 
 from moe_ep.errors import MoEEpConfigError
 from moe_ep.integrations.engines import FP8_BLOCK, UnservedError, fp8_format
@@ -22,7 +23,6 @@ _FORMATS = {
     "ModelOptFp8MoEMethod": "fp8",
     "CompressedTensorsW8A8Fp8MoE": "fp8",
     "Mxfp4MoEMethod": "mxfp4",
-    "CompressedTensorsW4A16Mxfp4MoE": "mxfp4",
     "ModelOptNvFp4FusedMoEMethod": "nvfp4",
     "CompressedTensorsW4A16Nvfp4MoE": "nvfp4",
     "CompressedTensorsW4A4Nvfp4MoE": "nvfp4",
@@ -64,7 +64,7 @@ def format_of(method: Any, experts: Any) -> tuple[str, int | None]:
         # float16 tokens are converted, but weights would be rounded.
         raise UnservedError(f"its weights are {experts.params_dtype}, so pass --dtype bfloat16")
     if _FORMATS[name] != "fp8":
-        return _FORMATS[name], MX_GROUP if name == "CompressedTensorsW4A16Mxfp4MoE" else None
+        return _FORMATS[name], None
     if getattr(method, "is_fp4_expert", False):  # As in DeepSeek-V4.
         return "mxfp4", None
     if is_mxfp8:
@@ -113,6 +113,17 @@ def require_experts(experts: Any) -> None:
         raise UnservedError("the model sums it over the ranks, so leave --moe-a2a-backend out")
     if experts.moe_runner_config.no_combine:
         raise UnservedError("the model sums the experts' results itself")
+
+
+def require_loaded(experts: Any, weight_format: str) -> None:
+    """Most of SGLang's models skip compressed-tensors' MXFP4 without a word, and keep zeros."""
+    if (
+        weight_format == "mxfp4"
+        and experts.quant_config.get_name() == "compressed_tensors"
+        and get_model().load_format != "dummy"
+        and not experts.w2_weight.any()
+    ):
+        raise refusal(experts.layer_name, "SGLang has not loaded this model's MXFP4 experts")
 
 
 def require_model(model: Any, config: Any, *, is_whole: bool) -> None:

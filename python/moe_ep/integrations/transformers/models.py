@@ -10,6 +10,7 @@ from typing import Any
 from moe_ep.errors import MoEEpConfigError
 from moe_ep.integrations.transformers.families import adopt, config_of, require_stock_experts
 from moe_ep.integrations.transformers.forward import NAME, refusal
+from moe_ep.integrations.transformers.routing import adopt_router
 
 _HOLDS_EXPERTS = re.compile(r"((?<!Shared)Experts|MoE)$")
 
@@ -99,6 +100,8 @@ def _experts_in(model: Any, only_asking: bool) -> list[Any]:
     for _, module, owner in parts:
         if owner is not None:
             adopt(module, owner.config)
+            if (config := config_of(module._modules.get("experts"))) is not None:
+                adopt_router(module, config)
     for path, module, _ in parts:
         require_stock_experts(module)
         holds = path.endswith(".experts") or _HOLDS_EXPERTS.search(type(module).__name__)

@@ -20,10 +20,6 @@ def register() -> None:
             f"vLLM is {__version__}, and moe_ep's plug-in supports {' and '.join(_RELEASES)}; "
             f"install one of those, or unset {_SWITCH}."
         )
-    from vllm import envs
-
     from moe_ep.integrations.vllm.hooks import install
 
-    # vLLM keys its cache of compiled graphs on the variables that it knows.
-    envs.environment_variables[_SWITCH] = lambda: "1"
     install()

@@ -10,6 +10,7 @@ from functools import cache, partial, wraps
 from typing import Any
 from weakref import WeakSet
 
+from vllm import envs
 from vllm.config import get_current_vllm_config
 from vllm.logger import init_logger
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
@@ -19,6 +20,7 @@ from vllm.model_executor.model_loader.reload import direct
 from moe_ep.errors import MoEEpConfigError
 from moe_ep.integrations.engines import UnservedError, summarize
 from moe_ep.integrations.vllm.method import Serving, take_over
+from moe_ep.integrations.vllm.routing import fuse_blocks
 from moe_ep.integrations.vllm.settings import read_options
 
 _logger = init_logger(f"vllm.{__name__}")
@@ -29,11 +31,8 @@ _methods: WeakSet[Serving] = WeakSet()
 @cache
 def install() -> None:
     """vLLM's `register_oot` replaces a class by its exact name, so it would miss every subclass."""
-    build, load, refusal = (
-        RoutedExperts.__init__,
-        BaseModelLoader.load_model,
-        direct._module_refusal,
-    )
+    build, refusal = RoutedExperts.__init__, direct._module_refusal
+    create, load = BaseModelLoader.create_model, BaseModelLoader.load_model
 
     @wraps(build)
     def build_served(experts: Any, *arguments: Any, **keywords: Any) -> None:
@@ -43,6 +42,13 @@ def install() -> None:
         )
         build(experts, *arguments, **keywords)
         del vars(experts)["_get_quant_method"]
+
+    @wraps(create)
+    def create_fused(loader: Any, vllm_config: Any, *arguments: Any, **keywords: Any) -> Any:
+        model = create(loader, vllm_config, *arguments, **keywords)
+        if read_options(vllm_config).fuse_block:
+            fuse_blocks(model, vllm_config)
+        return model
 
     @wraps(load)
     def load_and_report(
@@ -59,7 +65,12 @@ def install() -> None:
         return "moe_ep's packed experts" if is_packed else refusal(model)
 
     RoutedExperts.__init__, BaseModelLoader.load_model = build_served, load_and_report
-    direct._module_refusal = reason_to_reload_by_layer
+    BaseModelLoader.create_model, direct._module_refusal = create_fused, reason_to_reload_by_layer
+    # vLLM keys its cache of compiled graphs on the variables that it knows. A graph differs if the
+    # plug-in is on, and with each shared expert that we run.
+    envs.environment_variables["MOE_EP_VLLM"] = lambda: str(
+        1 + sum(method.shared is not None for method in list(_methods))
+    )
 
 
 @cache

@@ -1,4 +1,4 @@
-"""vLLM's routed experts, computed by a mega layer. vLLM still loads the weights and routes.
+"""vLLM's routed experts, computed by a mega layer. vLLM still loads the weights.
 
 A result is this rank's part of a sum over the tensor-parallel group, as vLLM's own are.
 """
@@ -35,9 +35,11 @@ from moe_ep.integrations.serving import (
     forward_in_pieces,
     packed_shape,
     padding_for,
+    shared_slots,
     with_zeros,
 )
 from moe_ep.integrations.vllm.settings import Options
+from moe_ep.integrations.vllm.shared import SharedExpert
 from moe_ep.integrations.vllm.support import (
     dispatches,
     format_of,
@@ -103,6 +105,7 @@ class Serving(FusedMoEMethodBase):
         in_place: Each call reads vLLM's parameters. Otherwise they are emptied, and a new one
             holds the packed weights.
         room: The memory of that one.
+        is_routed: Our router chooses the experts.
     """
 
     in_place: bool
@@ -112,6 +115,8 @@ class Serving(FusedMoEMethodBase):
     order: str
     layer: MoEEpMegaLayer | None = None
     room: Tensor | None = None
+    is_routed = False
+    shared: SharedExpert | None = None
 
     is_monolithic = supports_pre_processed_weights = False
     skip_forward_padding = has_unpadded_output = accepts_quantized_input = False
@@ -133,6 +138,12 @@ class Serving(FusedMoEMethodBase):
         super().create_weights(layer, *arguments, **keywords)
         if not self.in_place and not self.uses_meta_device and not self._padding(layer):
             self.room = make_room(layer, packed_shape(self._labelled_pack(layer), self.options))
+
+    def slots_for(self, experts: Any, shared: MoEWeightPack) -> int:
+        """The pieces in which the layer would run this shared expert, or 0 if it would not."""
+        if self.in_place or self.uses_meta_device or self._padding(experts):
+            return 0
+        return shared_slots(experts.top_k, self._labelled_pack(experts), self.options, shared)
 
     def get_fused_moe_quant_config(self, layer: Any) -> None:
         return None
@@ -185,7 +196,14 @@ class Serving(FusedMoEMethodBase):
             bootstrap = BootstrapConfig(*place, process_group=group.cpu_group)
         sizes = self.moe.max_num_tokens, experts.top_k
         pack = self._labelled_pack(experts)
-        return build_layer(bootstrap, *sizes, pack, self.options, in_place=self.in_place)
+        shared = None if self.shared is None else self.shared.pack()
+        layer = build_layer(
+            bootstrap, *sizes, pack, self.options, in_place=self.in_place, shared=shared
+        )
+        layer.launch_early(self.is_routed)
+        if self.shared is not None:
+            self.shared.release()
+        return layer
 
     def _labelled_pack(self, experts: Any) -> MoEWeightPack:
         """The ids are those that `apply` passes on. Under EPLB they name vLLM's slots."""

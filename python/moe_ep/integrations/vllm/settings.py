@@ -9,9 +9,9 @@ from vllm import envs
 
 from moe_ep.errors import MoEEpConfigError
 from moe_ep.integrations.engines import SHARE_OF_TIMEOUT
-from moe_ep.integrations.serving import check_options
+from moe_ep.integrations.serving import check_options, check_switches
 
-_SWITCHES = ("leave_to_vllm", "weights_in_place")
+_SWITCHES = ("leave_to_vllm", "weights_in_place", "fuse_block")
 
 
 @dataclass(frozen=True)
@@ -22,11 +22,13 @@ class Options:
         kernel: Fields of `AutoMegaMoeConfig`.
         leave_to_vllm: vLLM's own kernels get the layers that we cannot serve.
         weights_in_place: None leaves it to vLLM's other settings.
+        fuse_block: We also route a block that we know, and run its shared expert if we can.
     """
 
     kernel: dict[str, Any]
     leave_to_vllm: bool = False
     weights_in_place: bool | None = None
+    fuse_block: bool = True
 
 
 def read_options(config: Any) -> Options:
@@ -37,9 +39,10 @@ def read_options(config: Any) -> Options:
             f'additional_config["moe_ep"] is {given!r}; pass options, as in {{"timeout_s": 60}}.'
         )
     check_options(given, _SWITCHES)
-    kernel = {"timeout_s": SHARE_OF_TIMEOUT * envs.VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS} | given
+    kernel = {
+        "timeout_s": SHARE_OF_TIMEOUT * envs.VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS,
+        "batch_invariant": envs.VLLM_BATCH_INVARIANT,
+    } | given
     switches = {name: kernel.pop(name) for name in _SWITCHES if name in kernel}
-    for name, value in switches.items():
-        if not isinstance(value, bool):
-            raise MoEEpConfigError(f"{name} is {value!r}; pass true or false.")
+    check_switches(switches)
     return Options(kernel, **switches)

@@ -107,14 +107,27 @@ def reads_in_place(weight_format: str, experts: Any, config: Any, options: Optio
                 "and no option that converts them"
             )
         return options.weights_in_place
+    return can and (uses_parameters(config) or _is_plain_gpt_oss(experts))
+
+
+def uses_parameters(config: Any) -> bool:
+    """Whether these settings have vLLM or its user move or write the parameters directly."""
     model, offload = config.model_config, config.offload_config
-    return can and (
+    return bool(
         config.weight_transfer_config is not None
         or (model is not None and model.enable_sleep_mode)
         or config.load_config.load_format == "dummy"
         or offload.uva.cpu_offload_gb > 0
         or offload.prefetch.offload_group_size > 0
-        or _is_plain_gpt_oss(experts)
+    )
+
+
+def is_plain_linear(module: Any) -> bool:
+    """Whether it only multiplies by its whole weight."""
+    return (
+        type(module).__name__ in ("GateLinear", "ReplicatedLinear")
+        and type(module.quant_method).__name__ == "UnquantizedLinearMethod"
+        and module.bias is None
     )
 
 
