@@ -85,27 +85,19 @@ class Trial:
         return Server(self._own / "ours", self.folder / "first", self.device, arguments)
 
     def yardstick(self, rows=None, checkpoint="first"):
-        plain, file = self.folder / f"{checkpoint}.plain", self.folder / "yardstick.json"
+        plain, file = self.folder / f"{checkpoint}.plain", self.folder / f"{checkpoint}.json"
         if self.device == "cpu":
             rounded = Reference(plain, torch.bfloat16)
             return Reference(plain).errors([(n, ids, rounded.logprobs(ids)) for n, ids, _ in rows])
         with FileLock(f"{file}.lock"):
             if not file.exists():
-                file.write_text(json.dumps(self._measure_stock()))
-        return torch.tensor(json.loads(file.read_text())[checkpoint])
-
-    def _measure_stock(self):
-        arguments = UNCOMPILED + " --moe-backend triton" * (self.format == "int4")
-        with Server(
-            self._own / "stock", self.folder / "first", "cuda", arguments, ours=False
-        ) as stock:
-            rows = {"first": stock.sample(BATCHES["cuda"])}
-            stock.ask_workers("reload_weights", weights_path=str(self.folder / "retrained"))
-            rows["retrained"] = stock.sample(BATCHES["cuda"])
-            assert "moe_ep serves" not in stock.log()
-        errors = {k: Reference(self.folder / f"{k}.plain").errors(x) for k, x in rows.items()}
-        assert errors["retrained"][0] < 2 * errors["first"][0], "Stock's reload is wrong."
-        return {name: figures.tolist() for name, figures in errors.items()}
+                arguments = UNCOMPILED + " --moe-backend triton" * (self.format == "int4")
+                own, model = self._own / f"stock-{checkpoint}", self.folder / checkpoint
+                with Server(own, model, "cuda", arguments, ours=False) as stock:
+                    rows = stock.sample(BATCHES["cuda"])
+                    assert "moe_ep serves" not in stock.log()
+                file.write_text(json.dumps(Reference(plain).errors(rows).tolist()))
+        return torch.tensor(json.loads(file.read_text()))
 
     def check(self, server, when, checkpoint="first"):
         """Returns the rows, and the bound that they meet."""
@@ -192,7 +184,7 @@ def test_ranks_balance_sleep_and_die(trial, name):
 
 @pytest.mark.skipif(not have_nixl_ep(), reason="needs NIXL")
 def test_two_hosts(trial, device):
-    model = trial("qwen3_int4" if device == "cpu" else "qwen3_fp8", device)
+    model = trial("qwen3_int4" if device == "cpu" else "deepseek_fp8", device)
     with model.serve(TWO_HOSTS) as server:
         model.check_start(server)
         assert "2 hosts meet by NIXL" in server.log()
@@ -230,8 +222,14 @@ def test_one_gpu_that_sleeps(trial, name):
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("name", "ranks"),
-    [("qwen3", DP), ("gpt_oss", f"{DP} -ep"), ("qwen3_fp8", TP), ("deepseek_fp8", f"{TP} -ep")],
-    ids=["data", "data_and_expert", "tensor", "tensor_and_expert"],
+    [
+        ("qwen3", DP),
+        ("gpt_oss", f"{DP} -ep"),
+        ("deepseek_fp8", f"{DP} -ep"),
+        ("qwen3_fp8", TP),
+        ("deepseek_fp8", f"{TP} -ep"),
+    ],
+    ids=["data", "data_and_expert", "shared_experts", "tensor", "tensor_and_expert"],
 )
 def test_two_ranks(trial, name, ranks):
     model = trial(name, "cuda")
