@@ -19,6 +19,11 @@ _COMMON = {
 }
 _FAMILIES = {
     "qwen3_moe": {"num_experts": EXPERTS, "moe_intermediate_size": WIDTH, "intermediate_size": 64},
+    "qwen2_moe": {
+        "num_experts": EXPERTS,
+        "moe_intermediate_size": WIDTH,
+        "shared_expert_intermediate_size": 64,
+    },
     "qwen3_next": {
         "num_experts": EXPERTS,
         "moe_intermediate_size": WIDTH,

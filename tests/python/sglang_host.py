@@ -58,6 +58,7 @@ from sglang.srt.layers.quantization import QUANTIZATION_METHODS, marlin_utils, m
 from sglang.srt.layers.quantization.awq import awq
 from sglang.srt.layers.quantization.mxfp4 import Mxfp4Config
 from sglang.srt.model_executor import model_runner
+from sglang.srt.models import qwen2_moe
 from sglang.srt.models.deepseek_common import attention_backend_handler as deepseek
 
 
@@ -73,6 +74,9 @@ class Attention(TorchNativeAttnBackend):
 
 ATTENTION_BACKENDS["torch_native"] = ATTENTION_BACKENDS["triton"] = Attention
 deepseek.AttentionBackendRegistry.register("torch_native", deepseek._dispatch_mla_subtype)
+qwen2_moe.fused_gate_sigmoid_mul_add = lambda x, gate, shared, y: y.add_(
+    (x @ gate).sigmoid()[:, None] * shared
+)
 torch.cpu.empty_cache = lambda: None
 dp_attention.memcpy_func = dp_attention.memcpy_cpu
 # As on a GPU, MXFP4 is known, and the model keeps its widths.

@@ -95,7 +95,7 @@ def test_ranks_that_count_as_two_hosts(on_ranks, tmp_path):
 
 
 @pytest.mark.parametrize("parallel", ["tensor", "expert", "dispatch"])
-@pytest.mark.parametrize("family", ["deepseek_v3", "glm4_moe", "mixtral"])
+@pytest.mark.parametrize("family", ["deepseek_v3", "glm4_moe", "mixtral", "qwen2_moe"])
 def test_families(on_ranks, tmp_path, family, parallel):
     save_checkpoints(tmp_path, family)
     on_ranks("serve_and_update", says=f"(bf16) {IN_PLACE}", bounds=BF16, **PARALLEL[parallel])

@@ -184,7 +184,7 @@ def test_ranks_balance_sleep_and_die(trial, name):
 
 @pytest.mark.skipif(not have_nixl_ep(), reason="needs NIXL")
 def test_two_hosts(trial, device):
-    model = trial("qwen3_int4" if device == "cpu" else "deepseek_fp8", device)
+    model = trial("qwen3_next" if device == "cpu" else "deepseek_fp8", device)
     with model.serve(TWO_HOSTS) as server:
         model.check_start(server)
         assert "2 hosts meet by NIXL" in server.log()
