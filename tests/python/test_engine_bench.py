@@ -2,11 +2,12 @@
 
 import json
 
+import pytest
+
 from bench.engine import report
 from manual import ROOT
 
-ROWS = json.loads((ROOT / "bench/results/engine/h100.json").read_text())["rows"]
-STOCK = {row["model"]: row for row in ROWS if row["side"] == "stock"}
+RUNS = sorted((ROOT / "bench/results/engine").glob("h100*.json"))
 
 
 def test_the_report_divides_stocks_time_by_ours():
@@ -28,10 +29,13 @@ def test_the_report_divides_stocks_time_by_ours():
     ]
 
 
-def test_the_guides_speed_ups_are_those_of_the_results():
+@pytest.mark.parametrize("run", RUNS, ids=lambda run: run.stem)
+def test_the_guides_speed_ups_are_those_of_the_results(run):
+    rows = json.loads(run.read_text())["rows"]
+    stock = {row["model"]: row for row in rows if row["side"] == "stock"}
     lines = (ROOT / "docs/serving.md").read_text().splitlines()
-    ours = [row for row in ROWS if row["side"] != "stock"]
+    ours = [row for row in rows if row["side"] != "stock"]
     assert ours
     for row in ours:
-        ratios = [STOCK[row["model"]]["ms"][case] / ms for case, ms in row["ms"].items()]
+        ratios = [stock[row["model"]]["ms"][case] / ms for case, ms in row["ms"].items()]
         assert any(all(f"({ratio:.2f})" in line for ratio in ratios) for line in lines), row
