@@ -20,7 +20,7 @@ MOE_EP_DEVICE void multiply_expanded(float (&sums)[kSize], uint32_t (&weights)[k
   wgmma::commit();
 }
 
-template <class Codec, int kTrialSteps = 1, int kTrialWindow = 0, bool kTrialLate = false>
+template <class Codec>
 struct FourBitBf16 {
   using Step = typename Codec::Step;
   using Codes = typename Step::Codes;
@@ -36,8 +36,8 @@ struct FourBitBf16 {
   static constexpr int kBlockStep = 16;
   static constexpr int kNarrowFc1Percent = 50;
   static constexpr bool kHasSlowHalves = true;
-  static constexpr int kWindowSlabs = kTrialWindow;
-  static constexpr int kStageSteps = kHasBytes ? kTrialSteps : 2;  // Short steps' barriers count.
+  static constexpr int kWindowSlabs = 0;
+  static constexpr int kStageSteps = kHasBytes ? 1 : 2;  // Short steps' barriers count.
   static constexpr int kMostStages = 10;
   static constexpr bool kRowFactors = kHasBytes;
 
@@ -87,22 +87,6 @@ struct FourBitBf16 {
       for (int step = 0; step < kStageSteps; ++step) {
         if (step > 0 && step >= steps) break;
         const auto tokens = wgmma::Operand::at(own.tokens(step));
-        if constexpr (kTrialLate) {
-          codes[1] = own.template slab<Step>(seat.group, step).load(1, thread);
-          multiply_expanded<kColumns>(sums[0], weights[0], tokens);
-          expand(weights[1], codes[1], scales, 1);
-          multiply_expanded<kColumns>(sums[1], weights[1], tokens);
-          const bool stays = step + 1 < kStageSteps;
-          if (!stays && steps > kStageSteps) ring.wait_operands(gathered);
-          const Step& next =
-              (stays ? own : ring).template slab<Step>(seat.group, stays ? step + 1 : 0);
-          scales = next.scales[thread / 4];
-          codes[0] = next.load(0, thread);
-          wgmma::wait<1>();
-          expand(weights[0], codes[0], scales, 0);
-          wgmma::wait<0>();
-          continue;
-        }
         const Codes second_codes = codes[1];
         const typename Step::Scales second_scales = scales;
         // Past the last step this is whatever the stage holds, for nobody.

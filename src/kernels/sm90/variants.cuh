@@ -36,18 +36,6 @@ using FormatFor = decltype(choose_format<Chosen, kStorage, kPaired>());
 template <class Chosen, Storage kStorage>
 Variant tuned(const KernelSpec& spec) {
   using Format = FormatFor<Chosen, kStorage>;
-  if constexpr (std::is_same_v<Chosen, encodings::BytesToBf16>) {  // TRIAL
-    const auto tried = []<class F>(F) {
-      return variant_of<F, Engine<F>, NoEmulator, Reach::kAlone>();
-    };
-    const char* name = std::getenv("MOE_EP_TRIAL_BYTES");  // NOLINT
-    const char which = name == nullptr ? 'A' : *name;
-    if (which == 'B') return tried(FourBitBf16<Chosen, 1, 8, false>{});
-    if (which == 'C') return tried(FourBitBf16<Chosen, 1, 0, true>{});
-    if (which == 'D') return tried(FourBitBf16<Chosen, 1, 8, true>{});
-    if (which == 'E') return tried(FourBitBf16<Chosen, 2, 0, false>{});
-    if (which == 'F') return tried(FourBitBf16<Chosen, 2, 6, true>{});
-  }
   if (spec.may_remap()) return variant_of<Format, Engine<Format>, NoEmulator, Reach::kRemaps>();
   if constexpr (kStorage == Storage::kColumns) {
     // In a short call, a warp's 16 rows of these would be runs of only 32 bytes.
