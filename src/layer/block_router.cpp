@@ -206,7 +206,14 @@ struct BlockRouter::State {
     return job;
   }
 
-  [[nodiscard]] int few_tokens() const { return mail.groups * ProductMail::kGroupTokens; }
+  /// Past these, two launches are quicker.
+  [[nodiscard]] int few_tokens() const {
+    constexpr int kLongRows = 4096;
+    const int most = choose.rule.num_experts > ChooseExperts::kUsualExperts ? 1
+                     : product.planes * product.hidden > kLongRows          ? 2
+                                                                            : mail.groups;
+    return std::min(most, mail.groups) * ProductMail::kGroupTokens;
+  }
 
   void multiply_and_choose(const kernels::RouterJob& job, Stream stream) {
     const RouterProduct& bound = job.product;
@@ -271,7 +278,7 @@ BlockRouter::BlockRouter(const RouterConfig& config, const RouterWeights& weight
   const std::vector<uint16_t> planes = planes_of(values);
 
   State& self = *(state_ = std::make_shared<State>(device));
-  // Each group of tokens needs SMs of its own. More tokens are quicker in two launches.
+  // Each group of tokens needs SMs of its own.
   const int groups = std::clamp(gpu::processor_count(device) / (rows / RouterProduct::kRowMultiple),
                                 1, ProductMail::kMostGroups);
   Arena arena;

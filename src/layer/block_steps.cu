@@ -33,7 +33,7 @@ __global__ void __launch_bounds__(kThreads, 2)
   __shared__ Tile<kWideTile, kWideTile, 2> tile;
   const int first_token = static_cast<int>(blockIdx.x) * kWideTile;
   const int first_row = static_cast<int>(blockIdx.y) * kWideTile;
-  tile.multiply(product, first_token, first_row, product.rows);
+  tile.multiply(product, first_token, first_row);
   __syncthreads();
   const int row = first_row + Lanes::index();
   for (int token = static_cast<int>(threadIdx.x) / Lanes::kCount; token < kWideTile;
@@ -89,7 +89,7 @@ __device__ void send_products(const RouterJob& job, ProductMail mail, Group grou
     }
   }
   __syncwarp();
-  tile.multiply(product, group.first_token, first_row, product.rows);
+  tile.multiply(product, group.first_token, first_row);
   if (thread == 0) {
     ticket = {static_cast<uint32_t>(drawn / kLaunchTickets + 1),
               (drawn + step) % kLaunchTickets == 0};
@@ -102,11 +102,14 @@ __device__ void send_products(const RouterJob& job, ProductMail mail, Group grou
     asm volatile("st.relaxed.gpu.global.u64 [%0], %1;" ::"l"(to), "l"(word) : "memory");
   }
   asm volatile("barrier.arrive %0, %1;" ::"n"(kTicketKnown), "r"(blockDim.x) : "memory");
-  if (thread >= Lanes::kCount || job.trial.when == 0) return;
-  if (job.trial.when == 3) __nanosleep(1000);  // TRIAL
-  prefetch_part(job.certain.start, job.certain.bytes,
-                static_cast<int>(blockIdx.y * gridDim.x + blockIdx.x),
-                static_cast<int>(gridDim.x * gridDim.y));
+  if (thread >= Lanes::kCount) return;
+  const auto block = static_cast<int>(blockIdx.y * gridDim.x + blockIdx.x);
+  const auto blocks = static_cast<int>(gridDim.x * gridDim.y);
+  prefetch_part(job.certain.start, job.certain.bytes, block, blocks);
+#pragma unroll 1
+  for (int expert = block; expert < job.likely.experts; expert += blocks) {
+    prefetch_part(job.likely.start + expert * job.likely.stride, job.likely.bytes, 0, 1);
+  }
 }
 
 /// By one warp. Only launches that overlap can miss a word, and its product is then NaN.

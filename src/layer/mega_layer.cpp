@@ -41,8 +41,13 @@ void fit_router(kernels::RouterJob& job, const layer::Recipe& recipe, const std:
                 &t.spread,  // NOLINT
                 &t.rehearse, reinterpret_cast<void**>(&t.stamps));
   }
-  if (recipe.shared_slots == 0) return;
+  if (weights == nullptr) return;
   const size_t bytes = kernels::packed_expert_bytes(recipe.spec);
+  if (4 * job.product.tokens * choose.rule.top_k * geometry.world_size >= geometry.num_experts) {
+    const size_t each =
+        size_t{8192} * 1024 / 32 * job.trial.rehearse / geometry.slots() / 256 * 256;
+    job.likely = {weights, bytes, geometry.slots(), static_cast<int>(std::min(each, bytes))};
+  }
   job.certain = {
       weights + (geometry.slots() * bytes),
       static_cast<int>(std::min(recipe.shared_slots * bytes, kernels::CertainWeights::kMostBytes))};

@@ -19,13 +19,14 @@ class Whole:
     """A block of random weights. Its shared expert has a gate, and `pieces` slots."""
 
     def __init__(self, device, name, mode="bf16", hidden=128, pieces=1, exact=True, **options):
+        has_offsets = options.pop("offsets", True)
         experts, top_k, scoring, biased, rule = RULES[name]
         problem = self.problem = Problem(device, mode, 1, experts, top_k, hidden, capacity=20)
         shared = replace(problem, experts=1, top_k=1, intermediate=128 * pieces) if pieces else None
         rows = (problem.uniform(experts + 1, hidden) - 0.5) * 4 / hidden**0.5
         rows = rows.bfloat16() if exact else rows
         offsets, bias = problem.uniform(2, experts) / 4
-        given = rows[:-1], offsets, bias if biased else None, None, None
+        given = rows[:-1], offsets if has_offsets else None, bias if biased else None, None, None
         parts = BlockParts(*given, shared and shared.pack, shared and rows[-1:])
         rule = BlockRule(scoring=scoring, **{"renormalize": False} | rule)
         kernel = problem.backend(**options).megakernel
@@ -75,6 +76,7 @@ def test_any_rule_and_count(device, name, options):
         ("qwen3.5", {"max_sms": 5, "exact": False}),
         ("deepseek_v3", {"hidden": 2304, "exact": False}),
         ("deepseek_v4", {"pieces": 0}),
+        ("glm", {"hidden": 2304, "exact": False}),
         ("largest", {"pieces": 0}),
     ],
 )
@@ -100,6 +102,12 @@ def test_a_token_that_is_not_finite_reaches_no_other(device, bits):
     whole.check((3, 1))
 
 
+def test_the_first_of_equal_experts_wins(device):
+    whole = Whole(device, "qwen2", offsets=False)
+    _, ids, _ = whole.block(whole.tokens(2) * 0, return_routing=True)
+    assert ids.tolist() == [[0, 1, 2, 3]] * 2
+
+
 def test_a_router_of_other_experts_is_refused():
     whole = Whole("cpu", "qwen2", pieces=0)
     fewer = replace(whole.problem, experts=30).layer()
@@ -110,7 +118,7 @@ def test_a_router_of_other_experts_is_refused():
 @pytest.mark.gpu
 @pytest.mark.parametrize(("count", "launches"), [(1, 1), (3, 1), (4, 2)])
 def test_a_graph_of_a_short_call_has_one_launch(count, launches):
-    whole = Whole("cuda", "deepseek_v3")
+    whole = Whole("cuda", "glm")
     if not whole.block.experts.describe()["kernel"].startswith("sm90"):
         pytest.skip("only Hopper has short calls")
     static, graph = whole.tokens(count), torch.cuda.CUDAGraph(keep_graph=True)

@@ -18,6 +18,7 @@ RULES = {
     "deepseek_v2": (160, 6, "softmax", False, GROUPS | {"group_top_k": 1, "scale": 16.0}),
     "deepseek_v3": (256, 8, "sigmoid", True, GROUPS | {"renormalize": True, "scale": 2.5}),
     "deepseek_v4": (384, 6, "sqrtsoftplus", True, {"renormalize": True, "scale": 1.5}),
+    "glm": (160, 8, "sigmoid", True, {"renormalize": True, "scale": 2.5}),
     "largest": (1024, 32, "softmax", True, {"num_groups": 32, "top_groups": 3}),
     "epsilon": (5, 5, "sigmoid", False, {"renormalize": True, "epsilon": 0.5}),
     "smallest": (1, 1, "sigmoid", False, {}),

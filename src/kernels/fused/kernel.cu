@@ -127,7 +127,8 @@ class FusedKernel final : public Kernel {
     Job job = params_.job;
     job.call.batch = batch;
     return router.choose.rule.num_experts <= protocol::kMostShortExperts &&
-           variant_.fit_short(job, shared_bytes_).shares > 0;
+           router.choose.ranks_each_alone() &&
+           variant_.fit_short(job, shared_bytes_ - short_call::kRouterBytes).shares > 0;
   }
 
   void launch(const WorkspaceView& workspace, Weights weights, const Batch& batch,
@@ -135,7 +136,9 @@ class FusedKernel final : public Kernel {
     InPlaceParams params{params_};  // A kernel for packed weights takes its first part.
     bind_call(params.job, workspace, weights, batch);
     if (weights.in_place != nullptr) params.weights = *weights.in_place;
-    if (variant_.fit_short != nullptr) params.room = variant_.fit_short(params.job, shared_bytes_);
+    RouterJob router = weights.router != nullptr ? *weights.router : RouterJob{};
+    router.scratch = shared_bytes_ - (weights.router != nullptr ? short_call::kRouterBytes : 0);
+    if (variant_.fit_short != nullptr) params.room = variant_.fit_short(params.job, router.scratch);
     const bool is_short = params.room.shares > 0 && variant_.short_entry != nullptr;
     if (variant_.takes_tensor_maps && !is_short) make_tensor_maps(params, storage_);
     const bool paired = variant_.paired_entry != nullptr && gains_by_pairs(params.job);
@@ -152,7 +155,7 @@ class FusedKernel final : public Kernel {
                                     .stream = static_cast<cudaStream_t>(stream),
                                     .attrs = is_early ? &early : &pairs,
                                     .numAttrs = is_early || paired ? 1U : 0U};
-    void* arguments[] = {&params, const_cast<RouterJob*>(weights.router)};
+    void* arguments[] = {&params, &router};
     if (is_short) entry = weights.router != nullptr ? variant_.routing_entry : variant_.short_entry;
     MOE_EP_CUDA(cudaLaunchKernelExC, &config, entry, arguments);
   }

@@ -143,10 +143,10 @@ struct ChooseExperts {
   };
 
   /// By one warp. `own` is the token's row of products. A rehearsal only runs the code once.
-  template <class Lanes, int kCapacity, bool kTakesGiven = true>
+  template <class Lanes, int kCapacity>
   MOE_EP_HD Choices<Lanes> choose(int64_t token, const float* own, bool rehearses) const {
-    const bool has_logits = kTakesGiven && logits.first != nullptr;
-    const bool has_ids = kTakesGiven && given_ids != nullptr;
+    const bool has_logits = logits.first != nullptr;
+    const bool has_ids = given_ids != nullptr;
     const Logits row{has_logits ? logits.first + token * logits.stride : own,
                      has_logits ? nullptr : logit_bias};
     Choices<Lanes> choices{};
@@ -167,19 +167,47 @@ struct ChooseExperts {
         if (choice % Lanes::kCount == Lanes::index())
           choices.ids[Lanes::kCount == 1 ? choice : 0] = id;
       }
-      float sum = 0;
-      for_each_choice<Lanes>(rule.top_k, [&](int /*choice*/, int i) {
-        const int id = choices.ids[i];
-        float& weight = choices.weights[i] = id == -1 ? 0 : NAN;
-        if (id >= 0 && id < rule.num_experts) weight = score(rule.scoring, row[id], softmax);
-        sum += weight;
-      });
-      const float divisor = rule.renormalize ? sum_of_lanes<Lanes>(sum) + rule.epsilon : 1;
-      for_each_choice<Lanes>(rule.top_k, [&](int /*choice*/, int i) {
-        choices.weights[i] = choices.weights[i] / divisor * rule.scale;
-      });
+      set_weights(row, softmax, choices);
     }
-    choices.gate = has_gate ? sigmoid(own[rule.num_experts]) : 1;
+    choices.gate = gate_of(own);
+    return choices;
+  }
+
+  /// Whether `key_of` gives the order of the experts, and `weigh` then the rest of `choose`.
+  [[nodiscard]] bool ranks_each_alone() const {
+    return rule.top_groups == rule.num_groups &&
+           (bias == nullptr || rule.scoring != Scoring::kSoftmax);
+  }
+
+  /// An expert's.
+  struct Biases {
+    float of_logit = 0;
+    float of_score = 0;
+  };
+  [[nodiscard]] MOE_EP_HD Biases biases_of(int id) const {
+    return {logit_bias != nullptr && id < rule.num_experts ? logit_bias[id] : 0,
+            bias != nullptr && id < rule.num_experts ? bias[id] : 0};
+  }
+  [[nodiscard]] MOE_EP_HD uint32_t key_of(float product, Biases biases) const {
+    float merit = product + biases.of_logit;
+    if (bias != nullptr) {
+      merit = (rule.scoring == Scoring::kSigmoid ? sigmoid(merit) : sqrt_softplus(merit)) +
+              biases.of_score;
+    }
+    return Candidates<OneLane, 1>::key_of(merit);
+  }
+
+  /// By one warp, for `choices` that have their ids.
+  template <class Lanes, int kCapacity>
+  MOE_EP_HD Choices<Lanes> weigh(const float* own, Choices<Lanes> choices) const {
+    const Logits row{own, logit_bias};
+    Softmax softmax;
+    if (rule.scoring == Scoring::kSoftmax) {
+      Candidates<Lanes, kCapacity> experts{rule.num_experts, {}};
+      softmax = read(row, experts);
+    }
+    set_weights(row, softmax, choices);
+    choices.gate = gate_of(own);
     return choices;
   }
 
@@ -221,6 +249,25 @@ struct ChooseExperts {
     } else if (Lanes::index() < count) {
       body(Lanes::index(), 0);
     }
+  }
+
+  [[nodiscard]] MOE_EP_HD float gate_of(const float* own) const {
+    return has_gate ? sigmoid(own[rule.num_experts]) : 1;
+  }
+
+  template <class Lanes>
+  MOE_EP_HD void set_weights(Logits row, Softmax softmax, Choices<Lanes>& choices) const {
+    float sum = 0;
+    for_each_choice<Lanes>(rule.top_k, [&](int /*choice*/, int i) {
+      const int id = choices.ids[i];
+      float& weight = choices.weights[i] = id == -1 ? 0 : NAN;
+      if (id >= 0 && id < rule.num_experts) weight = score(rule.scoring, row[id], softmax);
+      sum += weight;
+    });
+    const float divisor = rule.renormalize ? sum_of_lanes<Lanes>(sum) + rule.epsilon : 1;
+    for_each_choice<Lanes>(rule.top_k, [&](int /*choice*/, int i) {
+      choices.weights[i] = choices.weights[i] / divisor * rule.scale;
+    });
   }
 
   /// One that is no routed expert's stays out of the layer's range.
@@ -288,9 +335,9 @@ struct ChooseExperts {
     });
   }
 
-  /// Gives each expert the key by which it is chosen.
+  /// Gives each expert the key of its logit.
   template <class Lanes, int kCapacity>
-  MOE_EP_HD Softmax rank(Logits row, Candidates<Lanes, kCapacity>& experts) const {
+  MOE_EP_HD Softmax read(Logits row, Candidates<Lanes, kCapacity>& experts) const {
     using Experts = Candidates<Lanes, kCapacity>;
     experts.map([&](float /*none*/, int id) { return row[id]; });
 
@@ -303,7 +350,13 @@ struct ChooseExperts {
       });
       softmax.inverse_sum = reciprocal(sum_of_lanes<Lanes>(sum));
     }
+    return softmax;
+  }
 
+  /// Gives each expert the key by which it is chosen.
+  template <class Lanes, int kCapacity>
+  MOE_EP_HD Softmax rank(Logits row, Candidates<Lanes, kCapacity>& experts) const {
+    const Softmax softmax = read(row, experts);
     // Without a bias or groups, the logits decide: they still differ where their scores saturate.
     const bool grouped = rule.top_groups < rule.num_groups;
     if (bias != nullptr || grouped) {

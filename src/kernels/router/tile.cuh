@@ -46,8 +46,7 @@ struct Tile {
   float partials[kWarps][kTokens][kRows];
 
   /// By the first `kThreads` threads. Tokens and rows past the last repeat it.
-  MOE_EP_DEVICE void multiply(const RouterProduct& product, int first_token, int first_row,
-                              int end_row) {
+  MOE_EP_DEVICE void multiply(const RouterProduct& product, int first_token, int first_row) {
     constexpr int kProducts = ceil_div(kTokens, kMmaTokens);
     const int warp = static_cast<int>(threadIdx.x) / WarpLanes::kCount;
     const int group = WarpLanes::index() / 4;
@@ -70,7 +69,7 @@ struct Tile {
         for (int turn = 0; turn < kTurns; ++turn) {
 #pragma unroll
           for (int j = 0; j < kRows / 8; ++j) {
-            w[turn][j] = load(matrix, first_row + 8 * j, end_row, turn);
+            w[turn][j] = load(matrix, first_row + 8 * j, product.rows, turn);
           }
 #pragma unroll
           for (int i = 0; i < kTokens / 8; ++i) {

@@ -281,17 +281,22 @@ MOE_EP_DEVICE void prepare_call(const Params& params) {
   }
 }
 
-/// Returns false, having changed nothing, if the ranks find that their call is not short.
-/// `route` is for `SchedulerWarp::begin`, and the other warps call `prepare()` meanwhile.
-template <class Steps, class RouteWith, class Prepare>
-MOE_EP_DEVICE bool run_call(const Params& params, RouteWith route, Prepare prepare) {
+/// Returns false, having changed nothing, if the ranks find that their call is not short. With a
+/// `router`, that gives the routing: see router.cuh.
+template <class Steps, class AnyRouter = std::nullptr_t>
+MOE_EP_DEVICE bool run_call(const Params& params, AnyRouter router = nullptr) {
+  constexpr bool kRoutes = !std::is_null_pointer_v<AnyRouter>;
   const Call& call = params.job.call;
   const bool is_scheduler = warp_id() == kBlockWarps<Steps> - 1;
   SchedulerWarp<Steps> scheduler;
-  if (is_scheduler) {
-    scheduler.begin(params, route);
+  if constexpr (kRoutes) {
+    if (is_scheduler) scheduler.take_ticket(call);
+    router.sort_experts([&] { return scheduler.set(); });
+    if (is_scheduler) scheduler.begin_with(params, router.merge());
+  } else if (is_scheduler) {
+    scheduler.begin(params);
   } else {
-    prepare();
+    prepare_call<Steps>(params);
   }
   if constexpr (kHasPeers<Steps>) {
     __syncthreads();
@@ -317,7 +322,15 @@ MOE_EP_DEVICE bool run_call(const Params& params, RouteWith route, Prepare prepa
     }
     __syncthreads();
     if (turn > 0 && !failed) finish_share<Steps>(params, before);
-    if (__any_sync(kAllLanes, share.phase == Phase::kEnd)) break;
+    if (__any_sync(kAllLanes, share.phase == Phase::kEnd)) {
+      if constexpr (kRoutes) {
+        if (turn > 0) break;
+        if (is_scheduler)
+          router.weigh(scheduler.expert());  // A block without a share combines too.
+        __syncthreads();
+      }
+      break;
+    }
     const float factor = is_scheduler ? scheduler.own_factor(params.job, share) : 1;
     open_share<Steps>(params, share, loader);
     // A peer would take what was computed from missing values for a result.
@@ -326,6 +339,9 @@ MOE_EP_DEVICE bool run_call(const Params& params, RouteWith route, Prepare prepa
       // By now every block that has started holds a ticket, so this takes none of theirs.
       scheduler.take_ticket(call);
       if (own_lane() < 2) share.factors[own_lane()] = factor;
+      if constexpr (kRoutes) {
+        if (__builtin_expect(turn == 0, 0)) router.weigh(scheduler.expert());
+      }
     } else {
       multiply_share<Steps>(params, share, loader, ring);
     }
@@ -333,14 +349,6 @@ MOE_EP_DEVICE bool run_call(const Params& params, RouteWith route, Prepare prepa
   if (kHasPeers<Steps> && is_scheduler) scheduler.leave(call);
   combine_pieces<Steps>(call);
   return true;
-}
-
-/// With the routing that the caller gave.
-template <class Steps>
-MOE_EP_DEVICE bool run_call(const Params& params) {
-  return run_call<Steps>(
-      params, [&](auto /*set*/) { return Routing::read(params); },
-      [&] { prepare_call<Steps>(params); });
 }
 
 }  // namespace moe_ep::kernels::short_call

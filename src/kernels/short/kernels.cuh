@@ -21,11 +21,7 @@ template <class Steps>
 __global__ void __launch_bounds__(kBlockThreads<Steps>, 1)
     short_block(const __grid_constant__ Params params, const __grid_constant__ RouterJob job) {
   asm volatile("griddepcontrol.wait;" ::: "memory");
-  const RouterRoles<Steps> router(params, job);
-  if (own_thread() >= kBlockThreads<Steps> - kWarpThreads) router.stamp(0);
-  run_call<Steps>(
-      params, [&](auto set) { return router.schedule(set); }, [&] { router.multiply_or_choose(); });
-  if (own_thread() < kWarpThreads) router.stamp(6);
+  run_call<Steps>(params, Router<Steps>(params, job));
 }
 
 /// For a rank with peers, which may have any number of tokens.

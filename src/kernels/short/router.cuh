@@ -4,6 +4,9 @@
 // block then chooses all routes for itself. A ticket for the rows would cost a round trip, so they
 // go by the block's number. A block that waits too long computes all products itself: they have the
 // same bits whoever writes them, and so no block depends on another's being resident.
+//
+// No weight loads until the experts are known, so the way there is short: a thread takes an expert,
+// each warp sorts its own, and the scheduler warp merges them. It weighs the routes during fc1.
 #pragma once
 
 #include "kernels/router/tile.cuh"
@@ -11,104 +14,106 @@
 
 namespace moe_ep::kernels::short_call {
 
-/// Each of a block's warps calls the function of its role.
 template <class Steps>
-class RouterRoles {
+class Router {
  public:
-  MOE_EP_DEVICE RouterRoles(const Params& params, const RouterJob& job)
+  MOE_EP_DEVICE Router(const Params& params, const RouterJob& job)
       : params_(params), call_(params.job.call), job_(job) {}
 
-  /// All but the scheduler warp.
-  MOE_EP_DEVICE void multiply_or_choose() const {
-    if (warp_id() < router::kWarps) {
-      for_each_tile([&](int first_row) {
-        room().tile.multiply(job_.product, 0, first_row, first_row + job_.trial.rows);
-        meet<kSummed>();
-        meet<kSummed>();
-      });
-    } else {
-      choose(warp_id() - router::kWarps);
-    }
-  }
-
-  /// The scheduler warp, while its first ticket is under way. `set()` waits for that.
+  /// The whole block. `set()` waits for the scheduler warp's ticket.
   template <class SetOf>
-  [[nodiscard]] MOE_EP_DEVICE Routing schedule(SetOf set) const {
-    const RouterProduct& product = job_.product;
-    const auto prefetch = [&](const void* start, int bytes) {
-      router::prefetch_part(start, bytes, static_cast<int>(blockIdx.x), call_.workers);
-    };
-    if (job_.trial.spread != 0 || product.planes * product.hidden > Tile::kChannelsInFlight) {
-      prefetch(product.matrix, 2 * product.planes * product.rows * product.hidden);
-      prefetch(product.x, 2 * product.tokens * product.hidden);
-    }
-    if (job_.trial.when == 1) prefetch(job_.certain.start, job_.certain.bytes);
-    const int own_set = set();
-    stamp(1);
-    if (own_lane() == 0) head().set = own_set;
-    ptx::barrier_arrive<kSetKnown, kTeamThreads>();
-    if (job_.trial.when == 2) prefetch(job_.certain.start, job_.certain.bytes);
-    for_each_tile([&](int first_row) {
-      meet<kSummed>();
+  MOE_EP_DEVICE void sort_experts(SetOf set) const {
+    const int idle = warp_id() - router::kWarps;
+    if (__builtin_expect(idle >= 0 && idle < router::kWarps, 0)) prepare(idle);
+    int tile = static_cast<int>(blockIdx.x);
+    int stride = call_.workers;
 #pragma unroll 1
-      for (int item = own_lane(); item < product.tokens * router::kMmaRows; item += kWarpThreads) {
-        const int token = item / router::kMmaRows;
-        const int row = item % router::kMmaRows;
-        if (row >= job_.trial.rows) continue;
-        comm::store_after_fence(products(own_set, token)[first_row + row],
-                                ~__float_as_uint(room().tile.sum(token, row)));
-      }
-      meet<kSummed>();
-      stamp(2);
-    });
-    stamp(4);
-    if (job_.trial.when == 3) prefetch(job_.certain.start, job_.certain.bytes);
-    meet<kChosen>();
-    stamp(5);
-    Routing routing;
-    if (own_lane() < product.tokens * call_.geometry.top_k) {
-      routing.expert = room().ids[own_lane()];
-      routing.weight = room().weights[own_lane()];
-      if (blockIdx.x == 0) {
-        job_.choose.routed.ids[own_lane()] = static_cast<int32_t>(routing.expert);
-        job_.choose.routed.weights[own_lane()] = routing.weight;
-      }
+    for (bool is_last_try = false;; is_last_try = true, tile = 0, stride = 1) {
+      send_products(tile, stride, set);
+      if (job_.trial.when == 2) prefetch_certain();
+      const bool misses = sort_products() && !is_last_try;
+      if (!__any_sync(kAllLanes, __syncthreads_or(misses ? 1 : 0))) break;
     }
-    return routing;
+    if (job_.trial.when == 3) prefetch_certain();
   }
 
-  MOE_EP_DEVICE void stamp(int index) const {  // TRIAL
-    if (job_.trial.stamps != nullptr && own_lane() == 0)
-      job_.trial.stamps[blockIdx.x * 8 + index] = ptx::cycles();
+  /// Then the scheduler warp. Returns the expert of the lane's route.
+  [[nodiscard]] MOE_EP_DEVICE uint32_t merge() const {
+    const RouterConfig& rule = job_.choose.rule;
+    const bool has_list = own_lane() * kWarpThreads < rule.num_experts;
+    uint32_t own = protocol::kNoSlot;
+#pragma unroll 1
+    for (int token = 0; token < job_.product.tokens; ++token) {
+      const int own_choice = own_lane() - token * call_.geometry.top_k;
+      if (own_choice >= rule.top_k && own_choice < call_.geometry.top_k) {
+        own = rule.num_experts + own_choice - rule.top_k;
+      }
+      auto* list = room().lists + token * rule.top_k;
+      const int column = smaller(own_lane(), kSortingWarps);
+      uint2 best = has_list ? list[0][column] : uint2{};
+#pragma unroll 1
+      for (int choice = 0; choice < rule.top_k; ++choice) {
+        const uint2 next = list[1][column];
+        const bool is_best = best.x == __reduce_max_sync(kAllLanes, best.x);
+        const uint32_t id = __reduce_min_sync(kAllLanes, is_best ? best.y : ~0U);
+        if (own_choice == choice) own = id;
+        if (is_best && best.y == id) {
+          best = next;
+          ++list;
+        }
+      }
+    }
+    return own;
+  }
+
+  /// The scheduler warp, before any share is finished. Fills in the head, and the caller's routes.
+  MOE_EP_DEVICE void weigh(uint32_t expert) const {
+    const bool has_failed = comm::has_failed(call_);
+    const int columns = call_.geometry.top_k;
+    float weight = 0;
+#pragma unroll 1
+    for (int token = 0; token < job_.product.tokens; ++token) {
+      const auto id =
+          static_cast<int>(__shfl_sync(kAllLanes, expert, token * columns + own_lane()));
+      const auto choices =
+          job_.choose.weigh<WarpLanes, protocol::kMostShortExperts>(room().products[token], {{id}});
+      const int choice = own_lane() - token * columns;
+      const float routed = __shfl_sync(kAllLanes, choices.weights[0], choice);
+      if (choice >= 0 && choice < columns) {
+        weight = choice < job_.choose.rule.top_k ? routed : choices.gate;
+      }
+    }
+    const bool has_route = expert != protocol::kNoSlot;
+    head().route_weights[own_lane()] = weight;
+    const uint32_t routed = __ballot_sync(kAllLanes, has_route);
+    const uint32_t spoilt = __ballot_sync(kAllLanes, has_failed);
+    if (own_lane() == 0) {
+      head().routed = routed;
+      head().spoilt = spoilt;
+    }
+    if (blockIdx.x == 0 && has_route) {
+      job_.choose.routed.ids[own_lane()] = static_cast<int32_t>(expert);
+      job_.choose.routed.weights[own_lane()] = weight;
+    }
+    __syncwarp();
   }
 
  private:
   using Tile = router::Tile<kGroupTokens, router::kMmaRows, 8>;
 
-  /// It lies where the rings will.
-  struct Scratch {
-    float products[kGroupTokens][protocol::kMostShortExperts + router::kMmaRows];
+  static constexpr int kSortingWarps = protocol::kMostShortExperts / kWarpThreads;
+  static constexpr int kMostRows = protocol::kMostShortExperts + router::kMmaRows;
+
+  struct alignas(16) Scratch {
+    float products[kGroupTokens][kMostRows];
+    uint32_t keys[kSortingWarps][kWarpThreads];
+    /// [token * K + place][warp]: a key and its expert. The padding spreads them over the banks.
+    uint2 lists[kWarpThreads + 1][kSortingWarps + 1];
     Tile tile;
-    uint32_t ids[kWarpThreads];
-    float weights[kWarpThreads];
   };
-  static_assert(sizeof(Scratch) <= kWarps<Steps> * Steps::kBytes * 2);
-  static_assert(kBlockWarps<Steps> == router::kWarps + kGroupTokens + 1);
+  static_assert(sizeof(Scratch) <= kRouterBytes && kMostRows <= kBlockThreads<Steps>);
 
-  /// The scheduler warp meets those that multiply at the first, and those that choose at the next
-  /// two. All vote at the last.
-  enum Meeting : uint8_t { kSummed = 1, kSetKnown, kChosen, kVote };
-  static constexpr int kTeamThreads = router::kThreads + kWarpThreads;
-
-  MOE_EP_DEVICE static Scratch& room() { return *in_shared<Scratch>(sizeof(Head)); }
-
-  template <Meeting kMeeting>
-  MOE_EP_DEVICE static void meet() {
-    ptx::barrier_sync<kMeeting, kTeamThreads>();
-  }
-  MOE_EP_DEVICE static bool any_misses_products(bool misses) {
-    return __any_sync(kAllLanes, ptx::barrier_any<kVote, kBlockThreads<Steps>>(misses)) != 0;
-  }
+  [[nodiscard]] MOE_EP_DEVICE Scratch& room() const { return *in_shared<Scratch>(job_.scratch); }
 
   /// Inverted, so that zero means "not yet". No sum gives the NaN that this reserves.
   [[nodiscard]] MOE_EP_DEVICE uint32_t* products(int set, int token) const {
@@ -116,128 +121,98 @@ class RouterRoles {
            token * job_.product.rows;
   }
 
-  /// The block's own, and then all of them if products are missing.
-  template <class Body>
-  MOE_EP_DEVICE void for_each_tile(Body body) const {
-    int first = static_cast<int>(blockIdx.x);
-    int stride = call_.workers;
-    do {
-#pragma unroll 1
-      for (int tile = first; tile * job_.trial.rows < job_.product.rows; tile += stride) {
-        body(tile * job_.trial.rows);
-      }
-      first = 0;
-      stride = 1;
-    } while (any_misses_products(false));
+  MOE_EP_DEVICE void prefetch(const void* start, int bytes) const {
+    router::prefetch_part(start, bytes, static_cast<int>(blockIdx.x), call_.workers);
+  }
+  MOE_EP_DEVICE void prefetch_certain() const {
+    if (warp_id() == 0) prefetch(job_.certain.start, job_.certain.bytes);
   }
 
-  /// Copies a token's products to shared memory. Returns whether all had come within `polls`.
-  /// With no poll, they are zeros.
-  [[nodiscard]] MOE_EP_DEVICE bool receive_products(int set, int token, int polls) const {
-    constexpr int kRun = 3;
-    constexpr int kWarpRows = 4 * kWarpThreads;
-    const int rows = job_.product.rows;
-    bool is_whole = true;
-#pragma unroll 1
-    for (int first = 0; first < rows; first += kRun * kWarpRows) {
-      const auto row_of = [&](int i) { return first + i * kWarpRows + 4 * own_lane(); };
-      uint32_t words[kRun][4];
-      bool gaps[kRun];
-#pragma unroll
-      for (int i = 0; i < kRun; ++i) {
-        words[i][0] = words[i][1] = words[i][2] = words[i][3] = ~0U;
-        gaps[i] = row_of(i) < rows;
-      }
-      bool any = true;
-#pragma unroll 1
-      for (; any && polls > 0; polls -= any ? 1 : 0) {
-#pragma unroll
-        for (int i = 0; i < kRun; ++i) {
-          ptx::load_relaxed_if(words[i], products(set, token) + row_of(i), gaps[i]);
-        }
-        any = false;
-#pragma unroll
-        for (int i = 0; i < kRun; ++i) {
-          gaps[i] &=
-              smaller(smaller(words[i][0], words[i][1]), smaller(words[i][2], words[i][3])) == 0;
-          any |= gaps[i];
-        }
-        any = __any_sync(kAllLanes, any) != 0;
-      }
-      is_whole &= !any;
-#pragma unroll
-      for (int i = 0; i < kRun; ++i) {
-        if (row_of(i) >= rows) continue;
-        *reinterpret_cast<uint4*>(room().products[token] + row_of(i)) = {
-            ~words[i][0], ~words[i][1], ~words[i][2], ~words[i][3]};
-      }
-    }
-    __syncwarp();
-    return is_whole;
-  }
-
-  /// A warp for each token. It first rehearses, which fetches its code while the rows load.
-  MOE_EP_DEVICE void choose(int token) const {
-    constexpr int kPatientPolls = 128;  // Some tens of microseconds.
-    const bool has_token = token < job_.product.tokens;
-    if (__builtin_expect(token > 0, 0)) prepare(token);
-    int set = 0;
-#pragma unroll 1
-    for (int pass = 0;; ++pass) {
-      const bool rehearses = pass == 0;
-      const bool acts = has_token && (!rehearses || job_.trial.rehearse != 0);
-      const bool misses = acts && !receive_products(set, token, rehearses ? 0 : kPatientPolls);
-      if (pass == 1 && any_misses_products(misses)) {
-        any_misses_products(false);  // The block has now written them all.
-        continue;
-      }
-      if (acts) write_routes(token, rehearses);
-      if (!rehearses) break;
-      if (token == 0) stamp(3);
-      meet<kSetKnown>();
-      set = head().set;
-    }
-    ptx::barrier_arrive<kChosen, kTeamThreads>();
-  }
-
-  MOE_EP_DEVICE void write_routes(int token, bool rehearses) const {
-    const ChooseExperts& rule = job_.choose;
-    const float* own = room().products[token];
-    const auto choices =
-        rule.rule.num_experts <= ChooseExperts::kUsualExperts
-            ? rule.choose<WarpLanes, ChooseExperts::kUsualExperts, false>(token, own, rehearses)
-            : rule.choose<WarpLanes, protocol::kMostShortExperts, false>(token, own, rehearses);
-    const int piece = own_lane() - rule.rule.top_k;
-    if (own_lane() < call_.geometry.top_k) {
-      const int route = token * call_.geometry.top_k + own_lane();
-      room().ids[route] = piece < 0 ? choices.ids[0] : rule.first_shared_id + piece;
-      room().weights[route] = piece < 0 ? choices.weights[0] : choices.gate;
-    }
-    if (job_.trial.chosen_kb > 0) {
-      const int part = quotient(static_cast<int>(blockIdx.x), rule.rule.top_k);
-      const int expert =
-          __shfl_sync(kAllLanes, choices.ids[0], blockIdx.x - part * rule.rule.top_k);
-      const int bytes = job_.trial.chosen_kb * 1024;
-      const size_t expert_bytes = params_.job.weight_layout.expert_bytes;
-      router::prefetch_part(params_.job.weights + expert * expert_bytes + part * bytes,
-                            rehearses || token > 0 || (part + 1) * bytes > expert_bytes ? 0 : bytes,
-                            0, 1);
-    }
-  }
-
-  /// Brings the layer's parameters to the constant cache, and the products' lines to L2.
+  /// For the eight warps that do not multiply. They fill the caches with what comes next.
   MOE_EP_DEVICE void prepare(int warp) const {
     constexpr int kWords = (sizeof(Params) - sizeof(Call::channel)) / sizeof(uint32_t);
-    const auto* words = reinterpret_cast<const uint32_t*>(&params_);
+    const RouterProduct& product = job_.product;
+    if (warp == 0) {
+      prefetch(product.x, 2 * product.tokens * product.hidden);
+      if (product.planes * product.hidden > Tile::kChannelsInFlight || job_.trial.spread != 0) {
+        prefetch(product.matrix, 2 * product.planes * product.rows * product.hidden);
+      }
+    } else if (warp < 3) {
+      prefetch(products(warp - 1, 0),
+               product.tokens * product.rows * static_cast<int>(sizeof(float)));
+    }
     // The load must have a use, and a prefetch does no harm.
-    if (words[(warp - 1) * (kWords / (kGroupTokens - 1))] == 1U << 31)
+    if (reinterpret_cast<const uint32_t*>(&params_)[warp * (kWords / router::kWarps)] == 1U << 31) {
       ptx::prefetch_to_l2(call_.local);
-    if (warp < kGroupTokens - 1 || blockIdx.x != 0) return;
-    const int bytes = job_.product.tokens * job_.product.rows * static_cast<int>(sizeof(float));
-#pragma unroll 1
-    for (int set = 0; set < 2; ++set) router::prefetch_part(products(set, 0), bytes, 0, 1);
-    if (own_lane() == 0) protocol::enter_workspace(call_);
+    }
+    if (blockIdx.x == 0 && own_thread() == kSortingWarps * kWarpThreads - 1) {
+      protocol::enter_workspace(call_);
+    }
     __syncwarp();
+  }
+
+  /// Those of some tiles, or of none. The head has the set afterwards.
+  template <class SetOf>
+  MOE_EP_DEVICE void send_products(int tile, int stride, SetOf set) const {
+    const RouterProduct& product = job_.product;
+#pragma unroll 1
+    do {
+      const int first_row = tile * router::kMmaRows;
+      const bool has_rows = first_row < product.rows;
+      if (warp_id() < router::kWarps && has_rows) room().tile.multiply(product, 0, first_row);
+      if (warp_id() == kSortingWarps && own_lane() == 0) head().set = set();
+      __syncthreads();
+      const int token = own_thread() / router::kMmaRows;
+      const int row = own_thread() % router::kMmaRows;
+      if (has_rows && token < product.tokens) {
+        comm::store_after_fence(products(head().set, token)[first_row + row],
+                                ~__float_as_uint(room().tile.sum(token, row)));
+      }
+      __syncthreads();
+      tile += stride;
+    } while (tile * router::kMmaRows < product.rows);
+  }
+
+  /// Fills in the products and the lists. Returns whether the thread's products were overdue.
+  [[nodiscard]] MOE_EP_DEVICE bool sort_products() const {
+    constexpr int kPatientPolls = 64;  // Some tens of microseconds.
+    const RouterConfig& rule = job_.choose.rule;
+    const int row = own_thread();
+    const int warp = warp_id();
+    const int lane = own_lane();
+    const ChooseExperts::Biases biases = job_.choose.biases_of(row);
+    int polls = kPatientPolls;
+#pragma unroll 1
+    for (int token = 0; token < job_.product.tokens && warp * kWarpThreads < job_.product.rows;
+         ++token) {
+      const uint32_t* place = products(head().set, token) + smaller(row, job_.product.rows - 1);
+      uint32_t word = 0;
+#pragma unroll 1
+      do {
+        asm volatile("ld.relaxed.gpu.global.u32 %0, [%1];" : "=r"(word) : "l"(place) : "memory");
+      } while (__any_sync(kAllLanes, word == 0) && --polls > 0);
+      if (job_.trial.when == 4 && token == 0) prefetch_certain();
+      if (row < kMostRows) room().products[token][row] = __uint_as_float(~word);
+      if (warp * kWarpThreads >= rule.num_experts) continue;
+      const bool is_expert = row < rule.num_experts;
+      const uint32_t key = is_expert ? job_.choose.key_of(__uint_as_float(~word), biases) : 0;
+      room().keys[warp][lane] = key;
+      __syncwarp();
+      int rank = 0;
+#pragma unroll 2
+      for (int first = 0; first < kWarpThreads; first += 4) {
+        const auto others = *reinterpret_cast<const Words<4>*>(&room().keys[warp][first]);
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {  // Of equals, the first wins.
+          rank +=
+              (uint64_t{others.at[i]} << 32 | lane) > (uint64_t{key} << 32 | (first + i)) ? 1 : 0;
+        }
+      }
+      if (rank < rule.top_k)
+        room().lists[token * rule.top_k + rank][warp] = {key, static_cast<uint32_t>(row)};
+      __syncwarp();
+    }
+    return polls <= 0;
   }
 
   const Params& params_;

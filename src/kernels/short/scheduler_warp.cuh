@@ -17,16 +17,14 @@ MOE_EP_DEVICE int set_of(uint32_t count) { return static_cast<int>(count / kSetU
 template <class Steps>
 class SchedulerWarp {
  public:
-  /// Takes the first ticket, and fills in the head. Its round trips overlap. `route(set)`
-  /// returns the rank's routing, and may call `set()` to wait for the ticket.
-  template <class RouteWith>
-  MOE_EP_DEVICE void begin(const Params& params, RouteWith route) {
+  /// Takes the first ticket, and fills in the head. Its round trips overlap.
+  MOE_EP_DEVICE void begin(const Params& params) {
     const Call& call = params.job.call;
     take_ticket(call);
     const bool has_failed = comm::has_failed(call);
     const uint32_t stamp = kHasPeers<Steps> ? call.stamp() : 0;
     if constexpr (kHasPeers<Steps>) epoch_ = protocol::read_epoch(call);
-    routing_ = route([&] { return set_of(__shfl_sync(kAllLanes, count_, 0)); });
+    routing_ = Routing::read(params);
     head().route_weights[own_lane()] = routing_.weight;
     const uint32_t routed = __ballot_sync(kAllLanes, routing_.expert != protocol::kNoSlot);
     const uint32_t spoilt = __ballot_sync(kAllLanes, routing_.is_bad || has_failed);
@@ -51,6 +49,16 @@ class SchedulerWarp {
     routing_.form_groups<Steps>(params);
     __syncwarp();
   }
+
+  /// In place of `begin`, where a router has chosen the lane's expert after the first ticket.
+  MOE_EP_DEVICE void begin_with(const Params& params, uint32_t expert) {
+    routing_.expert = expert;
+    routing_.form_groups<Steps>(params);
+  }
+
+  [[nodiscard]] MOE_EP_DEVICE uint32_t expert() const { return routing_.expert; }
+  /// In lane 0.
+  [[nodiscard]] MOE_EP_DEVICE int set() const { return set_of(count_); }
 
   MOE_EP_DEVICE void take_ticket(const Call& call) {
     if (own_lane() == 0) count_ = comm::fetch_increment_relaxed(call.counters().short_ticket);
