@@ -1,6 +1,9 @@
 """What crossing hosts costs a call, on two thread ranks that meet over NIXL on loopback.
 
-python -m bench.hosts [--shape HxIxExK] [--tokens N ...] [--sms N ...] [--json FILE]
+python -m bench.hosts [--shape HxIxExK ...] [--tokens N ...] [--sms N ...] [--json FILE]
+
+The first shape on the first number of SMs takes every count of tokens. Fewer SMs and other shapes
+change how long the products take beside the transfers, and take only the largest count.
 """
 
 from __future__ import annotations
@@ -9,6 +12,7 @@ import statistics
 import sys
 import threading
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import torch
@@ -19,7 +23,6 @@ from moe_ep.console.arguments import whole_number
 from moe_ep.workload.formats import FORMATS, random_weights
 from moe_ep.workload.shapes import (
     Layer,
-    Shape,
     build_layer,
     local_experts,
     parse_shape,
@@ -35,6 +38,7 @@ THIN = 128  # An intermediate size whose products take next to no time.
 class Cell:
     """Median microseconds of a call. `ratio` is `across` over the longer of the next two."""
 
+    shape: str
     tokens: int
     sms: int
     across: float
@@ -50,8 +54,8 @@ class Timing:
         self.device, self.calls = device, calls
         self._barrier, self._turn = threading.Barrier(RANKS, timeout=120), threading.Lock()
 
-    def median_us(self, layer: Layer, t: MoEEpTensors) -> float:
-        """On a GPU, of graphs that each hold enough calls to hide their own launch."""
+    def stopwatch(self, layer: Layer, t: MoEEpTensors) -> Callable[[], float]:
+        """Times a call in microseconds: on a GPU, in a graph with enough to hide its own launch."""
         repeats = 20 if t.num_tokens <= 256 and self.device.type == "cuda" else 1
         graph = torch.cuda.CUDAGraph() if self.device.type == "cuda" else None
         layer.warmup()
@@ -61,8 +65,10 @@ class Timing:
             with self._turn, torch.cuda.graph(graph, stream=stream, capture_error_mode="relaxed"):
                 for _ in range(repeats):
                     layer(t)
-        times = []
-        for _ in range(self.calls + 1):
+        self._barrier.wait()
+
+        def time_call() -> float:
+            layer.warmup()  # Wakes the proxy, which has slept through the other layers' calls.
             self._barrier.wait()
             start = time.perf_counter()
             if graph is None:
@@ -70,60 +76,74 @@ class Timing:
             else:
                 graph.replay()
                 torch.cuda.current_stream().synchronize()
-            times.append(time.perf_counter() - start)
-        layer.check()
+            return 1e6 * (time.perf_counter() - start) / repeats
+
+        return time_call
+
+    def medians_us(self, layers: list[Layer], t: MoEEpTensors) -> list[float]:
+        """The layers take turns, since the speed of TCP drifts."""
+        stopwatches = [self.stopwatch(layer, t) for layer in layers]
+        times = [[time_call() for time_call in stopwatches] for _ in range(self.calls + 1)]
+        for layer in layers:
+            layer.check()
         self._barrier.wait()
-        return 1e6 * statistics.median(times[1:]) / repeats
+        return [statistics.median(each) for each in zip(*times[1:], strict=True)]
 
 
-def measure(
-    shape: Shape, name: str, hosts: str, tokens: list[int], sms: int, timing: Timing
-) -> list[float]:
-    """For each count of tokens, the slower rank's time in a layer built for the largest."""
-    device, weight_format = timing.device, FORMATS[name]
-    weights = [
-        random_weights(shape, weight_format, local_experts(shape, rank, RANKS), device)
+def measure(text: str, name: str, tokens: list[int], sms: int, timing: Timing) -> list[Cell]:
+    """For each count of tokens, the slower rank's times in layers built for the largest.
+
+    Products alone are the same ranks on one host. Transfers alone are those of thin experts, on as
+    many SMs as a rank can have."""
+    device, weight_format, shape = timing.device, FORMATS[name], parse_shape(text)
+    thin = replace(shape, intermediate=THIN)
+    weights = {
+        (each, rank): random_weights(each, weight_format, local_experts(each, rank, RANKS), device)
+        for each in (shape, thin)
         for rank in range(RANKS)
-    ]
+    }
     batches = [
         [random_batch(shape, uniform_routing(shape, n, seed=rank), device) for n in tokens]
         for rank in range(RANKS)
     ]
 
-    def work(bootstrap: BootstrapConfig) -> list[float]:
+    def work(bootstrap: BootstrapConfig) -> list[list[float]]:
         rank = bootstrap.rank
-        layer = build_layer(
-            replace(bootstrap, host=hosts[rank]),
-            shape,
-            weights[rank],
-            max(tokens),
-            activation_format=weight_format.activations,
-            max_sms=sms,
-            timeout_s=10.0 if device.type == "cuda" else 600.0,
-        )
-        return [timing.median_us(layer, t) for t in batches[rank]]
+        layers = [
+            build_layer(
+                replace(bootstrap, host=hosts[rank]),
+                each,
+                weights[each, rank],
+                max(tokens),
+                activation_format=weight_format.activations,
+                max_sms=most,
+                timeout_s=10.0 if device.type == "cuda" else 600.0,
+            )
+            for each, hosts, most in [(shape, "ab", sms), (shape, "aa", sms), (thin, "ab", None)]
+        ]
+        return [timing.medians_us(layers, t) for t in batches[rank]]
 
-    return list(map(max, *run_ranks(work, RANKS, device)))
+    cells = []
+    for n, *times in zip(tokens, *run_ranks(work, RANKS, device), strict=True):
+        across, products, alone = map(max, *times)
+        cells.append(Cell(text, n, sms, across, products, alone, across / max(products, alone)))
+        print(cells[-1], flush=True)
+    return cells
 
 
 def main(argv: list[str] | None = None) -> int:
-    """Products alone are the same ranks on one host, and transfers alone those of thin experts."""
     program, count = Program("hosts", __doc__, measures=True), whole_number(1, 131072)
-    program.add_argument("--shape", default="7168x2048x32x8")
+    program.add_argument("--shape", nargs="+", default=["7168x2048x32x8", "7168x16384x16x8"])
     program.add_argument("--format", choices=FORMATS, default="fp8_block")
     program.add_argument("--tokens", type=count, nargs="+", default=[1, 128, 8192])
-    program.add_argument("--sms", type=count, nargs="+", default=[64, 8, 6, 4], help="of each rank")
+    program.add_argument("--sms", type=count, nargs="+", default=[64, 6, 4], help="of each rank")
     program.add_argument("--calls", type=count, default=5)
     with program.running(argv) as args:
-        shape, timing = parse_shape(args.shape), Timing(args.device, args.calls)
-        thin = replace(shape, intermediate=THIN)
-        transfers = measure(thin, args.format, "ab", args.tokens, max(args.sms), timing)
-        cells = []
-        for sms in args.sms:
-            times = (measure(shape, args.format, h, args.tokens, sms, timing) for h in ("ab", "aa"))
-            for n, across, products, alone in zip(args.tokens, *times, transfers, strict=True):
-                cells.append(Cell(n, sms, across, products, alone, across / max(products, alone)))
-                print(cells[-1], flush=True)
+        (shape, *other_shapes), (sms, *other_sms) = args.shape, args.sms
+        timing = Timing(args.device, args.calls)
+        cells = measure(shape, args.format, args.tokens, sms, timing)
+        for text, most in [(s, sms) for s in other_shapes] + [(shape, n) for n in other_sms]:
+            cells += measure(text, args.format, [max(args.tokens)], most, timing)
         program.record(cells=cells)
     return 0
 

@@ -244,12 +244,14 @@ struct Gather : OverRows {
         Piece<Lanes>::load(record, piece, 2 * hidden).store(to, piece, 2 * hidden);
       }
       if (piece != 0) return;
-      if (Lanes::index() == 0)
-        tables.first_results[row] = *field_at<int>(record, fields.first_result);
       for (int choice = Lanes::index(); choice < top_k; choice += Lanes::kCount) {
+        // The loads come first, so that they share a trip to the box.
+        const int first_result = *field_at<int>(record, fields.first_result);
         const uint16_t slot = field_at<uint16_t>(record, fields.slots)[choice];
+        const float weight = field_at<float>(record, fields.weights)[choice];
+        if (choice == 0) tables.first_results[row] = first_result;
         tables.ids[row * top_k + choice] = slot == protocol::kNoSlot ? -1 : slot;
-        tables.weights[row * top_k + choice] = field_at<float>(record, fields.weights)[choice];
+        tables.weights[row * top_k + choice] = weight;
       }
     });
   }

@@ -42,7 +42,7 @@ struct WarpOfStage {
 };
 
 struct Step {
-  static constexpr int kThreads = 512;
+  static constexpr int kThreads = 768;  // The most for which its registers nearly suffice.
   static constexpr int kBlocksAnSm = 1;
   /// An exchange comes with each of the chunks that can be packed or summed at once.
   static constexpr int kMostStages = 2 * kDepth + 1;

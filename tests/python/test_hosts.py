@@ -95,6 +95,13 @@ def test_batch_invariant_bits_equal_those_of_one_host(device, hosts, mode_name, 
     assert same_bits(torch.cat(flat(run_calls(problem, hosts, calls))), torch.cat(expected))
 
 
+def test_transfers_of_many_slices_arrive_whole(device):
+    problem = Problem(device, experts=4, top_k=4, hidden=4096, intermediate=32, capacity=700)
+    calls = [problem.batches([700, 256])]  # 11 MiB of results, and exactly two slices.
+    across, alone = (flat(run_calls(problem, h, calls, batch_invariant=True)) for h in ("ab", "aa"))
+    assert same_bits(torch.cat(across), torch.cat(alone))
+
+
 def test_uneven_shares_tuning_and_tracing():
     problem = PathProblem("cpu", ranks=3, experts=7, hidden=128, intermediate=64)
     batches = problem.batches([16, 0, 5])

@@ -215,8 +215,10 @@ std::vector<Notification> Agent::notifications() {
 Object Agent::write(const Block& from, const std::string& peer, const Block& to,
                     const std::string& text) {
   const Object options = make<"create_opt_args", "destroy_opt_args">();
-  call<"opt_args_set_has_notif">(options.get(), true);
-  call<"opt_args_set_notif_msg">(options.get(), text.data(), text.size());
+  if (!text.empty()) {
+    call<"opt_args_set_has_notif">(options.get(), true);
+    call<"opt_args_set_notif_msg">(options.get(), text.data(), text.size());
+  }
   void* request = nullptr;
   call_on<"create_xfer_req">(peer, agent_.get(), kWrite, transfer_list(from).get(),
                              transfer_list(to).get(), peer.c_str(), &request, options.get());

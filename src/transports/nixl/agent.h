@@ -47,8 +47,8 @@ class Agent {
   /// Those that have arrived since the last call.
   [[nodiscard]] std::vector<Notification> notifications();
 
-  /// Starts a copy, after which `peer` is notified with `text`. Poll the result with `is_done`, and
-  /// drop it before the agent.
+  /// Starts a copy, after which `peer` is notified with `text`, if there is any. Poll the result
+  /// with `is_done`, and drop it before the agent. A copy that is done has been flushed.
   [[nodiscard]] Object write(const Block& from, const std::string& peer, const Block& to,
                              const std::string& text);
 

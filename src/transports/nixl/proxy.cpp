@@ -18,6 +18,11 @@ namespace {
 
 constexpr uint64_t kMillisecondNs = 1'000'000;
 
+// Notifications and UCX's acknowledgements queue behind all data that has been posted. So a large
+// put goes in slices, of which only enough are posted to keep the link busy.
+constexpr uint64_t kSliceBytes = 2 << 20;
+constexpr uint64_t kPostedBytes = 4 * kSliceBytes;
+
 std::string agent_name(int rank) { return concat("rank ", rank); }
 
 struct LiveProxies {
@@ -235,10 +240,7 @@ bool Proxy::serve(size_t port, bool beats, bool closes) {
     is_failure_old_ &= is_recorded;
     const bool has_failed = is_recorded && !is_failure_old_;
     bool is_active = take_signals(port);
-    post_transfers(peer);
-    is_active |= std::erase_if(peer.transfers, [&](const Transfer& transfer) {
-                   return transfer.request && agent_->is_done(transfer.request, peer.name);
-                 }) > 0;
+    is_active |= advance_transfers(peer);
     if (beats && !is_masked(peer)) {
       agent_->notify(peer.name, Message{Message::Kind::kHeartbeat, 0, comm::now_ns()}.text());
     }
@@ -278,27 +280,42 @@ bool Proxy::take_signals(size_t port) {
       const std::string text = Message{Message::Kind::kSignal, index, flag, put.word}.text();
       if (put.bytes == 0) {
         agent_->notify(peer.name, text);
-      } else {
+      } else if (put.bytes <= kSliceBytes) {
         peer.transfers.push_back({put, text, nullptr});
+      } else {
+        for (uint64_t at = 0; at < put.bytes; at += kSliceBytes) {
+          const uint64_t bytes = std::min(kSliceBytes, put.bytes - at);
+          peer.transfers.push_back({{put.from + at, put.to + at, bytes}, "", nullptr});
+        }
+        peer.transfers.push_back({{}, text, nullptr});
       }
     }
   }
   return has_sent;
 }
 
-// A notification leaves once its transfer has been flushed, and so behind whatever was posted
-// meanwhile. So nothing is posted behind a large transfer, which also dwarfs the pause.
-void Proxy::post_transfers(Peer& peer) {
-  constexpr uint64_t kLargeBytes = 1 << 20;
+/// Returns whether any has ended.
+bool Proxy::advance_transfers(Peer& peer) {
+  uint64_t posted = 0;
   for (auto& [put, notification, request] : peer.transfers) {
-    if (!request) {
-      const Block from{network_.uses_device_memory ? spec_.block.device : Device{},
-                       reinterpret_cast<uintptr_t>(block_.get()) + put.from, put.bytes};
-      const Block to{peer.block.device, peer.block.address + put.to, put.bytes};
-      request = agent_->write(from, peer.name, to, notification);
-    }
-    if (put.bytes >= kLargeBytes) return;
+    if (posted >= kPostedBytes) break;
+    posted += put.bytes;
+    if (request || put.bytes == 0) continue;
+    const Block from{network_.uses_device_memory ? spec_.block.device : Device{},
+                     reinterpret_cast<uintptr_t>(block_.get()) + put.from, put.bytes};
+    const Block to{peer.block.device, peer.block.address + put.to, put.bytes};
+    request = agent_->write(from, peer.name, to, notification);
   }
+  const size_t before = peer.transfers.size();
+  for (; !peer.transfers.empty(); peer.transfers.pop_front()) {
+    const Transfer& first = peer.transfers.front();
+    if (first.put.bytes == 0) {
+      agent_->notify(peer.name, first.notification);
+    } else if (!first.request || !agent_->is_done(first.request, peer.name)) {
+      break;
+    }
+  }
+  return peer.transfers.size() < before;
 }
 
 void Proxy::leave_notice(size_t port, uint64_t notice) const {

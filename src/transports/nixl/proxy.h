@@ -6,6 +6,7 @@
 
 #include <atomic>
 #include <condition_variable>
+#include <deque>
 #include <map>
 #include <mutex>
 #include <optional>
@@ -60,6 +61,7 @@ class Proxy {
   enum class Order : uint8_t { kRun, kClose, kStop };
   struct Message;
 
+  /// A small put with its notification, a slice of a large one, or the notification after those.
   struct Transfer {
     comm::Put put;
     std::string notification;
@@ -70,11 +72,11 @@ class Proxy {
     int rank = 0;
     std::string name;
     Block block;
-    comm::Mailbox sent{};             ///< The flags that have been taken up.
-    std::vector<Transfer> transfers;  ///< In the order of their signals.
-    bool has_notice = false;          ///< It has been told of this rank's failure.
-    bool has_left = false;            ///< It has said goodbye,
-    bool was_left = false;            ///< and has been told that.
+    comm::Mailbox sent{};            ///< The flags that have been taken up.
+    std::deque<Transfer> transfers;  ///< In the order of their signals.
+    bool has_notice = false;         ///< It has been told of this rank's failure.
+    bool has_left = false;           ///< It has said goodbye,
+    bool was_left = false;           ///< and has been told that.
     bool is_broken = false;
   };
 
@@ -82,7 +84,7 @@ class Proxy {
   bool receive();
   bool serve(size_t port, bool beats, bool closes);
   bool take_signals(size_t port);
-  void post_transfers(Peer& peer);
+  bool advance_transfers(Peer& peer);
   void leave_notice(size_t port, uint64_t notice) const;
   void cut_off(size_t port) const;
   [[nodiscard]] bool is_masked(const Peer& peer) const;
