@@ -19,6 +19,10 @@ struct Activation {
 
   [[nodiscard]] MOE_EP_HD bool is_gated() const { return kind != ActivationKind::kRelu2; }
 
+  [[nodiscard]] MOE_EP_HD bool is_plain_swiglu() const {
+    return kind == ActivationKind::kSwiglu && !clamps && rounds_twice();
+  }
+
   /// Whether the result is rounded to bf16 before it is rounded to FP8.
   [[nodiscard]] MOE_EP_HD bool rounds_twice() const {
     return weighting != RouteWeighting::kBeforeFc2;
@@ -66,12 +70,14 @@ MOE_EP_HD void apply_clamp(float clamp, float& gate, float& up) {
   up = larger(smaller(up, clamp), -clamp);
 }
 
+MOE_EP_HD float swiglu(float gate, float up) { return gate * sigmoid(gate, 1) * up; }
+
 /// Calls `body(apply)`, where `apply(gate, up)` leaves the activation in `gate`. Without a gate,
 /// the two are separate channels, and each takes its own result.
 template <class Body>
 MOE_EP_HD void with_activation(ActivationKind kind, Body body) {
   if (kind == ActivationKind::kSwiglu) {
-    body([](float& gate, float& up) { gate = gate * sigmoid(gate, 1) * up; });
+    body([](float& gate, float& up) { gate = swiglu(gate, up); });
   } else if (kind == ActivationKind::kSwigluOai) {
     body([](float& gate, float& up) { gate = gate * sigmoid(gate, 1.702F) * (up + 1); });
   } else if (kind == ActivationKind::kRelu2) {

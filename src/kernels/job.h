@@ -14,6 +14,7 @@ namespace moe_ep::kernels {
 struct Job {
   protocol::Tiling tiling;
   Activation activation;
+  bool adjusts_sums = false;  ///< By a factor, a bias or an order of rows, before any activation.
   WeightLayout weight_layout;
   const std::byte* weights = nullptr;
   protocol::Call call;

@@ -47,6 +47,10 @@ Job make_job(const KernelSpec& spec) {
                     .weighting = spec.route_weighting,
                     .clamps = spec.clamp.has_value(),
                     .clamp = spec.clamp.value_or(0)};
+  const WeightLayout& layout = job.weight_layout;
+  job.adjusts_sums = layout.has_factors || layout.has_row_factors || layout.has_biases ||
+                     spec.storage != Storage::kPacked ||
+                     spec.route_weighting == RouteWeighting::kOnInput;
   job.emulation = spec.emulation;
   job.call.geometry = spec.geometry;
   job.call.rank = spec.rank;

@@ -131,10 +131,12 @@ Layout make_layout(const Geometry& geometry) {
   layout.intermediate = block_buffer(layout.unpulled_routes,
                                      ceil_div(geometry.intermediate * value_bytes, kLineBytes));
   layout.pulled = block_buffer(ring_rows, layout.row_lines);
-  if (geometry.return_format != CombineRounding::kNone) {
-    layout.outbox_rows = static_cast<int>(std::min<size_t>(routes, kMostBlockTokens));
-    layout.outboxes =
-        local.take(sizeof(uint16_t) * kMostWorkers * layout.outbox_rows * kTileChannels);
+  const bool narrows = geometry.return_format != CombineRounding::kNone;
+  if (narrows || stages) {
+    const int outboxes = narrows ? kMostWorkers : kForwardingWorkers * kOutboxes;
+    layout.outbox_rows = static_cast<int>(std::min<size_t>(
+        round_up<size_t>(routes, 8), scaled ? kMostFp8BlockTokens : kMostBlockTokens));
+    layout.outboxes = local.take(sizeof(uint16_t) * outboxes * layout.outbox_rows * kTileChannels);
   }
   if (geometry.rows.are_mapped) {
     layout.row_map =

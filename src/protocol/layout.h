@@ -24,13 +24,19 @@ inline constexpr int kNvfp4Channels = 16;
 /// Bounds on a rank's workers, and on the tokens and channels of an fc2 tile.
 inline constexpr int kMostWorkers = 256;
 inline constexpr int kMostBlockTokens = 192;
+inline constexpr int kMostFp8BlockTokens = 128;
 inline constexpr int kTileChannels = 256;
+
+/// Each of so many workers, a whole Hopper's, has outboxes for a few fc2 tiles on their way to a
+/// link.
+inline constexpr int kForwardingWorkers = 132;
+inline constexpr int kOutboxes = 3;
 
 /// No back end caps its token blocks below this, which bounds their number.
 inline constexpr int kLeastBlockCapacity = 64;
 
 /// Rows in the ring that a large call's blocks pass through. See pull.h.
-inline constexpr int kRingRows = 16384;
+inline constexpr int kRingRows = 15360;
 
 /// No tile starts before a push has ended, but a pull starts later, and its first tiles wait too.
 /// At NVLink's published rate, these bytes for each SM should take about as long either way.
@@ -144,7 +150,7 @@ struct Layout {
   size_t tallies = 0;         ///< A Tally per local expert, `tally_stride` apart.
   size_t block_progress = 0;  ///< uint32 per token block: see progress.h.
   size_t list = 0;            ///< Route [W * M * K], in expert order.
-  size_t outboxes = 0;  ///< With narrow returns: bf16 [kMostWorkers][outbox_rows][kTileChannels].
+  size_t outboxes = 0;  ///< bf16 [][outbox_rows][kTileChannels]. With narrow returns, one a worker.
   size_t row_map = 0;   ///< With mapped rows: see layer/row_map.h.
   BlockBuffer intermediate;  ///< fc1's output.
   BlockBuffer pulled;        ///< fc1's input, in a call that pulls.

@@ -52,7 +52,7 @@ struct PulledRow {
 
   MOE_EP_HD static PulledRow of(const Call& call, const Work& work, const Tile& block, int token) {
     const Route route = call.list()[block.first_row + token];
-    const bool staged = work.source_stages[route.rank()] != 0;
+    const bool staged = work.source_groups[call.world_size() + route.rank()] != 0;
     const int owner = staged ? route.rank() : call.rank;
     const int row =
         staged ? call.staged_row(route.token()) : call.pushed_row(route.rank(), route.token());

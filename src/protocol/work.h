@@ -24,10 +24,10 @@ MOE_EP_HD int16_t ring_blocks_of(const Tiling& tiling) {
 /// In a worker's own memory.
 struct Work {
   Schedule schedule;
-  const int* source_groups = nullptr;  ///< [W]: id groups that each rank brought.
-  const int* source_stages = nullptr;  ///< [W]: 1 if it staged its tokens.
-  Split lists;                         ///< Of all ranks' id groups end to end, or of sorted rows.
-  int kept_groups = 0;                 ///< If not zero, there are no lists: see `KeptRoutes`.
+  /// [W]: id groups that each rank brought. Then [W]: 1 if it staged its tokens.
+  const int* source_groups = nullptr;
+  Split lists;          ///< Of all ranks' id groups end to end, or of sorted rows.
+  int kept_groups = 0;  ///< If not zero, there are no lists: see `KeptRoutes`.
 };
 
 /// A worker with room for it keeps a short call's routing, and picks each tile's routes from that.
@@ -52,7 +52,7 @@ struct WorkTables {
   BlockCount* first_block;
   KeptRoutes* kept = nullptr;
 
-  MOE_EP_HD static int size(int world_size, int local_experts) {
+  MOE_EP_HD static constexpr int size(int world_size, int local_experts) {
     return 2 * (world_size + local_experts + 1);
   }
   MOE_EP_HD static WorkTables at(int* storage, const Call& call) {
@@ -250,7 +250,6 @@ MOE_EP_HD void divide_work(const AnyCall auto& call, const Tiling& tiling, const
   if (pulls && routes > kRingRows) work.schedule.ring_blocks = ring_blocks_of(tiling);
   finish_schedule(work.schedule, tiling, most_routes);
   work.source_groups = tables.source_groups;
-  work.source_stages = tables.source_stages;
   const int items =
       call.geometry.rows.are_sorted ? routes : total_groups(call, tables.source_groups);
   const bool kept = tables.kept != nullptr && !call.geometry.rows.are_sorted && !pulls &&

@@ -161,8 +161,8 @@ TEST_P(Layer, ConnectsAfterItsWeightsAreGone) {
 using OneRankLayer = LayerFixture;
 
 TEST_P(OneRankLayer, ServesEveryLoadOnAnExpert) {
-  constexpr std::array kLoads{1, 9, 40, 100, 130, 400};
-  Model model = make_model({.intermediate_size = 160, .top_k = 1}, {6, 680, 288});
+  constexpr std::array kLoads{1, 9, 40, 100, 130, 155, 400};
+  Model model = make_model({.intermediate_size = 160, .top_k = 1}, {7, 835, 288});
   model.config.max_sms = device() == kHost ? std::optional(3) : std::nullopt;
   MegaLayer layer = model.build({}, device());
   std::vector<int64_t> mixed;

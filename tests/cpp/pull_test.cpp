@@ -9,12 +9,15 @@ namespace {
 
 using Pulls = LayerFixture;
 
+Timeline trace(MegaLayer& layer, const Model& model, const Tokens& batch, Stream stream) {
+  const Call call(model, batch, layer.describe().device, stream);
+  return layer.trace(call.x.view(), call.ids.view(), call.weights.view(), call.y.view(), stream);
+}
+
 /// Makes a call. Empty unless it pulls, and else whether its last pull followed its first product.
 std::optional<bool> pulls_beside_tiles(MegaLayer& layer, const Model& model, const Tokens& batch,
                                        Stream stream) {
-  const Call call(model, batch, layer.describe().device, stream);
-  const Timeline timeline =
-      layer.trace(call.x.view(), call.ids.view(), call.weights.view(), call.y.view(), stream);
+  const Timeline timeline = trace(layer, model, batch, stream);
   std::optional<int64_t> last_pull;
   int64_t first_product = INT64_MAX;
   for (const Timeline::Track& track : timeline.tracks) {
@@ -90,7 +93,29 @@ TEST_P(Pulls, GoRoundTheRingWhenOneRankGetsEveryRoute) {
   }
 }
 
+using Outboxes = LayerFixture;
+
+TEST_P(Outboxes, ForwardResultsWithTheSameBits) {
+  constexpr int kTokens = 2000;
+  for (const int64_t hidden : {1024, 1056}) {  // In pairs, and with a partial slab.
+    const Model model =
+        make_model({.intermediate_size = 256, .top_k = 3, .max_sms = 16}, {4, kTokens, hidden});
+    on_ranks([&](const Bootstrap& rank) {
+      MegaLayer layer = model.build(rank, device());
+      EXPECT_TRUE(
+          repeats_its_bits(layer, model, model.tokens(23, rank.rank), kTokens, rank.stream));
+      const Timeline timeline = trace(layer, model, model.tokens(kTokens, rank.rank), rank.stream);
+      const bool forwards = std::ranges::any_of(timeline.tracks, [](const Timeline::Track& track) {
+        return track.role == "publish" &&
+               std::ranges::count(track.spans, "store", &Timeline::Span::activity) > 0;
+      });
+      EXPECT_EQ(forwards, layer.describe().kernel.starts_with("sm90"));
+    });
+  }
+}
+
 const testing::PrintToStringParamName kName;
+INSTANTIATE_TEST_SUITE_P(GpuThreads, Outboxes, settings(kGpu, {2}), kName);
 INSTANTIATE_TEST_SUITE_P(Cpu, Pulls, settings(kHost, {4}), kName);
 INSTANTIATE_TEST_SUITE_P(GpuThreads, Pulls, settings(kGpu, {2, 4}), kName);
 

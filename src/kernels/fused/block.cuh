@@ -138,13 +138,14 @@ struct TileEntry {
   ptx::Mbarrier
       finished;  ///< By the compute warps, and the scheduler warp once it has read `tile`.
   Tile tile;
+  int outbox_row;  ///< Where fc2's results go, or -1 if straight to their ranks.
   // These land with the tile's first step.
   Route routes[Format::kMostTokens];
   /// Not zero if the rank had failed when the tile's inputs were awaited. The routes may then be an
   /// earlier call's, whose rows a peer could still be combining, so nothing may be returned.
   uint32_t failed;
-  float factors[2];  ///< The matrix's, by octet, if the layout has them.
-  alignas(8) float row_factors[kTakesRowFactors<Format> ? 2 * kSlabRows : 2];  ///< Likewise.
+  /// The matrix's by octet, if the layout has them; and then those of the tile's rows.
+  alignas(8) float factors[2 + (kTakesRowFactors<Format> ? 2 * kSlabRows : 0)];
 
   /// The last route stands in for the padding.
   [[nodiscard]] MOE_EP_DEVICE int route_index(int token) const {
@@ -164,8 +165,10 @@ struct Control {
   ptx::Mbarrier scheduled;
   protocol::Work work;
   uint32_t epoch;
-  int stages;
+  uint8_t later_steps[2];  ///< By phase. See `plan_early_draws`.
+  int16_t stages;
   int stage_bytes;
+  int early_tickets;  ///< Those after which every worker gets a few more.
   int tickets_taken;  ///< Set with the last tile, which is none.
   int last_ticket;
   int compute_word;
@@ -179,6 +182,35 @@ template <class Format>
 MOE_EP_DEVICE Control<Format>& control_block() {
   extern __shared__ __align__(kOperandAlignment) std::byte shared_memory[];
   return *reinterpret_cast<Control<Format>*>(shared_memory);
+}
+
+/// See outboxes.cuh.
+struct Outboxes {
+  ptx::Mbarrier vacant[protocol::kOutboxes];
+  Tile tiles[protocol::kOutboxes];
+  uint32_t used;
+
+  MOE_EP_DEVICE void init() {
+    for (ptx::Mbarrier& barrier : vacant) barrier.init(1);
+    used = 0;
+  }
+};
+
+/// In shared memory, just before the ring, if the layer may pull.
+struct PullControl {
+  static constexpr int kMostPieces = 16;  ///< In flight.
+
+  ptx::Mbarrier landed[kMostPieces];
+  // What the compute warps are to copy next. No tokens end the opening.
+  Tile block;
+  protocol::Range tokens;
+  Outboxes outboxes;
+};
+
+template <class Format>
+MOE_EP_DEVICE PullControl& pull_control(const Params& params) {
+  auto* ring = reinterpret_cast<std::byte*>(&control_block<Format>()) + params.ring_offset;
+  return reinterpret_cast<PullControl*>(ring)[-1];
 }
 
 /// One role's place in the ring.
@@ -276,14 +308,16 @@ class TileCursor {
   [[nodiscard]] MOE_EP_DEVICE TileEntry<Format>& entry() const {
     return control_block<Format>().entries[turn_ & 1U];
   }
+  [[nodiscard]] MOE_EP_DEVICE TileEntry<Format>& last_entry() const {
+    return control_block<Format>().entries[~turn_ & 1U];
+  }
   MOE_EP_DEVICE void wait_announced() const { entry().announced.wait(parity()); }
   MOE_EP_DEVICE void wait_finished() const { entry().finished.wait(parity()); }
   MOE_EP_DEVICE void wait_vacant() const { entry().finished.wait(parity() ^ 1); }
   MOE_EP_DEVICE void advance() { ++turn_; }
-
- private:
   [[nodiscard]] MOE_EP_DEVICE uint32_t parity() const { return turn_ >> 1 & 1U; }
 
+ private:
   uint32_t turn_ = 0;
 };
 

@@ -139,10 +139,10 @@ MOE_EP_DEVICE uint2 join_pairs(uint32_t first, uint32_t second, int quad) {
   return odd ? uint2{other, second} : uint2{first, other};
 }
 
-/// fc1 into bf16: an octet's 64 channels are one line.
-template <int kOctet, class Format>
+/// fc1 into bf16: an octet's 64 channels are one line. `value(sum)` gives a channel's.
+template <int kOctet, class Format, class Value>
 MOE_EP_DEVICE void store_bf16_columns(const Params& params, const TileEntry<Format>& entry,
-                                      const ColumnSums<Format>& sums) {
+                                      const ColumnSums<Format>& sums, Value value) {
   const Job& job = params.job;
   const Seat seat = Seat::here();
   const int tokens = entry.tile.tokens;
@@ -167,7 +167,7 @@ MOE_EP_DEVICE void store_bf16_columns(const Params& params, const TileEntry<Form
     for (int j = batch * kBatchOctets; j < (batch + 1) * kBatchOctets; ++j) {
       const auto pair = [&](int half) {
         const float* two = &sums[half][4 * j + 2 * kOctet];
-        uint32_t rounded = ptx::to_bf16x2(two[0], two[1]);
+        uint32_t rounded = ptx::to_bf16x2(value(two[0]), value(two[1]));
         if constexpr (kTransposed<Format>) rounded = __shfl_sync(kAllLanes, rounded, source_lane);
         return ptx::transpose_8x8(rounded);
       };
@@ -301,20 +301,30 @@ MOE_EP_DEVICE void store_column_tile(const Params& params, const TileEntry<Forma
   constexpr bool kFp8 = Format::kActivation == ActivationFormat::kFp8;
   const Job& job = params.job;
   trace_compute<Format>(params, Activity::kStore, &entry.tile);
-  if (has_slab)
-    finish_sums<Emulator>(params, entry, ColumnFragments<Format>{sums, entry.tile.tokens});
+  const bool fc2 = entry.tile.phase == Phase::kFc2;
+  // Then the stores overlap the exponentials.
+  const bool in_one_pass = !kFp8 && !Emulator::kRoundsTiles && job.activation.is_plain_swiglu();
+  if (has_slab) {
+    const ColumnFragments<Format> fragments{sums, entry.tile.tokens};
+    adjust_sums(params, entry, fragments);
+    if constexpr (Emulator::kRoundsTiles) Emulator::finish_gemm(job, entry.tile, fragments);
+    if (!fc2 && !in_one_pass) activate(job, entry, fragments);
+  }
   if constexpr (Emulator::kRoundsTiles) {
     if (Emulator::store_intermediate(job, entry.tile, sums)) return;
   }
-  const bool fc2 = entry.tile.phase == Phase::kFc2;
   if (has_slab && (fc2 || entry.is_warm_up())) return_columns(job.call, entry, sums);
   if (fc2) return;
   if constexpr (kFp8) {
     if (!job.activation.is_gated()) store_fp8_columns<1>(job, entry, sums);
     store_fp8_columns<0>(job, entry, sums);
+  } else if (has_slab && in_one_pass) {
+    store_bf16_columns<0>(params, entry, sums,
+                          [](const float& gate) { return swiglu(gate, (&gate)[2]); });
   } else if (has_slab) {
-    if (!job.activation.is_gated()) store_bf16_columns<1>(params, entry, sums);
-    store_bf16_columns<0>(params, entry, sums);
+    const auto same = [](float sum) { return sum; };
+    if (!job.activation.is_gated()) store_bf16_columns<1>(params, entry, sums, same);
+    store_bf16_columns<0>(params, entry, sums, same);
   }
 }
 

@@ -46,26 +46,34 @@ concept FillsScratch = requires(typename F::Scratch scratch) { scratch.fill(); }
 
 /// What depends on the instruction set: sm90/engine.cuh, or sm80/engine.cuh.
 template <class E, class F>
-concept Engine = requires(const Params& params, const Tile& tile, const TileEntry<F>& entry,
-                          typename E::WeightCursor& weights, RingCursor<F>& tokens,
-                          typename E::Cursor& products, typename E::Puller& puller,
-                          const BlockBuffer& buffer, protocol::Range rows, int room) {
-  { E::kCopiesInBulk } -> Constant<bool>;  // Weights come by bulk copies, on the stage's barrier.
-  { E::kWarmsUp } -> Constant<bool>;       // See start.cuh.
-  { E::Puller::kLeastBytes } -> Constant<int>;  // Of shared memory, which the ring leaves it.
+concept Engine =
+    requires(const Params& params, const Tile& tile, const TileEntry<F>& entry,
+             typename E::WeightCursor& weights, RingCursor<F>& tokens, typename E::Cursor& products,
+             typename E::Puller& puller, const BlockBuffer& buffer, protocol::Range rows,
+             int room) {
+      {
+        E::kCopiesInBulk
+      } -> Constant<bool>;                // Weights come by bulk copies, on the stage's barrier.
+      { E::kWarmsUp } -> Constant<bool>;  // See start.cuh.
+      { E::Puller::kLeastBytes } -> Constant<int>;  // Of shared memory, which the ring leaves it.
 
-  // Before the first tile, and where the roles part.
-  E::init_barriers();
-  E::shape_ring(params, room);
-  E::begin_loading();
-  E::begin_tiles();
+      // Before the first tile, and where the roles part.
+      E::init_barriers();
+      E::shape_ring(params, room);
+      E::begin_loading();
+      E::begin_tiles();
 
-  // Each role's work on a tile. The first returns the next ticket.
-  { E::load_tile_weights(params, tile, weights) } -> std::same_as<int>;
-  E::template copy_block<TokenTeam>(params, buffer, tile, tokens);
-  puller.copy(params, tile, rows);
-  E::template run_tile<NoEmulator>(params, entry, products);
-} && (!E::kCopiesInBulk || requires(const Params& params) { E::prefetch_weights(params); });
+      // Each role's work on a tile. The first returns the next ticket.
+      { E::load_tile_weights(params, tile, weights, 0) } -> std::same_as<int>;
+      E::template copy_block<TokenTeam>(params, buffer, tile, tokens);
+      puller.copy(params, tile, rows);
+      E::template run_tile<NoEmulator>(params, entry, products);
+    } &&
+    (!E::kCopiesInBulk ||
+     requires(const Params& params, const Tile& tile, typename E::WeightCursor& weights) {
+       E::prefetch_weights(params);
+       E::load_later_weights(params, tile, weights, 1);
+     });
 
 }  // namespace concepts
 

@@ -56,19 +56,19 @@ MOE_EP_DEVICE void align_with_packed(const StoredWeights& weights, const Tile& t
   }
 }
 
-/// Leaves fc2's result, or fc1's after the activation. Each option is a pass of its own, so a layer
-/// without it jumps over all of its code.
-template <class Emulator = NoEmulator, class Format, class Fragments>
-MOE_EP_DEVICE void finish_sums(const Params& params, const TileEntry<Format>& entry,
+/// Applies factors and biases. Each option is a pass of its own, so a layer without it jumps over
+/// all of its code.
+template <class Format, class Fragments>
+MOE_EP_DEVICE void adjust_sums(const Params& params, const TileEntry<Format>& entry,
                                Fragments fragments) {
   const Job& job = params.job;
-  const Activation& activation = job.activation;
   const WeightLayout& layout = job.weight_layout;
-  const bool fc1 = entry.tile.phase == Phase::kFc1;
-  if (fc1 && activation.weighting == RouteWeighting::kOnInput)
+  if (!job.adjusts_sums) return;
+  if (entry.tile.phase == Phase::kFc1 && job.activation.weighting == RouteWeighting::kOnInput) {
     fragments.weight_by_route(job, entry);
+  }
   if constexpr (kTakesRowFactors<Format>) {
-    if (layout.has_row_factors) fragments.scale_rows(entry.row_factors);
+    if (layout.has_row_factors) fragments.scale_rows(entry.factors + 2);
   }
   if constexpr (kInPlace<Format>) {
     align_with_packed<Format>(in_place(params).weights, entry.tile, fragments);
@@ -81,8 +81,11 @@ MOE_EP_DEVICE void finish_sums(const Params& params, const TileEntry<Format>& en
         layout.has_factors ? float2{entry.factors[0], entry.factors[1]} : float2{1, 1},
         biases + entry.tile.first_slab * kSlabRows, layout.has_biases);
   }
-  if constexpr (Emulator::kRoundsTiles) Emulator::finish_gemm(job, entry.tile, fragments);
-  if (!fc1) return;
+}
+
+template <class Format, class Fragments>
+MOE_EP_DEVICE void activate(const Job& job, const TileEntry<Format>& entry, Fragments fragments) {
+  const Activation& activation = job.activation;
   if (activation.clamps) {
     fragments.for_each_pair(
         [&](float& gate, float& up) { apply_clamp(activation.clamp, gate, up); });
@@ -110,16 +113,17 @@ MOE_EP_DEVICE float* intermediate_scales_at(const Call& call, const Tile& tile, 
   return scales_at(call, call.layout.intermediate, tile, line);
 }
 
-/// Where a block's fc2 tile waits to be narrowed. See narrow_results.cuh.
-MOE_EP_DEVICE uint16_t* outbox_row(const Call& call, int token) {
-  const uint32_t row = blockIdx.x * call.layout.outbox_rows + token;
+/// Where an fc2 tile waits to be narrowed or forwarded. See narrow_results.cuh and outboxes.cuh.
+MOE_EP_DEVICE uint16_t* outbox_row(const Call& call, uint32_t row) {
   return call.local_at<uint16_t>(call.layout.outboxes) + row * protocol::kTileChannels;
 }
 
 /// Where an fc2 tile stores a token's channel 0.
 template <class Entry>
 MOE_EP_DEVICE uint16_t* result_row(const Call& call, const Entry& entry, int token) {
-  if (call.narrows_returns()) return outbox_row(call, token) - entry.tile.first_slab * kSlabRows;
+  if (entry.outbox_row >= 0) {
+    return outbox_row(call, entry.outbox_row + token) - entry.tile.first_slab * kSlabRows;
+  }
   return protocol::result_of(call, entry.routes[entry.route_index(token)]);
 }
 

@@ -31,7 +31,7 @@ MOE_EP_DEVICE void take_roles(const Params& params) {
     schedule<Format, Engine, kReach>(params, start.epoch, start.remaps);
     if (warp == kSchedulerWarp) {
       list_routes<Format>(params, start);
-      publish_tiles<Format, kReach>(params, start.epoch);
+      publish_tiles<Format, Engine, kReach>(params, start.epoch);
     } else if (load_tokens<Format, Engine, kWarm, kReach>(params, start.epoch)) {
       help_to_list<Format>(params, start);
       if (warp_id() == kPullWarp) {
@@ -59,13 +59,17 @@ __global__ void __launch_bounds__(kThreads, 1)
 
 template <class Format, class Engine, class Emulator, Reach kReach = Reach::kRemaps>
 Variant variant_of() {
-  static_assert(Format::kMostTokens <= protocol::kPulled);
+  static_assert(Format::kMostTokens <= (Format::kActivation == ActivationFormat::kFp8
+                                            ? protocol::kMostFp8BlockTokens
+                                            : protocol::kMostBlockTokens));
+  static_assert(protocol::kMostBlockTokens <= protocol::kPulled);
   return {.entry = reinterpret_cast<const void*>(&fused_moe<Format, Engine, Emulator, kReach>),
           .control_bytes = sizeof(Control<Format>),
           .pull_bytes = Engine::Puller::kLeastBytes,
           .most_tokens = Format::kMostTokens,
           .least_capacity = Format::kLeastCapacity,
           .block_step = Format::kBlockStep,
+          .stage_steps = Format::kStageSteps,
           .narrow_fc1_percent = Format::kNarrowFc1Percent,
           .has_slow_halves = Format::kHasSlowHalves,
           .stage_bytes = &Format::stage_bytes,

@@ -8,7 +8,6 @@
 #include "core/cuda_device.h"
 #include "core/cuda_driver.h"
 #include "kernels/fused/in_place.cuh"
-#include "kernels/fused/roles/pull.cuh"
 #include "kernels/fused/variant.h"
 #include "kernels/router/job.h"
 
@@ -16,8 +15,9 @@ namespace moe_ep::kernels::fused {
 
 namespace {
 
-/// With fewer stages than this, loads no longer cover their own latency.
-constexpr int kWantedStages = 4;
+/// With fewer steps than this in the ring, or fewer stages, loads no longer cover their latency.
+constexpr int kWantedSteps = 4;
+constexpr int kLeastStages = 3;
 
 Params make_params(const KernelSpec& spec, const Variant& variant, int shared_bytes) {
   const protocol::Geometry& geometry = spec.geometry;
@@ -34,8 +34,9 @@ Params make_params(const KernelSpec& spec, const Variant& variant, int shared_by
   protocol::Tiling& tiling = params.job.tiling;
   tiling.block_step = variant.block_step;
   tiling.block_capacity = variant.most_tokens;
+  const int stages = std::max(kLeastStages, kWantedSteps / variant.stage_steps);
   while (tiling.block_capacity > variant.least_capacity &&
-         kWantedStages * variant.stage_bytes(tiling.block_capacity) > room) {
+         stages * variant.stage_bytes(tiling.block_capacity) > room) {
     tiling.block_capacity -= variant.block_step;
   }
   tiling.narrow_fc1_below = spec.workers * variant.narrow_fc1_percent / 100;
@@ -50,18 +51,22 @@ Params make_params(const KernelSpec& spec, const Variant& variant, int shared_by
   return params;
 }
 
-/// Whether blocks should work in pairs. The host knows only its own tokens, and so guesses that
-/// experts have several blocks. A wrong guess costs a little time.
+/// Whether experts get `load` routes or more. The host knows only its own tokens, and a wrong guess
+/// costs a little time.
+bool expects_load(const Call& call, int load) {
+  return call.batch.guessed_tokens() * call.geometry.top_k >= load * call.local_experts;
+}
+
+/// Whether blocks should work in pairs.
 bool gains_by_pairs(const Job& job) {
   // Ranks that share a GPU leave each other this many SMs, of which some two form a cluster.
   constexpr int kLeastWorkers = 16;
-  constexpr int kLeastLoad = 192;  // Routes an expert. Below that, its blocks wait for HBM anyway.
+  constexpr int kLeastLoad = 192;  // Below that, an expert's blocks wait for HBM anyway.
   const Call& call = job.call;
   const protocol::Tiling& tiling = job.tiling;
-  const int routes = call.batch.guessed_tokens() * call.geometry.top_k;
   return !call.geometry.rows.are_received && call.workers >= kLeastWorkers &&
          call.workers % 2 == 0 && tiling.fc1_slabs % 4 == 0 && tiling.fc2_slabs % 4 == 0 &&
-         tiling.patch_blocks >= 2 && routes >= kLeastLoad * call.local_experts;
+         tiling.patch_blocks >= 2 && expects_load(call, kLeastLoad);
 }
 
 TensorMap encode(const TensorShape& shape, bool fetches_pairs) {
@@ -82,10 +87,9 @@ TensorMap encode(const TensorShape& shape, bool fetches_pairs) {
 /// tokens that costs time, unless rows are bf16 and start on such pairs. Otherwise the window is
 /// doubled, since every step misses. Transposed boxes are neighbours, and need neither.
 void make_tensor_maps(InPlaceParams& params, Storage storage) {
-  constexpr int kHeavyLoad = 64;  // Routes an expert.
+  constexpr int kHeavyLoad = 64;
   const Call& call = params.job.call;
-  const bool is_light =
-      call.batch.guessed_tokens() * call.geometry.top_k < kHeavyLoad * call.local_experts;
+  const bool is_light = !expects_load(call, kHeavyLoad);
   const bool is_bf16 = call.geometry.activation_format == ActivationFormat::kBf16;
   const bool by_rows = storage == Storage::kRows;
   for (int phase = 0; phase < 2; ++phase) {
@@ -110,8 +114,8 @@ class FusedKernel final : public Kernel {
         name_(kernel_name(family, spec)) {
     const gpu::DeviceGuard guard(spec.device);
     // This also loads the kernel, which at its first launch could stall behind a peer's.
-    for (const void* entry :
-         {variant.entry, variant.paired_entry, variant.short_entry, variant.routing_entry}) {
+    for (const void* entry : {variant.entry, variant.paired_entry, variant.large_entry,
+                              variant.short_entry, variant.routing_entry}) {
       if (entry == nullptr) continue;
       MOE_EP_CUDA(cudaFuncSetAttribute, entry, cudaFuncAttributeMaxDynamicSharedMemorySize,
                   shared_bytes_);
@@ -143,7 +147,14 @@ class FusedKernel final : public Kernel {
     if (variant_.takes_tensor_maps && !is_short) make_tensor_maps(params, storage_);
     const bool paired = variant_.paired_entry != nullptr && gains_by_pairs(params.job);
     const void* entry = paired ? variant_.paired_entry : variant_.entry;
-    if (paired) params.job.tiling.patch_blocks &= ~1;
+    protocol::Tiling& tiling = params.job.tiling;
+    if (paired) tiling.patch_blocks &= ~1;
+    constexpr int kLargeLoad = 96;  // Below that, few experts fill a usual block.
+    if (variant_.large_entry != nullptr && expects_load(params.job.call, kLargeLoad)) {
+      entry = variant_.large_entry;
+    } else if (variant_.large_entry != nullptr) {
+      tiling.block_capacity = std::min(tiling.block_capacity, variant_.least_capacity);
+    }
     cudaLaunchAttribute pairs{.id = cudaLaunchAttributeClusterDimension};
     pairs.val.clusterDim = {2, 1, 1};
     cudaLaunchAttribute early{.id = cudaLaunchAttributeProgrammaticStreamSerialization};

@@ -23,7 +23,6 @@ MOE_EP_DEVICE bool uses_outbox(const protocol::AnyCall auto& call, const Tile& t
 /// All eight warps, after the tile's epilogue.
 template <class Emulator, class Format>
 MOE_EP_DEVICE void narrow_results(const Call& call, const TileEntry<Format>& entry) {
-  static_assert(Format::kMostTokens <= protocol::kMostBlockTokens);
   static_assert(kWarpChannels == protocol::kTileChannels);
   constexpr int kAtOnce = kEmulates<Emulator> ? 1 : 8;
   const auto format = kEmulates<Emulator> ? call.geometry.return_format : CombineRounding::kFp8;
@@ -38,7 +37,8 @@ MOE_EP_DEVICE void narrow_results(const Call& call, const TileEntry<Format>& ent
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {
       const int token = smaller(base + i * kComputeWarps, tokens - 1);
-      chunks[i] = ptx::load_streaming(outbox_row(call, token) + lane_id() * kLaneChannels);
+      chunks[i] = ptx::load_streaming(outbox_row(call, entry.outbox_row + token) +
+                                      lane_id() * kLaneChannels);
     }
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {

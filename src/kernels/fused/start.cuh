@@ -14,7 +14,7 @@ template <class Engine, class Emulator>
 inline constexpr bool kWarmsUp = Engine::kWarmsUp && !kEmulates<Emulator>;
 
 template <class Format, class Engine, class Emulator>
-MOE_EP_DEVICE void init_barriers() {
+MOE_EP_DEVICE void init_barriers(const Call& call) {
   constexpr int kWeightArrivals = Engine::kCopiesInBulk && Format::kWindowSlabs == 0 ? 1 : 0;
   // In place, a lane copies each scale of FP8 weights.
   constexpr bool kGathersScales = kInPlace<Format> && Format::kActivation == ActivationFormat::kFp8;
@@ -29,6 +29,8 @@ MOE_EP_DEVICE void init_barriers() {
   if (thread_id() < 2) {
     control.entries[thread_id()].announced.init(1);
     control.entries[thread_id()].finished.init(kComputeWarps + 1);
+    control.entries[thread_id()].outbox_row =
+        call.narrows_returns() ? static_cast<int>(blockIdx.x) * call.layout.outbox_rows : -1;
   }
   if (thread_id() < protocol::kRoles) control.traced_events[thread_id()] = 0;
   if (thread_id() == 0) {
@@ -79,7 +81,7 @@ MOE_EP_DEVICE Start start_call(const Params& params) {
   if (thread_id() == kComputeThreads) start.ticket = draw_tile_ticket<Format>(params.job);
   if (thread_id() == kFirstScheduleThread)
     start.ticket = protocol::take_ticket(call.counters().list_ticket);
-  init_barriers<Format, Engine, Emulator>();
+  init_barriers<Format, Engine, Emulator>(call);
   start.remaps = kRemaps && __any_sync(kAllLanes, start.remaps);
   return start;
 }

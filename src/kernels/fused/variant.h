@@ -17,11 +17,14 @@ struct Variant {
   int most_tokens;
   int least_capacity;
   int block_step;
+  int stage_steps;
   int narrow_fc1_percent;
   bool has_slow_halves;
   int (*stage_bytes)(int tokens);
   bool takes_tensor_maps;
   const void* paired_entry = nullptr;  ///< Its twin for clusters of two, if it has one.
+  /// If it has this twin, only that takes blocks past `least_capacity`.
+  const void* large_entry = nullptr;
   short_call::Room (*fit_short)(const Job& job, int shared_bytes) = nullptr;
   const void* short_entry = nullptr;    ///< For the calls that fit, unless `entry` takes those too.
   const void* routing_entry = nullptr;  ///< Its twin that runs a router first.

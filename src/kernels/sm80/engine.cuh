@@ -181,7 +181,7 @@ struct Engine {
 
   /// Loads a tile's weights, and returns the next ticket.
   MOE_EP_DEVICE static int load_tile_weights(const Params& params, const Tile& tile,
-                                             WeightCursor& bays) {
+                                             WeightCursor& bays, int /*later*/) {
     const Job& job = params.job;
     const MatrixLayout& matrix = job.weight_layout.of(tile.phase);
     const int own = lane_id() * kChunkBytes;

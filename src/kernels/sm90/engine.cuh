@@ -4,6 +4,7 @@
 // Its formats also have:
 //   kSlabScaleBytes        what is loaded with one step of one slab
 //   multiply_columns<N>    the main loop
+//   kUnsetColumns          if its registers hold no more idle sums than those of so many tokens
 //   begin_tile             before that, if it needs to know the tile
 //   run_wide_tile          for blocks past kMostColumns, if there are any
 #pragma once
@@ -32,10 +33,12 @@ MOE_EP_DEVICE void multiply_at_width(int tokens, ColumnSums<Format>& sums, RingC
     wgmma::clear<kColumns / 2>(sums[0]);
     wgmma::clear<kColumns / 2>(sums[1]);
     Format::template multiply_columns<kColumns>(sums, ring, steps, gathered);
-    if constexpr (Format::kActivation == ActivationFormat::kFp8) {
-      // Sums that are never set hold registers through the loop, where partial sums need them.
+    if constexpr (requires { Format::kUnsetColumns; }) {
+      // Sums that are never set hold registers through the loop, which it needs.
 #pragma unroll
-      for (int i = kColumns / 2; i < Format::kMostColumns / 2; ++i) sums[0][i] = sums[1][i] = 0;
+      for (int i = larger(kColumns, Format::kUnsetColumns) / 2; i < Format::kMostColumns / 2; ++i) {
+        sums[0][i] = sums[1][i] = 0;
+      }
     }
   } else {
     constexpr int kMiddle = (kLeast + kMost) / 2;
@@ -53,7 +56,8 @@ MOE_EP_DEVICE void run_column_tile(const Params& params, const TileEntry<Format>
                                    RingCursor<Format>& ring) {
   constexpr bool kFp8 = Format::kActivation == ActivationFormat::kFp8;
   const Job& job = params.job;
-  const int steps = entry.is_warm_up() ? 1 : job.weight_layout.of(entry.tile.phase).steps;
+  const int steps =
+      entry.is_warm_up() ? Format::kStageSteps : job.weight_layout.of(entry.tile.phase).steps;
   const bool has_slab = Seat::here().group < entry.tile.slabs;
   if constexpr (requires { Format::begin_tile(job, entry); }) Format::begin_tile(job, entry);
   ColumnSums<Format> sums;
@@ -141,11 +145,40 @@ struct Engine {
   /// Of a stage, if the tile has `left` from it on.
   MOE_EP_DEVICE static int stage_steps(int left) { return kSteps == 1 ? 1 : smaller(left, kSteps); }
 
-  /// Loads a tile's weights, and returns the next ticket. The whole warp runs the loop.
+  /// Loads a tile's weights but for the `later` steps, and returns the next ticket.
   MOE_EP_DEVICE static int load_tile_weights(const Params& params, const Tile& tile,
-                                             WeightCursor& ring) {
-    const Job& job = params.job;
-    const int steps = agreed(job.weight_layout.of(tile.phase).steps);
+                                             WeightCursor& ring, int later) {
+    const int steps = agreed(params.job.weight_layout.of(tile.phase).steps);
+    const RingCursor<Format> first = ring;
+    const bool fits = steps <= ring.stages() * kSteps;
+    int ticket = 0;
+    const auto draw = [&] {
+      if (lane_id() == 0) ticket = draw_tile_ticket<Format>(params.job);
+    };
+    // Otherwise early enough to hide the round trip, and no earlier, which would unbalance the SMs.
+    if (later > 0) draw();
+    const int draws_from = fits || later > 0 ? 0 : kSteps;
+    load_steps(params, tile, ring, 0, steps - later, [&](int left) {
+      if (left <= draws_from) draw();
+    });
+    if (fits) {
+      // Nothing has yet waited for this tile's inputs. Until they come, others need the next tile.
+      first.wait_tokens();
+      draw();
+    }
+    return ticket;
+  }
+
+  MOE_EP_DEVICE static void load_later_weights(const Params& params, const Tile& tile,
+                                               WeightCursor& ring, int later) {
+    const int steps = agreed(params.job.weight_layout.of(tile.phase).steps);
+    load_steps(params, tile, ring, steps - later, later, [](int /*left*/) {});
+  }
+
+  /// Loads `count` steps from step `first` on. The whole warp runs the loop.
+  template <class BeforeStage>
+  MOE_EP_DEVICE static void load_steps(const Params& params, const Tile& tile, WeightCursor& ring,
+                                       int first, int count, BeforeStage before_stage) {
     const int slabs = agreed(tile.slabs);
     const uint64_t policy =
         agreed(tile.shares_weights ? ptx::evict_normal_policy() : ptx::evict_first_policy());
@@ -156,13 +189,10 @@ struct Engine {
     const int window = Source::window_slabs(params, tile) >> (is_cached ? 0 : slabs - 1);
     const int own_slab = shares && is_second_of_pair() ? 1 : 0;
     Source source(params, tile, own_slab);
-    const RingCursor<Format> first = ring;
-    const bool fits = steps <= ring.stages() * kSteps;
-    int ticket = 0;
+    source.advance(first);
 #pragma unroll 1
-    for (int left = steps; left > 0; left -= kSteps, ring.advance()) {
-      // Early enough to hide the round trip, and no earlier, which would unbalance the SMs.
-      if (left <= kSteps && !fits && lane_id() == 0) ticket = draw_tile_ticket<Format>(job);
+    for (int left = count; left > 0; left -= kSteps, ring.advance()) {
+      before_stage(left);
       __syncwarp();
       if constexpr (Format::kWindowSlabs > 0) ring.wait_landed(window);
       ring.wait_empty();
@@ -178,14 +208,8 @@ struct Engine {
         if (slabs == 2 && !shares) source.copy(ring, 1, bytes, policy);
         source.copy_scales(ring, slabs);
       }
-      source.advance();
+      source.advance(kSteps);
     }
-    if (fits) {
-      // Nothing has yet waited for this tile's inputs. Until they come, others need the next tile.
-      first.wait_tokens();
-      if (lane_id() == 0) ticket = draw_tile_ticket<Format>(job);
-    }
-    return ticket;
   }
 
   /// Loads a tile's tokens that lie in order and swizzled.

@@ -32,6 +32,8 @@ struct FourBitBf16 {
   static constexpr int kSlabScaleBytes = 0;
   static constexpr int kMostTokens = 128;
   static constexpr int kMostColumns = kMostTokens;
+  static constexpr int kMostNarrow = 96;
+  static constexpr int kUnsetColumns = kMostNarrow;
   static constexpr int kLeastCapacity = kMostTokens;
   static constexpr int kBlockStep = 16;
   static constexpr int kNarrowFc1Percent = 50;
@@ -59,11 +61,79 @@ struct FourBitBf16 {
     wgmma::pin(weights);
   }
 
-  /// The next half, of this step or the next, expands while one is multiplied. No product stays in
-  /// flight from step to step, or the compiler would serialise them all.
+  /// A narrow tile has registers for all four halves of a stage, so it waits once a stage.
+  template <int kColumns, class Format>
+  MOE_EP_DEVICE static void multiply_narrow(ColumnSums<Format>& sums, RingCursor<Format>& ring,
+                                            int steps, bool gathered) {
+    const Seat seat = Seat::here();
+    const int thread = kWarpThreads * seat.warp + seat.lane();
+    uint32_t weights[4][kStepDepths][4];
+    Codes codes[4];
+    typename Step::Scales scales[2];
+    const auto load = [&](int step) {
+      const Step& stored = ring.template slab<Step>(seat.group, step);
+      scales[step] = stored.scales[thread / 4];
+      codes[2 * step] = stored.load(0, thread);
+      codes[2 * step + 1] = stored.load(1, thread);
+    };
+    const auto expand_half = [&](int i) { expand(weights[i], codes[i], scales[i / 2], i % 2); };
+
+    ring.wait_operands(gathered);
+    load(0);
+    load(1);
+    expand_half(0);
+    expand_half(1);
+#pragma unroll 1
+    for (; steps > 1; steps -= 2) {
+      const RingCursor<Format> own = ring;
+      ring.advance();
+      const auto multiply = [&](int i) {
+        multiply_expanded<kColumns>(sums[i % 2], weights[i], wgmma::Operand::at(own.tokens(i / 2)));
+      };
+      multiply(0);
+      multiply(1);
+      expand_half(2);
+      expand_half(3);
+      if (steps > 2) ring.wait_operands(gathered);
+      load(0);
+      load(1);
+      multiply(2);
+      multiply(3);
+      wgmma::wait<2>();
+      expand_half(0);
+      expand_half(1);
+      wgmma::hold(own.stage());
+      wgmma::wait<0>();
+      ring.release(own.stage());
+    }
+#pragma unroll 1
+    for (; steps > 0; --steps) {  // An odd one.
+      multiply_expanded<kColumns>(sums[0], weights[0], wgmma::Operand::at(ring.tokens(0)));
+      multiply_expanded<kColumns>(sums[1], weights[1], wgmma::Operand::at(ring.tokens(0)));
+      wgmma::wait<0>();
+      ring.release(ring.stage());
+      ring.advance();
+    }
+    wgmma::pin<kColumns / 2>(sums[0]);
+    wgmma::pin<kColumns / 2>(sums[1]);
+  }
+
   template <int kColumns, class Format>
   MOE_EP_DEVICE static void multiply_columns(ColumnSums<Format>& sums, RingCursor<Format>& ring,
                                              int steps, bool gathered) {
+    if constexpr (kStageSteps == 2 && kColumns <= kMostNarrow &&
+                  Format::kMostTokens == kMostTokens) {
+      multiply_narrow<kColumns>(sums, ring, steps, gathered);
+    } else {
+      multiply_by_halves<kColumns>(sums, ring, steps, gathered);
+    }
+  }
+
+  /// The next half, of this step or the next, expands while one is multiplied. No product stays in
+  /// flight from step to step, or the compiler would serialise them all.
+  template <int kColumns, class Format>
+  MOE_EP_DEVICE static void multiply_by_halves(ColumnSums<Format>& sums, RingCursor<Format>& ring,
+                                               int steps, bool gathered) {
     const Seat seat = Seat::here();
     const int thread = kWarpThreads * seat.warp + seat.lane();
     uint32_t weights[2][kStepDepths][4];
@@ -108,6 +178,14 @@ struct FourBitBf16 {
     wgmma::pin<kColumns / 2>(sums[0]);
     wgmma::pin<kColumns / 2>(sums[1]);
   }
+};
+
+/// Larger blocks expand the weights less often. They have a kernel of their own, since their code
+/// costs decode up to 6%.
+template <class Usual>
+struct LargeBlocks : Usual {
+  static constexpr int kMostTokens = 160;
+  static constexpr int kMostColumns = kMostTokens;
 };
 
 }  // namespace moe_ep::kernels::sm90

@@ -19,6 +19,7 @@ struct FourBitFp8 {
   // Scaling rows in the loop takes the registers of 32 tokens.
   static constexpr int kMostTokens = kShifts ? 128 : 96;
   static constexpr int kMostColumns = kMostTokens;
+  static constexpr int kUnsetColumns = 0;
   static constexpr int kLeastCapacity = kMostTokens;
   static constexpr int kBlockStep = 16;
   static constexpr int kNarrowFc1Percent = 0;

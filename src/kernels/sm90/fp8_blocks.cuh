@@ -32,6 +32,7 @@ struct Fp8Block {
   static constexpr int kSlabScaleBytes = kScalesPerStep * sizeof(float);
   static constexpr int kMostTokens = 128;
   static constexpr int kMostColumns = 96;
+  static constexpr int kUnsetColumns = 0;
   static constexpr int kLeastCapacity = kMostTokens;
   static constexpr int kBlockStep = kMostTokens;
   static constexpr int kNarrowFc1Percent = 0;
@@ -120,6 +121,7 @@ struct Fp8Block {
     wgmma::leave_undefined(partial);
     const int own_tokens = weight_bytes(kSlabStepBytes) + seat.group * wgmma::kRows * kLineBytes;
     auto next = wgmma::Operand::at(ring.weights());
+    for (auto& slab : sums) wgmma::clear<kSlabRows / 2>(slab);
     ring.wait_operands(gathered);
 #pragma unroll 1
     for (int step = 0; step < steps; ++step) {
@@ -162,7 +164,8 @@ struct Fp8Block {
     const Job& job = params.job;
     const int steps = job.weight_layout.of(entry.tile.phase).steps;
     const bool gathered = entry.tile.is_gathered && !kOffloadsFence<Fp8Block>;
-    WideSums sums = {};
+    __builtin_assume(steps > 0);  // Spares the sums a second clearing.
+    WideSums sums;
     if (entry.tile.slabs == 2) {
       multiply_wide<2>(sums, ring, steps, gathered);
     } else {

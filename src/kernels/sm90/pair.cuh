@@ -37,14 +37,16 @@ class PairedCursor : public RingCursor<Format> {
     return __shfl_sync(kAllLanes, is_second_of_pair() ? 2 * partners + 1 : 2 * drawn, 0);
   }
 
-  /// Follows every `own_ticket`. The blocks part once either has found no more tiles.
-  MOE_EP_DEVICE void compare(const Tile& tile) {
+  /// Follows every `own_ticket`. The blocks part once either has found no more tiles. The next
+  /// `own_ticket` comes before the tile's `later` steps.
+  MOE_EP_DEVICE void compare(const Tile& tile, int later) {
     shares_ = false;
     if (has_parted_) return;
     const bool ends = tile.phase == Phase::kEnd;
     // A shared slab lands in the same place in both blocks.
     const uint32_t place =
-        (control_block<Format>().stage_bytes * 16 + this->stages()) * 16 + this->stage();
+        ((control_block<Format>().stage_bytes * 16 + this->stages()) * 16 + this->stage()) * 2 +
+        (later > 0 ? 1 : 0);
     const uint32_t slabs =
         (tile.expert * 1024 + tile.first_slab) * 8 + tile.slabs * 2 + static_cast<int>(tile.phase);
     const uint64_t own = ends ? 0 : uint64_t{place} << 32 | slabs;

@@ -13,6 +13,10 @@
 
 namespace moe_ep::kernels::sm90 {
 
+// A lone rank with 128 experts just has room for four stages of bf16's largest blocks.
+static_assert(sizeof(Control<Paired<Bf16>>) + sizeof(int) * protocol::WorkTables::size(1, 128) <=
+              3 * kOperandAlignment);
+
 /// The format that multiplies an encoding.
 template <class Chosen, Storage kStorage, bool kPaired>
 auto choose_format() {
@@ -49,14 +53,20 @@ Variant tuned(const KernelSpec& spec) {
 }
 
 template <class Chosen, Storage kStorage>
-Variant with_pairs(const KernelSpec& spec) {
+Variant for_all_calls(const KernelSpec& spec) {
   Variant variant = tuned<Chosen, kStorage>(spec);
+  // One kernel serves all large calls. Its control block is the larger.
   if constexpr (Chosen::kInfo.runs_in_pairs) {
-    // Only large calls run in pairs, so one kernel serves them. Its control block is the larger.
     using InPairs = FormatFor<Chosen, kStorage, true>;
     const Variant paired = variant_of<InPairs, Engine<InPairs>, NoEmulator>();
     variant.paired_entry = paired.entry;
     variant.control_bytes = paired.control_bytes;
+  } else if constexpr (kIsExpanded<Chosen> && !kTakesFp8<Chosen>) {
+    using Large = LargeBlocks<FormatFor<Chosen>>;
+    const Variant large = variant_of<Large, Engine<Large>, NoEmulator>();
+    variant.large_entry = large.entry;
+    variant.control_bytes = large.control_bytes;
+    variant.most_tokens = large.most_tokens;
   }
   return variant;
 }
@@ -70,12 +80,12 @@ Variant variant_for(const KernelSpec& spec) {
     if (spec.emulation.any()) return variant_of<Format, Engine<Format>, Emulating<Format>>();
   }
   if constexpr (Chosen::kInfo.is_read_in_place) {
-    if (spec.storage == Storage::kRows) return with_pairs<Chosen, Storage::kRows>(spec);
+    if (spec.storage == Storage::kRows) return for_all_calls<Chosen, Storage::kRows>(spec);
     if constexpr (!kTakesFp8<Chosen>) {  // wgmma transposes only 16-bit operands.
-      if (spec.storage == Storage::kColumns) return with_pairs<Chosen, Storage::kColumns>(spec);
+      if (spec.storage == Storage::kColumns) return for_all_calls<Chosen, Storage::kColumns>(spec);
     }
   }
-  return with_pairs<Chosen, Storage::kPacked>(spec);
+  return for_all_calls<Chosen, Storage::kPacked>(spec);
 }
 
 }  // namespace moe_ep::kernels::sm90

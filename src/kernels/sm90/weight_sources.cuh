@@ -6,7 +6,7 @@
 //   gather_scales(ring)              by the whole warp, before the stage's bytes are announced
 //   copy(ring, slab, ...)            by one lane; `slab` counts from `own_slab`
 //   copy_to_pair(ring, own_slab, ...), copy_scales(ring, slabs)   likewise
-//   advance()                        to the next stage
+//   advance(steps)
 //   prefetch(params, expert, slab, piece)   brings a piece of an fc1 slab to L2
 #pragma once
 
@@ -61,9 +61,9 @@ class PackedSource {
     }
   }
 
-  MOE_EP_DEVICE void advance() {
-    codes_ += Format::kStageSteps * Format::kSlabStepBytes;
-    scales_ += scale_stride_;
+  MOE_EP_DEVICE void advance(int steps) {
+    codes_ += static_cast<uint32_t>(steps * Format::kSlabStepBytes);
+    scales_ += static_cast<uint32_t>(steps * scale_stride_);
   }
 
   MOE_EP_DEVICE static void prefetch(const Params& params, uint32_t expert, int slab, int piece) {
@@ -140,9 +140,9 @@ class StoredSource {
   }
   MOE_EP_DEVICE void copy_scales(const RingCursor<Format>& /*ring*/, int /*slabs*/) const {}
 
-  MOE_EP_DEVICE void advance() {
-    ++step_;
-    if constexpr (kScaled) scale_.address += scale_.stride;
+  MOE_EP_DEVICE void advance(int steps) {
+    step_ += steps;
+    if constexpr (kScaled) scale_.address += steps * scale_.stride;
   }
 
   MOE_EP_DEVICE static void prefetch(const Params& params, uint32_t expert, int slab, int piece) {

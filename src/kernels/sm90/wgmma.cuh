@@ -34,6 +34,19 @@ MOE_EP_DEVICE void wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kStillPending) : "memory");
 }
 
+/// A loop that never runs, given any `count` that is not negative. ptxas moves work past a `wait`,
+/// where no product hides it, but not past this.
+MOE_EP_DEVICE void hold(int count) {
+  asm volatile(
+      "{\n"
+      ".reg .pred never;\n"
+      "again:\n"
+      "setp.eq.s32 never, %0, -1;\n"
+      "@never nanosleep.u32 0;\n"
+      "@never bra.uni again;\n"
+      "}" ::"r"(count));
+}
+
 /// Keeps the compiler from moving uses of the first `kCount` sums across this point.
 template <int kCount, int kSize>
 MOE_EP_DEVICE void pin(float (&sums)[kSize]) {

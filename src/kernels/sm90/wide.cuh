@@ -103,9 +103,12 @@ MOE_EP_DEVICE float scale_of_quad(const float (&values)[kSlabRows / 4]) {
   return fp8_scale(fmaxf(own, __shfl_xor_sync(kAllLanes, own, 2)));
 }
 
-/// fc1: a quad holds an octet's 128 channels of its two tokens.
-template <int kOctet, class Entry>
-MOE_EP_DEVICE void store_wide(const Job& job, const Entry& entry, WideFragments fragments) {
+/// fc1: a quad holds an octet's 128 channels of its two tokens. `value(sum)` gives a channel's.
+///
+/// Nothing branches before the stores, so one token's rounding overlaps the other's `value`.
+template <int kOctet, class Entry, class Value>
+MOE_EP_DEVICE void store_wide(const Job& job, const Entry& entry, WideFragments fragments,
+                              bool rounds_twice, Value value) {
   constexpr int kValues = 2 * kChunkBytes;
   const Seat seat = Seat::here();
   const int line = fc1_channel_set(job.activation.is_gated(), entry.tile.first_slab, kOctet) / 2;
@@ -114,25 +117,31 @@ MOE_EP_DEVICE void store_wide(const Job& job, const Entry& entry, WideFragments 
 #pragma unroll
   for (int i = 0; i < 2 * kValues; ++i) {
     values[i / kValues][i % kValues] =
-        fragments.at(i / 16 % 2, i % 2, i / 4 % 4, kOctet, i / kValues, i / 2 % 2);
+        value(fragments.at(i / 16 % 2, i % 2, i / 4 % 4, kOctet, i / kValues, i / 2 % 2));
   }
-  if (job.activation.rounds_twice()) {
+  if (rounds_twice) {
 #pragma unroll
-    for (int i = 0; i < kValues; ++i) round_to_bf16(values[0][i], values[1][i]);
+    for (int i = 0; i < kValues; ++i) {
+      round_to_bf16(values[i / 16][i % 16 * 2], values[i / 16][i % 16 * 2 + 1]);
+    }
   }
   const float scales[2] = {scale_of_quad(values[0]), scale_of_quad(values[1])};
+  uint32_t chunks[4][4];  // By token and slab.
+#pragma unroll
+  for (int i = 0; i < 16; ++i) {
+    chunks[i / 4][i % 4] = to_e4m3x4(&values[i / 8][i % 8 * 4], Divisor::of(scales[i / 8]));
+  }
+  wgmma::pin(chunks);
 #pragma unroll
   for (int t = 0; t < 2; ++t) {
     const int token = wide_token(seat, t);
     if (token >= entry.tile.tokens) break;
-    const auto divisor = Divisor::of(scales[t]);
     std::byte* codes = intermediate_at(job.call, entry.tile, line) + token * kLineBytes;
 #pragma unroll
     for (int slab = 0; slab < 2; ++slab) {
-      const float* chunk = &values[t][kChunkBytes * slab];
-      *reinterpret_cast<uint4*>(codes + swizzled(seat.row, 64 * slab + 16 * seat.quad)) = {
-          to_e4m3x4(chunk, divisor), to_e4m3x4(chunk + 4, divisor), to_e4m3x4(chunk + 8, divisor),
-          to_e4m3x4(chunk + 12, divisor)};
+      const auto [a, b, c, d] = chunks[2 * t + slab];
+      *reinterpret_cast<uint4*>(codes + swizzled(seat.row, 64 * slab + 16 * seat.quad)) = {a, b, c,
+                                                                                           d};
     }
     if (seat.quad == 0) intermediate_scales_at(job.call, entry.tile, line)[token] = scales[t];
   }
@@ -170,17 +179,22 @@ MOE_EP_DEVICE void store_lines(const uint64_t (&rows)[2], int offset, uint32_t (
 template <class Entry>
 MOE_EP_DEVICE void return_wide(const Call& call, const Entry& entry, WideFragments fragments) {
   const Seat seat = Seat::here();
-  const int first_channel = entry.tile.first_slab * kSlabRows + seat.row % 2 * kRunChannels;
-  const int end = (entry.tile.first_slab + entry.tile.slabs) * kSlabRows;
-  const int channels = smaller(end, call.geometry.hidden) - first_channel;
+  const int first_token = wide_token(seat, 0) - seat.row;
+  const int odd = seat.row % 2;
+  const int first_channel = entry.tile.first_slab * kSlabRows;
+  const int channels = smaller(entry.tile.slabs * kSlabRows, call.geometry.hidden - first_channel) -
+                       odd * kRunChannels;
+  const int tokens = entry.tile.tokens - first_token - (seat.row - odd);
+  // Each lane works out one token's address.
+  const auto own_row = reinterpret_cast<uint64_t>(
+      result_row(call, entry, first_token + seat.lane() % 16) + first_channel);
 #pragma unroll
   for (int t = 0; t < 2; ++t) {
-    const int even_token = wide_token(seat, t) & ~1;
     uint64_t rows[2];
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      rows[i] = reinterpret_cast<uint64_t>(result_row(call, entry, even_token + i) + first_channel +
-                                           8 * seat.quad);
+      rows[i] = __shfl_sync(kAllLanes, own_row, 8 * t + seat.row - odd + i) +
+                2 * (odd * kRunChannels + 8 * seat.quad);
     }
 #pragma unroll
     for (int run = 0; run < 2 * kSlabRows / kRunChannels; run += 2) {
@@ -192,7 +206,7 @@ MOE_EP_DEVICE void return_wide(const Call& call, const Entry& entry, WideFragmen
                                               fragments.at(of / 4, i / 2 % 2, of % 4, i % 2, t, 1));
       }
       store_lines(rows, 2 * kRunChannels * run, halves,
-                  kRunChannels * run < channels ? entry.tile.tokens - even_token : 0);
+                  kRunChannels * run < channels ? tokens - 8 * t : 0);
     }
   }
 }
@@ -251,7 +265,8 @@ MOE_EP_DEVICE void finish_wide_tile(const Params& params, const TileEntry<Format
                                     WideSums& sums) {
   const Job& job = params.job;
   const WideFragments fragments{sums, entry.tile.slabs};
-  finish_sums(params, entry, fragments);
+  const Activation& activation = job.activation;
+  adjust_sums(params, entry, fragments);
   if (entry.tile.phase == Phase::kFc2) {
     if (entry.failed != 0) return;
     if (job.call.geometry.return_format == CombineRounding::kFp8) {
@@ -259,9 +274,15 @@ MOE_EP_DEVICE void finish_wide_tile(const Params& params, const TileEntry<Format
     } else {
       return_wide(job.call, entry, fragments);
     }
+  } else if (activation.is_plain_swiglu()) {
+    store_wide<0>(job, entry, fragments, true,
+                  [](float& gate) { return swiglu(gate, (&gate)[4]); });
   } else {
-    if (!job.activation.is_gated()) store_wide<1>(job, entry, fragments);
-    store_wide<0>(job, entry, fragments);
+    activate(job, entry, fragments);
+    const auto same = [](float sum) { return sum; };
+    if (!activation.is_gated())
+      store_wide<1>(job, entry, fragments, activation.rounds_twice(), same);
+    store_wide<0>(job, entry, fragments, activation.rounds_twice(), same);
   }
 }
 

@@ -133,7 +133,7 @@ MOE_EP_DEVICE void fill_entry(const Params& params, TileEntry<Format>& entry) {
     if (!job.weight_layout.has_row_factors || entry.is_warm_up()) return;
 #pragma unroll 1
     for (int row = thread; row < tile.slabs * kSlabRows; row += Team::size()) {
-      ptx::copy_4(ptx::shared_address(&entry.row_factors[row]),
+      ptx::copy_4(ptx::shared_address(&entry.factors[2 + row]),
                   row_factor_of<Format>(params, tile, row));
     }
   }

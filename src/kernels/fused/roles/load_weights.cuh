@@ -5,6 +5,7 @@
 // Publishes: each tile, on `announced`; each stage's weights, on `landed` or `full`.
 #pragma once
 
+#include "kernels/fused/outboxes.cuh"
 #include "kernels/fused/roles/schedule.cuh"
 
 namespace moe_ep::kernels::fused {
@@ -73,21 +74,33 @@ MOE_EP_DEVICE void load_weights(const Params& params, int ticket) {
   }
   control.scheduled.wait(0);
   ring.shape(true);
-  for (int taken = 0;; ++taken) {
+  for (int taken = 0, later = 0;; ++taken) {
     ticket = __shfl_sync(kAllLanes, ticket, 0);
     if constexpr (kPairs<Format>) ticket = ring.own_ticket(ticket);
     const Tile tile = protocol::tile_at<WarpSearch, kReach != Reach::kAlone>(
         control.work.schedule, job.tiling, ticket, kPairs<Format>);
-    if constexpr (kPairs<Format>) ring.compare(tile);
+    if constexpr (Engine::kCopiesInBulk) {
+      if (later > 0) Engine::load_later_weights(params, tiles.last_entry().tile, ring, later);
+    }
+    const bool is_early = ticket < control.early_tickets;
+    later = is_early ? control.later_steps[static_cast<int>(tile.phase)] : 0;
+    later = __shfl_sync(kAllLanes, later, 0);
+    if constexpr (kPairs<Format>) ring.compare(tile, later);
     const bool ends = __any_sync(kAllLanes, tile.phase == Phase::kEnd);
     if (!ends && __any_sync(kAllLanes, tile.slabs == 0)) {
       if (lane_id() == 0) ticket = draw_tile_ticket<Format>(job);
+      later = 0;
       continue;
     }
     tiles.wait_vacant();
     if (!ends) pick_routes<Format>(params, tile, tiles.entry().routes);
     __syncwarp();  // Once the tile is announced, the barrier may move on past a late lane.
     if (lane_id() == 0) {
+      if (may_forward<Format, Engine>(protocol::within<kReach>(job.call))) {
+        // Nothing would hide the forwarding of the last tiles.
+        tiles.entry().outbox_row =
+            is_early && tile.phase == Phase::kFc2 ? take_outbox<Format>(params, tile) : -1;
+      }
       tiles.entry().tile = tile;
       if (ends) {
         control.tickets_taken = taken;
@@ -98,7 +111,7 @@ MOE_EP_DEVICE void load_weights(const Params& params, int ticket) {
     tiles.advance();
     if (ends) break;
     trace<Format>(params, Role::kWeights, Activity::kLoad, &tile);
-    ticket = Engine::load_tile_weights(params, tile, ring);
+    ticket = Engine::load_tile_weights(params, tile, ring, later);
   }
   if constexpr (!Engine::kCopiesInBulk) ptx::wait_copies();
   trace<Format>(params, Role::kWeights, Activity::kDone);

@@ -17,22 +17,6 @@ namespace moe_ep::kernels::fused {
 /// Rows are pulled in pieces of this many lines.
 inline constexpr int kPieceLines = 16;
 
-/// In shared memory, just before the ring, if the layer may pull.
-struct PullControl {
-  static constexpr int kMostPieces = 16;  ///< In flight.
-
-  ptx::Mbarrier landed[kMostPieces];
-  // What the compute warps are to copy next. No tokens end the opening.
-  Tile block;
-  protocol::Range tokens;
-};
-
-template <class Format>
-MOE_EP_DEVICE PullControl& pull_control(const Params& params) {
-  auto* ring = reinterpret_cast<std::byte*>(&control_block<Format>()) + params.ring_offset;
-  return reinterpret_cast<PullControl*>(ring)[-1];
-}
-
 /// A lane's part of the piece of a row that begins with line `first_line`.
 template <class Format>
 class RowPiece {

@@ -19,6 +19,28 @@ MOE_EP_DEVICE protocol::KeptRoutes& kept_routes(const Params& params) {
   return reinterpret_cast<protocol::KeptRoutes*>(end)[-1];
 }
 
+/// Finding a tile takes 2 µs beside the products, for which the ring has no slack. So the weight
+/// warp finds the next one as soon as this one's first steps fill the ring, while the compute warps
+/// still store the last. It then loads the `later_steps`.
+template <class Format, class Engine>
+MOE_EP_DEVICE void plan_early_draws(const Params& params) {
+  constexpr int kLeastTokens = 64;  // Narrower tiles wait for HBM, which other SMs keep busy.
+  // Tiles that share operands through L2 should start together, as those of a pair do anyway.
+  constexpr int kMostSteps = kPairs<Format> ? 64 : 16;
+  constexpr int kLastRounds = 3;  // Near the end, a held ticket would leave other SMs idle.
+  Control<Format>& control = control_block<Format>();
+  const protocol::Schedule& schedule = control.work.schedule;
+  control.early_tickets = 0;
+  if (!Engine::kCopiesInBulk || schedule.most_tokens <= kLeastTokens) return;
+  // Even, so that a pair agrees.
+  control.early_tickets = (schedule.tickets - kLastRounds * params.job.call.workers) & ~1;
+  for (int phase = 0; phase < 2; ++phase) {
+    const int steps = params.job.weight_layout.matrices[phase].steps;
+    const int later = steps > kMostSteps ? 0 : steps - control.stages * Format::kStageSteps;
+    control.later_steps[phase] = static_cast<uint8_t>(larger(later, 0));
+  }
+}
+
 /// Waits for every rank's routing. Publishes the schedule and the ring's shape to the whole block.
 template <class Format, class Engine, Reach kReach>
 MOE_EP_DEVICE void schedule(const Params& params, uint32_t epoch, bool remaps) {
@@ -33,8 +55,12 @@ MOE_EP_DEVICE void schedule(const Params& params, uint32_t epoch, bool remaps) {
   if (ScheduleTeam::index() == 0) {
     int room = params.ring_bytes;
     if (control.work.kept_groups > 0) room -= sizeof(protocol::KeptRoutes);
-    if (call.has_peers() && control.work.schedule.pulls) room -= Engine::Puller::kLeastBytes;
+    if (call.has_peers() && control.work.schedule.pulls) {
+      room -= Engine::Puller::kLeastBytes;
+      pull_control<Format>(params).outboxes.init();
+    }
     Engine::shape_ring(params, room);
+    plan_early_draws<Format, Engine>(params);
     control.scheduled.arrive();
   }
   __syncwarp();
