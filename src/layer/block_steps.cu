@@ -103,13 +103,9 @@ __device__ void send_products(const RouterJob& job, ProductMail mail, Group grou
   }
   asm volatile("barrier.arrive %0, %1;" ::"n"(kTicketKnown), "r"(blockDim.x) : "memory");
   if (thread >= Lanes::kCount) return;
-  const auto block = static_cast<int>(blockIdx.y * gridDim.x + blockIdx.x);
   const auto blocks = static_cast<int>(gridDim.x * gridDim.y);
-  prefetch_part(job.certain.start, job.certain.bytes, block, blocks);
-#pragma unroll 1
-  for (int expert = block; expert < job.likely.experts; expert += blocks) {
-    prefetch_part(job.likely.start + expert * job.likely.stride, job.likely.bytes, 0, 1);
-  }
+  prefetch_part(job.certain.start, job.certain.bytes,
+                static_cast<int>(blockIdx.y * gridDim.x + blockIdx.x), blocks);
 }
 
 /// By one warp. Only launches that overlap can miss a word, and its product is then NaN.

@@ -1,4 +1,3 @@
-#include <cstdio>
 #include <tuple>
 #include <utility>
 
@@ -34,20 +33,8 @@ void fit_router(kernels::RouterJob& job, const layer::Recipe& recipe, const std:
            " shared slots, but the layer has ", geometry.num_experts, " and ", recipe.shared_slots,
            ". Make them equal.");
   }
-  if (const char* text = std::getenv("MOE_EP_TRIAL")) {  // TRIAL NOLINT
-    kernels::Trial& t = job.trial;
-    // NOLINTNEXTLINE
-    std::sscanf(text, "%d %d %d %d %d %d %p", &t.when, &t.chosen_kb, &t.rows, &t.apart,
-                &t.spread,  // NOLINT
-                &t.rehearse, reinterpret_cast<void**>(&t.stamps));
-  }
-  if (weights == nullptr) return;
+  if (recipe.shared_slots == 0) return;
   const size_t bytes = kernels::packed_expert_bytes(recipe.spec);
-  if (4 * job.product.tokens * choose.rule.top_k * geometry.world_size >= geometry.num_experts) {
-    const size_t each =
-        size_t{8192} * 1024 / 32 * job.trial.rehearse / geometry.slots() / 256 * 256;
-    job.likely = {weights, bytes, geometry.slots(), static_cast<int>(std::min(each, bytes))};
-  }
   job.certain = {
       weights + (geometry.slots() * bytes),
       static_cast<int>(std::min(recipe.shared_slots * bytes, kernels::CertainWeights::kMostBytes))};
@@ -194,7 +181,7 @@ void MegaLayer::launch(const TensorView& hidden_states, const TensorView& topk_i
   if (extras.router != nullptr) {
     router = extras.router->job_for(hidden_states, {topk_ids, topk_weights});
     fit_router(*router, self.recipe, weights.packed);
-    if (router->trial.apart == 0 && self.kernel->can_route(*router, batch)) {
+    if (self.kernel->can_route(*router, batch)) {
       weights.router = &*router;
     } else {
       extras.router->launch(*router, stream);

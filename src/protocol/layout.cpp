@@ -86,7 +86,8 @@ Layout make_layout(const Geometry& geometry) {
   const int router_rows = round_up(std::min(geometry.num_experts, kMostShortExperts) + 1, 8);
   layout.hand_over_values =
       layout.short_routes * geometry.intermediate + short_results * geometry.hidden +
-      layout.short_tokens * (ranks > 1 ? geometry.world_size * geometry.hidden : 2 * router_rows);
+      (ranks > 1 ? geometry.world_size * layout.short_tokens * geometry.hidden
+                 : std::min(layout.short_tokens, kMostRoutedTokens) * 2 * router_rows);
   const size_t hand_over_bytes = 2 * sizeof(uint16_t) * layout.hand_over_values;
   constexpr int kUsualWorkers = 132;  // An H100's.
   layout.light_tokens = most_light_tokens(geometry);

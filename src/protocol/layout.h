@@ -46,8 +46,10 @@ inline constexpr int kPushBytesAWorker = 16 * 1024;
 inline constexpr int kMostShortRanks = 8;
 inline constexpr int kOfferedRoutes = 16;
 
-/// The most experts of a router that runs in a short call. See kernels/short/router.cuh.
+/// For a router that runs in a short call. With more tokens, its own launch is quicker. See
+/// kernels/short/router.cuh.
 inline constexpr int kMostShortExperts = 512;
+inline constexpr int kMostRoutedTokens = 3;
 
 /// With masks, how a rank's workers agree on whether a peer's flag came. A word counts those that
 /// await the flag or have seen it, and only a count of 0 can become `kSilent`. So a worker that

@@ -86,7 +86,7 @@ def test_many_experts(name, options):
 
 @pytest.mark.gpu
 def test_any_format(kernel_mode):
-    Whole("cuda", "qwen2", kernel_mode, pieces=int("+" not in kernel_mode)).check((1, 4, 8, 1))
+    Whole("cuda", "qwen2", kernel_mode, pieces=int("+" not in kernel_mode)).check((1, 3, 8, 2))
 
 
 @pytest.mark.parametrize("bits", [-1, 0x7FC0, 0x7F80])

@@ -130,7 +130,8 @@ class FusedKernel final : public Kernel {
     if (variant_.routing_entry == nullptr || variant_.fit_short == nullptr) return false;
     Job job = params_.job;
     job.call.batch = batch;
-    return router.choose.rule.num_experts <= protocol::kMostShortExperts &&
+    return batch.num_tokens <= protocol::kMostRoutedTokens &&
+           router.choose.rule.num_experts <= protocol::kMostShortExperts &&
            router.choose.ranks_each_alone() &&
            variant_.fit_short(job, shared_bytes_ - short_call::kRouterBytes).shares > 0;
   }

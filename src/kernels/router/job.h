@@ -29,26 +29,9 @@ struct CertainWeights {
   int bytes = 0;
 };
 
-/// The first bytes of each expert, likewise, where the tokens choose many of the experts.
-struct LikelyWeights {
-  static constexpr int kMostBytes = 8 << 20;  ///< Of all together.
-
-  const std::byte* start = nullptr;
-  size_t stride = 0;
-  int experts = 0;
-  int bytes = 0;
-};
-
-struct Trial {  // TRIAL
-  int when = 3, chosen_kb = 0, rows = 8, apart = 0, spread = 0, rehearse = 32;
-  uint32_t* stamps = nullptr;
-};
-
 struct RouterJob {
   RouterProduct product;
   int scratch = 0;  ///< In a short call, its offset in shared memory.
-  Trial trial;
-  LikelyWeights likely;
   CertainWeights certain;
   ChooseExperts choose;
 };

@@ -22,11 +22,14 @@ MOE_EP_DEVICE void mma(float (&sums)[4], uint32_t a0, uint32_t a1, uint32_t a2, 
       : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
 }
 
-/// By one warp. Brings one of `parts` equal parts of some lines to L2, on Hopper.
+/// By one warp. Brings one of `parts` equal parts of some lines to L2, on Hopper. It leaves
+/// out what would keep an SM busy for over a microsecond.
 MOE_EP_DEVICE void prefetch_part([[maybe_unused]] const void* start, [[maybe_unused]] int bytes,
                                  [[maybe_unused]] int part, [[maybe_unused]] int parts) {
 #if __CUDA_ARCH__ >= 900
   constexpr int kPieceBytes = 4096;
+  constexpr int kMostPartBytes = 192 * 1024;
+  bytes = smaller(bytes, parts * kMostPartBytes);
   if (fused::ptx::elect_one()) {
 #pragma unroll 1
     for (int byte = part * kPieceBytes; byte < bytes; byte += parts * kPieceBytes) {

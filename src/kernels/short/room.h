@@ -4,7 +4,7 @@
 namespace moe_ep::kernels::short_call {
 
 /// What a router takes, after all of a `Room`.
-inline constexpr int kRouterBytes = 25 * 1024;
+inline constexpr int kRouterBytes = 15 * 1024;
 
 struct Room {
   int shares = 0;      ///< Of each phase, at most. 0 if the call is not short.

@@ -30,11 +30,11 @@ class Router {
 #pragma unroll 1
     for (bool is_last_try = false;; is_last_try = true, tile = 0, stride = 1) {
       send_products(tile, stride, set);
-      if (job_.trial.when == 2) prefetch_certain();
       const bool misses = sort_products() && !is_last_try;
       if (!__any_sync(kAllLanes, __syncthreads_or(misses ? 1 : 0))) break;
     }
-    if (job_.trial.when == 3) prefetch_certain();
+    // Any earlier, these would hold up the products and the code.
+    if (warp_id() == 0) prefetch(job_.certain.start, job_.certain.bytes);
   }
 
   /// Then the scheduler warp. Returns the expert of the lane's route.
@@ -105,7 +105,7 @@ class Router {
   static constexpr int kMostRows = protocol::kMostShortExperts + router::kMmaRows;
 
   struct alignas(16) Scratch {
-    float products[kGroupTokens][kMostRows];
+    float products[protocol::kMostRoutedTokens][kMostRows];
     uint32_t keys[kSortingWarps][kWarpThreads];
     /// [token * K + place][warp]: a key and its expert. The padding spreads them over the banks.
     uint2 lists[kWarpThreads + 1][kSortingWarps + 1];
@@ -124,9 +124,6 @@ class Router {
   MOE_EP_DEVICE void prefetch(const void* start, int bytes) const {
     router::prefetch_part(start, bytes, static_cast<int>(blockIdx.x), call_.workers);
   }
-  MOE_EP_DEVICE void prefetch_certain() const {
-    if (warp_id() == 0) prefetch(job_.certain.start, job_.certain.bytes);
-  }
 
   /// For the eight warps that do not multiply. They fill the caches with what comes next.
   MOE_EP_DEVICE void prepare(int warp) const {
@@ -134,9 +131,7 @@ class Router {
     const RouterProduct& product = job_.product;
     if (warp == 0) {
       prefetch(product.x, 2 * product.tokens * product.hidden);
-      if (product.planes * product.hidden > Tile::kChannelsInFlight || job_.trial.spread != 0) {
-        prefetch(product.matrix, 2 * product.planes * product.rows * product.hidden);
-      }
+      prefetch(product.matrix, 2 * product.planes * product.rows * product.hidden);
     } else if (warp < 3) {
       prefetch(products(warp - 1, 0),
                product.tokens * product.rows * static_cast<int>(sizeof(float)));
@@ -191,7 +186,6 @@ class Router {
       do {
         asm volatile("ld.relaxed.gpu.global.u32 %0, [%1];" : "=r"(word) : "l"(place) : "memory");
       } while (__any_sync(kAllLanes, word == 0) && --polls > 0);
-      if (job_.trial.when == 4 && token == 0) prefetch_certain();
       if (row < kMostRows) room().products[token][row] = __uint_as_float(~word);
       if (warp * kWarpThreads >= rule.num_experts) continue;
       const bool is_expert = row < rule.num_experts;
