@@ -130,10 +130,10 @@ def _runs_by_card(folder: Path) -> list[list[Results]]:
     return [[_with_current_floor(run) for run in runs if run.card == card] for card in cards]
 
 
-def _merged_rows(runs: list[Results]) -> list[Row]:
+def _merged_rows(timed: list[Row]) -> list[Row]:
     """A cell that was timed beside peers outlasts a later one of the same commit that was not."""
     rows: dict[tuple[str, str, str, int], Row] = {}
-    for row in (row for run in runs for row in run.rows):
+    for row in timed:
         key = (row.layer, row.format, row.routing, row.tokens)
         earlier = rows.get(key, row)
         if row.peers or not earlier.peers or row.commit != earlier.commit:
@@ -149,7 +149,7 @@ def _merged(runs: list[Results]) -> Results:
     transfers = {(t.layout, t.hidden, t.tokens): t for run in runs for t in run.transfers}
     return replace(
         runs[-1],
-        rows=_merged_rows(runs),
+        rows=_merged_rows([row for run in runs for row in run.rows]),
         layers=list(layers.values()),
         overheads=list(overheads.values()),
         splits=list(splits.values()),
@@ -195,10 +195,13 @@ def _card_section(runs: list[Results], plot: Path) -> list[str]:
     if len(plain) < len(rows):
         parts.append("`bf16_12bit` is set against bf16's floor, and reads fewer bytes.\n")
     parts += _over_the_floor(runs, plain)
-    if (speed_ups := tables.speed_up_table(results, "grid", "Speed-up over the fastest peer")).rows:
-        parts += [markdown(speed_ups), "A figure is the fastest peer's time divided by ours.\n"]
+    # A cell keeps its speed-up until it is next timed beside a peer.
+    compared = [row for run in runs for row in run.rows if row.peers and row.study == "grid"]
+    beside = replace(results, rows=_merged_rows(compared))
+    if (speed_ups := tables.speed_up_table(beside, "grid", "Speed-up over the fastest peer")).rows:
+        parts += [markdown(speed_ups), "A figure is the fastest peer's time over ours in that run.\n"]
     parts += [markdown(_shapes_table(rows)), "Each is one rank's share of a model.\n"]
-    used = [run for run in runs if any(row in rows for row in run.rows)]
+    used = [run for run in runs if any(row in rows + beside.rows for row in run.rows)]
     return [*parts, markdown(_runs_table(used, with_commands=False))]
 
 

@@ -64,6 +64,8 @@ def test_a_later_run_without_peers_replaces_only_another_commit(tmp_path, commit
     replaced = commit != run["commit"]
     assert ("987,654.0" in page) == replaced
     assert ("Speed-up over the fastest peer" in page) != replaced
+    write_page(tmp_path, tmp_path / "page.md")
+    assert "Speed-up over the fastest peer" in (tmp_path / "page.md").read_text()
 
 
 def test_another_activation_has_rows_of_its_own(tmp_path):
