@@ -20,6 +20,13 @@ struct Boxes {
   Blocks outgoing;
   std::byte* inbox = nullptr;
   size_t stride = 0;
+  bool are_proxied = false;
+
+  /// NCCL sends a failed rank's boxes too. A proxy sends no more, but may not yet have read the
+  /// last.
+  [[nodiscard]] MOE_EP_HD bool may_write(const Round& round) const {
+    return !are_proxied || !comm::has_failed(round);
+  }
 
   [[nodiscard]] MOE_EP_HD std::byte* to(int owner) const { return outgoing.of(owner); }
   [[nodiscard]] MOE_EP_HD std::byte* from(int source, int rank) const {
@@ -67,12 +74,15 @@ struct Announce : DispatchHeaders {
     block.sync();
     for (int owner = block.index(); owner < round.shape.world_size; owner += block.size()) {
       if (round.is_masked(owner)) continue;
-      signature_in(boxes.to(owner)) = signature;
-      stamp_in(boxes.to(owner)) = round.stamp();
+      const bool writes = boxes.may_write(round);
+      if (writes) {
+        signature_in(boxes.to(owner)) = signature;
+        stamp_in(boxes.to(owner)) = round.stamp();
+      }
       records[owner] = scan(
           buckets, [&](int bucket) { return first_rows[owner * buckets + bucket]; },
           [&](int bucket, int earlier, int rows) {
-            counts_in(boxes.to(owner))[bucket] = rows;
+            if (writes) counts_in(boxes.to(owner))[bucket] = rows;
             first_rows[owner * buckets + bucket] = earlier;
           });
     }
@@ -148,6 +158,7 @@ struct Seal {
       spoil_if_failed(round, results, block);
       return;
     }
+    if (!boxes.may_write(round)) return;
     // A failed rank has no results, and its peers must not take stale ones.
     const uint32_t word = comm::has_failed(round) ? 0 : signature;
     for (int owner = block.index(); owner < round.shape.world_size; owner += block.size()) {

@@ -65,7 +65,8 @@ class AllToAllTransport final : public Transport {
     std::byte* const own = wire_->own_boxes();
     boxes_ = {{stride, {is_nccl() ? outbox_.get() : own}},
               is_nccl() ? inbox_.get() : own + buffer_bytes_,
-              stride};
+              stride,
+              /*are_proxied=*/!is_nccl()};
     clear_headers(spec.stream);
   }
 

@@ -41,6 +41,7 @@ struct Return {
 
   template <class Block>
   MOE_EP_HD void operator()(const Block& block) const {
+    if (comm::has_failed(round)) return;  // Its last boxes may not have been read.
     const int bytes = results.row_bytes;
     for_each_received(round, block, bytes, [&](int source, int record, int row, int piece) {
       if (round.is_masked(source) || (!as_records && source == round.rank)) return;
