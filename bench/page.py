@@ -199,7 +199,10 @@ def _card_section(runs: list[Results], plot: Path) -> list[str]:
     compared = [row for run in runs for row in run.rows if row.peers and row.study == "grid"]
     beside = replace(results, rows=_merged_rows(compared))
     if (speed_ups := tables.speed_up_table(beside, "grid", "Speed-up over the fastest peer")).rows:
-        parts += [markdown(speed_ups), "A figure is the fastest peer's time over ours in that run.\n"]
+        parts += [
+            markdown(speed_ups),
+            "A figure is the fastest peer's time over ours in that run.\n",
+        ]
     parts += [markdown(_shapes_table(rows)), "Each is one rank's share of a model.\n"]
     used = [run for run in runs if any(row in rows + beside.rows for row in run.rows)]
     return [*parts, markdown(_runs_table(used, with_commands=False))]

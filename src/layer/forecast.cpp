@@ -321,6 +321,10 @@ Forecast forecast(const Scenario& scenario, const Path& path) {
                   path->layout != DispatchLayout::kHighThroughput;
   const Forecaster forecaster(scenario, spec);
   protocol::Geometry geometry = spec.geometry;
+  const auto bytes_of = [](const protocol::Geometry& own) {
+    const kernels::WorkspaceSize workspace = kernels::workspace_size(own);
+    return workspace.shared + workspace.local;
+  };
   if (path) {
     FleetOptions options = *path;
     if (geometry.activation_format == ActivationFormat::kFp8) options.format = DispatchFormat::kFp8;
@@ -338,13 +342,16 @@ Forecast forecast(const Scenario& scenario, const Path& path) {
       round.deployment.tokens = tokens;
       return Forecaster(round, spec);
     });
-    const int busiest = hosts.members(hosts.count() - 1).front();
-    const relay::Footprint footprint = relay::footprint_of(geometry, plan, hosts, busiest);
-    result.workspace_bytes = footprint.tables + footprint.boxes;
-    geometry = relay::geometry_on(hosts.count() - 1, geometry, plan, hosts);
+    // The last host may be smaller, so that its ranks relay for more. But the first's may pull.
+    for (const int host : {0, hosts.count() - 1}) {
+      const auto footprint =
+          relay::footprint_of(geometry, plan, hosts, hosts.members(host).front());
+      result.workspace_bytes = std::max(
+          result.workspace_bytes, footprint.tables + footprint.boxes +
+                                      bytes_of(relay::geometry_on(host, geometry, plan, hosts)));
+    }
   }
-  const kernels::WorkspaceSize workspace = kernels::workspace_size(geometry);
-  result.workspace_bytes += workspace.shared + workspace.local;
+  if (result.workspace_bytes == 0) result.workspace_bytes = bytes_of(geometry);
   result.packed_weight_bytes = geometry.slots() * kernels::packed_expert_bytes(spec);
   result.total_bytes =
       deployment.layers * result.packed_weight_bytes + result.workspace_bytes + result.fleet_bytes;
