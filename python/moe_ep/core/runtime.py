@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import os
 import threading
 from collections.abc import Callable, Iterable
@@ -113,6 +114,10 @@ def _start_process_group(bootstrap: BootstrapConfig) -> None:
         _enter_default_gpu(bootstrap)
         store = dist.PrefixStore("runtime", launcher_store(launcher, _STORE_TIMEOUT_S))
         _init_process_group(store, launcher.rank, launcher.world_size)
+        if not torch.cuda.is_available():
+            # A gloo thread that frees a tensor while Python exits aborts the process. NCCL's
+            # group is left alone, since destroying it waits for any graph that holds it.
+            atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
         return
     store = dist.HashStore() if bootstrap.tcp_store is None else bootstrap.tcp_store
     _init_process_group(store, bootstrap.rank, bootstrap.world_size)
