@@ -28,7 +28,7 @@ from moe_ep.workload.shapes import Shape
 _INTRODUCTION = """\
 # Performance
 
-This page compares one MoE layer on one GPU with the hardware's limit and with other libraries.
+This page compares one layer on one GPU with the hardware's limit and other libraries.
 The **floor** is the time that the GPU needs to read the weights or to multiply them, whichever is
 longer. **Efficiency** is the floor divided by the measured time. Decode is 2 to 128 tokens, middle
 is 129 to 2,047, and prefill is 2,048 or more. Each figure is a mean over the [shapes](#shapes).
@@ -56,21 +56,20 @@ and about {timing.SETTLING_S} s of untimed replays.
   codes. The bandwidth is that of the faster of two streaming reads of 4 GiB.
 - `6 * tokens * top_k * hidden * intermediate` operations divided by the matrix rate. That rate is
   what cuBLAS sustains on random square matrices of size {ceilings.MATRIX_SIZE:,}, in the
-  activations' type. It is a measured rate and not a bound.
+  activations' type. It is not a bound.
 
-Each run measures both rates itself. Means of efficiency and speed-up are geometric. For one token,
+Each run measures both. Means of efficiency and speed-up are geometric. For one token,
 the table shows the mean time above the floor.
 
 **Every timed output is checked** against float64 on the dequantised weights. Above {CHECKED_TOKENS}
-tokens, a sample of {CHECKED_TOKENS} is compared, and the rest must be finite. A time whose output
-fails the check is left out, and the table then says how many cells it covers.
+tokens, a sample of {CHECKED_TOKENS} is compared, and the rest must be finite. A time that fails is left out, and its table says so.
 
 **A peer** is another library, run as a whole layer in one graph with the same weights, tokens,
 check and timing. Its time is that of its fastest [setting](cli.md#peers). For `deepgemm`, `humming`
 and `vllm`, the two GEMMs are the library's, and our Triton kernels sort, quantise, activate and
-combine. So `vllm` means vLLM's Triton MoE kernel, not its whole layer or its other back ends.
+combine. So `vllm` means only vLLM's Triton MoE kernel.
 `flashinfer_12bit` does not count as a fastest peer, because it reads another format: a second,
-lossless copy of the bf16 weights in 12 bits.
+lossless copy in 12 bits.
 
 ## Other measurements
 
@@ -201,7 +200,7 @@ def _card_section(runs: list[Results], plot: Path) -> list[str]:
     if (speed_ups := tables.speed_up_table(beside, "grid", "Speed-up over the fastest peer")).rows:
         parts += [
             markdown(speed_ups),
-            "A figure is the fastest peer's time over ours in that run.\n",
+            "A figure is that peer's time over ours in the same run.\n",
         ]
     parts += [markdown(_shapes_table(rows)), "Each is one rank's share of a model.\n"]
     used = [run for run in runs if any(row in rows + beside.rows for row in run.rows)]
