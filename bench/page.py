@@ -62,7 +62,8 @@ Each run measures both. Means of efficiency and speed-up are geometric. For one 
 the table shows the mean time above the floor.
 
 **Every timed output is checked** against float64 on the dequantised weights. Above {CHECKED_TOKENS}
-tokens, a sample of {CHECKED_TOKENS} is compared, and the rest must be finite. A time that fails is left out, and its table says so.
+tokens, a sample of {CHECKED_TOKENS} is compared, and the rest must be finite. A time that fails
+is left out, and its table says so.
 
 **A peer** is another library, run as a whole layer in one graph with the same weights, tokens,
 check and timing. Its time is that of its fastest [setting](cli.md#peers). For `deepgemm`, `humming`
