@@ -18,6 +18,7 @@ from vllm.config import WeightTransferConfig
 from vllm.distributed import tensor_model_parallel_all_reduce
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.model_loader import get_model_loader
+from vllm.model_executor.model_loader.reload import inplace
 
 from moe_ep import MoEEpConfigError
 from served_models import error, experts_of, routed
@@ -62,6 +63,23 @@ def addresses_in(model):
     return {name: x.data_ptr() for name, x in model.named_parameters() if "routed_experts" in name}
 
 
+def assert_survives_bad_reloads(config, loader, model):
+    def reload(weights):
+        inplace.reload_weights_from_iterator(config, model, weights, True)
+
+    def cut_short(weights):
+        yield from weights[: len(weights) // 2]
+        raise OSError("gone")
+
+    weights = list(loader.get_all_weights(config.model_config, model))
+    for lacking in "w2_weight", "w13_weight":
+        part = "down_proj" if lacking == "w2_weight" else "up_proj"
+        with pytest.raises(MoEEpConfigError, match=f"lacks {lacking}"):
+            reload(pair for pair in weights if f".{part}" not in pair[0])
+    with pytest.raises(OSError, match="gone"):
+        reload(cut_short(weights))
+
+
 def serve_and_reload(name, mode, bound=1e-2, **options):
     """Returns our line of the log. `mode` is one of vLLM's two ways to reload."""
     os.environ["VLLM_RELOAD_MODE"] = mode
@@ -76,6 +94,8 @@ def serve_and_reload(name, mode, bound=1e-2, **options):
         if name == QWEN and mode == "layerwise" and "quantization" not in options:
             with pytest.raises(MoEEpConfigError, match="are packed, so load_weights cannot"):
                 model.load_weights(loader.get_all_weights(config.model_config, model))
+            assert_survives_bad_reloads(config, loader, model)
+            assert_as_transformers(model, first.with_suffix(".plain"), bound)
         addresses = addresses_in(model)
         config.model_config.model = str(retrained)  # As vLLM's `reload_weights` does.
         loader.reload_model(config, config.model_config, model)
@@ -111,6 +131,13 @@ def main():
         config = engine_config(FOLDER / name / "first", load_format="dummy")
         with running(config):
             get_model_loader(config.load_config).load_model(config, config.model_config)
+
+    for slip, message in (
+        ({"moe-ep": {}}, "nothing reads"),
+        ({"moe_ep": {"spare_slots": "2"}}, "'2'"),
+    ):
+        with pytest.raises(MoEEpConfigError, match=message):
+            serve_and_reload(QWEN, "layerwise", additional_config=slip)
 
     dense = {"hf_overrides": {"first_k_dense_replace": 2}, "load_format": "dummy"}
     with pytest.raises(MoEEpConfigError, match="without vLLM's RoutedExperts"):

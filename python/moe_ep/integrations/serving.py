@@ -80,7 +80,8 @@ def packed_shape(pack: MoEWeightPack, options: dict[str, Any]) -> tuple[int, int
     local_experts, hidden_size = pack.w2.shape[:2]
     kernel = settle(_kernel_for(pack, 1, options), pack)
     sizes = FleetParams(local_experts, 1, hidden_size)
-    return local_experts + kernel.spare_slots, _core.packed_expert_bytes(sizes, pack, kernel)
+    expert_bytes = _core.packed_expert_bytes(sizes, pack, kernel)  # This checks the options too.
+    return local_experts + kernel.spare_slots, expert_bytes
 
 
 def _kernel_for(pack: MoEWeightPack, top_k: int, options: dict[str, Any]) -> AutoMegaMoeConfig:

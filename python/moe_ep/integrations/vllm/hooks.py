@@ -15,11 +15,12 @@ from vllm.config import get_current_vllm_config
 from vllm.logger import init_logger
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.model_loader.base_loader import BaseModelLoader
-from vllm.model_executor.model_loader.reload import direct
+from vllm.model_executor.model_loader.reload import direct, inplace
 
 from moe_ep.errors import MoEEpConfigError
 from moe_ep.integrations.engines import UnservedError, summarize
 from moe_ep.integrations.vllm.method import Serving, take_over
+from moe_ep.integrations.vllm.reloads import restoring
 from moe_ep.integrations.vllm.routing import fuse_blocks
 from moe_ep.integrations.vllm.settings import read_options
 
@@ -66,6 +67,7 @@ def install() -> None:
 
     RoutedExperts.__init__, BaseModelLoader.load_model = build_served, load_and_report
     BaseModelLoader.create_model, direct._module_refusal = create_fused, reason_to_reload_by_layer
+    inplace.reload_weights_from_iterator = restoring(inplace.reload_weights_from_iterator)
     # vLLM keys its cache of compiled graphs on the variables that it knows. A graph differs if the
     # plug-in is on, and with each shared expert that we run.
     envs.environment_variables["MOE_EP_VLLM"] = lambda: str(

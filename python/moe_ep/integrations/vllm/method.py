@@ -38,6 +38,7 @@ from moe_ep.integrations.serving import (
     shared_slots,
     with_zeros,
 )
+from moe_ep.integrations.vllm.reloads import require_all_loaded
 from moe_ep.integrations.vllm.settings import Options
 from moe_ep.integrations.vllm.shared import SharedExpert
 from moe_ep.integrations.vllm.support import (
@@ -84,6 +85,8 @@ def _explaining(load: Any) -> Any:
         try:
             return load(*arguments, **keywords)
         except IndexError as error:
+            if (arguments[0] if arguments else keywords["param"]).numel():
+                raise
             raise MoEEpConfigError(
                 "The experts are packed, so load_weights cannot write to them. Use vLLM's "
                 "reload_weights, or for bf16 or FP8 experts start it with --additional-config "
@@ -152,6 +155,8 @@ class Serving(FusedMoEMethodBase):
         """vLLM calls this again whenever it has reloaded the weights."""
         if not pack_of(layer).w2.numel():
             return  # They were emptied, and the layer has them already.
+        is_gated = self.formula.activation != "relu2"
+        require_all_loaded(layer, is_gated=is_gated, loads_scales=not self.uses_meta_device)
         self._pad(layer)
         if self.uses_meta_device and layer.w2_weight.dtype == torch.bfloat16:
             self._quantize(layer)

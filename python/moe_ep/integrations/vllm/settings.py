@@ -33,7 +33,14 @@ class Options:
 
 def read_options(config: Any) -> Options:
     additional = config.additional_config
-    given = additional.get("moe_ep", {}) if isinstance(additional, dict) else {}
+    additional = additional if isinstance(additional, dict) else {}
+    for name in ("moe-ep", "weight_format", "activation_format", *_SWITCHES):
+        if name in additional:
+            raise MoEEpConfigError(
+                f"additional_config has {name!r}, which nothing reads. Put our options under "
+                '"moe_ep", as in {"moe_ep": {"timeout_s": 60}}.'
+            )
+    given = additional.get("moe_ep", {})
     if not isinstance(given, dict):
         raise MoEEpConfigError(
             f'additional_config["moe_ep"] is {given!r}; pass options, as in {{"timeout_s": 60}}.'
