@@ -256,7 +256,7 @@ MOE_EP_DEVICE void store_fp8_columns(const Job& job, const TileEntry<Format>& en
   if constexpr (kOctet == 1) ComputeTeam::sync();  // The other octet reuses the maxima.
 }
 
-/// fc2: straight from registers to each token's own rank.
+/// fc2: from registers to each token's own rank, or to the tile's outbox.
 template <class Format>
 MOE_EP_DEVICE void return_columns(const Call& call, const TileEntry<Format>& entry,
                                   const ColumnSums<Format>& sums) {

@@ -175,7 +175,7 @@ MOE_EP_DEVICE void store_lines(const uint64_t (&rows)[2], int offset, uint32_t (
   }
 }
 
-/// fc2: straight from registers to each token's own rank.
+/// fc2: from registers to each token's own rank, or to the tile's outbox.
 template <class Entry>
 MOE_EP_DEVICE void return_wide(const Call& call, const Entry& entry, WideFragments fragments) {
   const Seat seat = Seat::here();

@@ -2,7 +2,7 @@
 //
 // Waits for: an announced tile; each full stage.
 // Publishes: each stage, on `empty`; each tile, on `finished`. It stores fc1's output in the
-//   workspace, and fc2's on each token's own rank. The publish role releases both.
+//   workspace, and fc2's on each token's own rank or in an outbox. The publish role releases both.
 #pragma once
 
 #include "kernels/fused/columns.cuh"
