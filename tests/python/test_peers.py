@@ -15,9 +15,11 @@ import torch
 
 from bench.page import all_tables
 from moe_ep.bench import tables
-from moe_ep.bench.peers import PEERS, Peer, grouped_mm, warm
+from moe_ep.bench.checked import Workload
+from moe_ep.bench.peers import PEERS, Peer, PeerLayer, grouped_mm, marlin_layout, warm
 from moe_ep.bench.peers.problem import Problem
 from moe_ep.bench.results import Measurement, Results, Row
+from moe_ep.bench.timing import Timer
 from moe_ep.cli import main
 from moe_ep.reference import E2M1_VALUES, reference_forward
 from moe_ep.workload.formats import FORMATS, random_weights
@@ -39,7 +41,7 @@ def test_every_peer_that_does_not_run_says_why(tmp_path, monkeypatch):
     status, run = bench(tmp_path, "--shapes", SHAPE)
     assert (status, list(run["peer_versions"])) == (0, ["torch"])
     assert run["rows"][0]["fastest_peer"] == "torch"
-    reasons = ["needs a GPU", "in bf16: it lacks", "needs a GPU", "needs a GPU", "needs a GPU"]
+    reasons = ["needs a GPU", *3 * ["in bf16: it lacks"], *3 * ["needs a GPU"]]
     reasons += ["not installed", "does not load"]
     for name, reason, note in zip(list(PEERS)[1:], reasons, run["notes"], strict=True):
         assert note.startswith(f"{name} was not run")
@@ -64,7 +66,7 @@ def test_peers_run_in_the_formats_and_order_chosen(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(
     ("choice", "words"),
-    [("marlin", "from torch, deepgemm"), ("vllm:int4", "from bf16, fp8"), ("vllm:", "format ''")],
+    [("cutlass", "from torch, deepgemm"), ("vllm:int4", "from bf16, fp8"), ("vllm:", "format ''")],
 )
 def test_a_bad_choice_of_peers_is_refused(choice, words, capsys):
     assert main(["bench", "--device", "cpu", "--peers", choice]) == 2
@@ -108,6 +110,22 @@ def test_a_fast_but_wrong_setting_does_not_count(tmp_path, monkeypatch):
     assert warm.main([*options, "--jobs", "1"]) == 1
 
 
+def test_a_large_batch_is_timed_only_in_settings_that_may_win(monkeypatch):
+    shape, cpu = parse_shape("32x32x2x1"), torch.device("cpu")
+    workload = Workload(shape, FORMATS["bf16"], [uniform_routing(shape, 513)], cpu)
+    ((batch, expected),), timer, called = workload.cells, Timer(cpu, 0), {}
+    problem = Problem(shape, workload.format, workload.weights, (513,))
+    right = grouped_mm.build(problem)(batch)["default"]()
+    outputs = {"slow": right, "near": right, "fast": right, "wrong": batch.hidden_states}
+    settings = {name: lambda name=name: called.setdefault(name, outputs[name]) for name in outputs}
+    monkeypatch.setattr(grouped_mm, "build", lambda _: lambda _: settings)
+    assert len(timer.race(list(settings.values()))) == len(called) == 4
+    called.clear()
+    monkeypatch.setattr(timer, "race", lambda _: [104, 102, 100, 1])
+    result = PeerLayer(PEERS["torch"], problem).measure(batch, expected, timer)
+    assert (list(called), result.failure) == (["wrong", "fast", "near"], None)
+
+
 def test_speed_up_is_over_the_fastest_peer_that_passed(tmp_path):
     labels = {"card": "c", "commit": "c", "study": "grid", "shape": "s", "routing": "uniform"}
     sizes = {"hidden": 32, "intermediate": 32, "experts": 1, "top_k": 1, "experts_hit": 1}
@@ -131,7 +149,7 @@ def test_speed_up_is_over_the_fastest_peer_that_passed(tmp_path):
     assert "| 300.0 | 50.0 | - | b | 0.50 |" in all_tables(tmp_path)
 
 
-@pytest.mark.parametrize("name", [name for name in FORMATS if name != "nvfp4"])
+@pytest.mark.parametrize("name", FORMATS)
 def test_padding_keeps_the_function(name):
     shape, cpu = parse_shape(SHAPE), torch.device("cpu")
     weights = random_weights(shape, FORMATS[name], range(8), cpu)
@@ -206,6 +224,24 @@ def test_flashinfer_refuses_wide_mxfp4_experts_before_it_compiles(flashinfer):
         flashinfer.build(replace(problem, shape=parse_shape("512x384x4x2")))
 
 
+@pytest.mark.parametrize("name", ["int4", "int8"])
+def test_marlin_gets_each_code_in_the_lane_that_multiplies_it(name):
+    problem = small_problem(name)[0].in_whole_blocks()
+    ours = problem.weights.w2.view(torch.uint8)
+    theirs = marlin_layout.repack(problem)[1].codes.view(torch.uint8)
+    if name == "int4":
+        ours, theirs = (torch.stack([t & 15, t >> 4], dim=3).flatten(2) for t in (ours, theirs))
+        rows, columns = [0, 0, 8, 8, 0, 0, 8, 8], [0, 8, 0, 8, 1, 9, 1, 9]
+    else:
+        ours = ours.view(torch.int8).int() + 128
+        rows, columns = [0, 0, 0, 0, 8, 8, 8, 8], [0, 8, 1, 9, 0, 8, 1, 9]
+    tiles = theirs.view(4, 256 // 16, 384 // 64, 32, 4, 8)
+    k, n, lane, warp, item = torch.meshgrid(*map(torch.arange, tiles.shape[1:]), indexing="ij")
+    row = 64 * n + 16 * warp + lane // 4 + torch.tensor(rows)[item]
+    column = 16 * k + 2 * (lane % 4) + torch.tensor(columns)[item]
+    assert torch.equal(tiles.int(), ours[:, row, column].int())
+
+
 def test_glue(device):
     # Triton chooses its interpreter when it is imported, so this takes a process of its own.
     env = {**os.environ, "TRITON_INTERPRET": str(int(device == "cpu"))}
@@ -221,7 +257,7 @@ def test_an_installed_peer_meets_the_bound(name):
         importlib.metadata.version(PEERS[name].package)
     except importlib.metadata.PackageNotFoundError:
         pytest.skip(f"{PEERS[name].package} is not installed")
-    options = ["--shapes", "qwen3", "--formats", "fp8_block", "--tokens", "16", "2048"]
+    options = ["--shapes", "qwen3", "--formats", PEERS[name].formats[-1], "--tokens", "16", "2048"]
     assert warm.main(["--peers", name, *options, "--jobs", "1"]) == 0
 
 

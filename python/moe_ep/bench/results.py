@@ -15,7 +15,7 @@ UNIFORM = "uniform"
 _DERIVED = ("fastest_peer", "speed_up")  # Stored for readers of the file, and never read back.
 _Record = TypeVar("_Record")
 
-PEERS_IN_ANOTHER_FORMAT = {"flashinfer_12bit"}
+_IN_ANOTHER_FORMAT = {("flashinfer_12bit", "bf16")}
 
 
 @dataclass
@@ -71,7 +71,7 @@ class Row(Measurement):
         times = {
             name: peer.valid_us
             for name, peer in self.peers.items()
-            if peer.valid_us and name not in PEERS_IN_ANOTHER_FORMAT
+            if peer.valid_us and (name, self.format) not in _IN_ANOTHER_FORMAT
         }
         return min(times, key=times.__getitem__, default=None)
 
@@ -146,7 +146,7 @@ def _restored(record: type[_Record], cells: list[dict[str, Any]]) -> list[_Recor
 
 
 def _encoded(value: object) -> str:
-    """JSON with a line for each item of a list. Indenting is too slow to do after every cell."""
+    """JSON with a line for each item of a list. Indenting is too slow to do during a run."""
     encode = json.JSONEncoder(allow_nan=False, default=vars).encode
     if isinstance(value, list) and value:
         return "[\n" + ",\n".join(f"  {encode(item)}" for item in value) + "\n ]"

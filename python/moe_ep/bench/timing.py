@@ -78,6 +78,12 @@ class Timer:
         check()
         return Timing(us, replays, outputs)
 
+    def race(self, calls: Sequence[Call]) -> list[float]:
+        """A rough time for each call. They take turns, so that all meet the same clock."""
+        runs = [self._prepare([call], forked=False)[0] for call in calls]
+        rounds = [[run(1)[0] for run in runs] for _ in range(_PILOT_REPLAYS)]
+        return [statistics.median(times) for times in zip(*rounds, strict=True)]
+
     def measure_in_turn(
         self, steps: Sequence[Sequence[Call]], *, check: Callable[[], None]
     ) -> list[Timing]:

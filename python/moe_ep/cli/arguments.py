@@ -203,7 +203,7 @@ def _add_bench(command: argparse.ArgumentParser) -> None:
         default=0.25,
         help="time to spend on each measurement, within 10 to 200 replays (default: 0.25)",
     )
-    add("--json", **_FILE, help="write the results, after every cell")
+    add("--json", **_FILE, help="write the results, as the run goes")
     add("--plot", **_FILE, help="draw efficiency against tokens (.png, .svg)")
     add("--trace", **_FILE, help="write each cell's timeline, for Perfetto")
     add("--commit", help="the commit to record (default: the current folder's git HEAD)")

@@ -5,7 +5,8 @@ from __future__ import annotations
 import argparse
 import shlex
 import subprocess
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from datetime import datetime, timezone
@@ -53,6 +54,7 @@ from moe_ep.workload.shapes import (
 from moe_ep.workload.traces import read_traces, shape_for_trace
 
 _OUTPUTS = ("json", "plot", "trace")
+_SAVE_EVERY_S = 1.0  # A save takes longer than a small cell.
 
 
 def bench(args: argparse.Namespace) -> int:
@@ -87,7 +89,8 @@ def bench(args: argparse.Namespace) -> int:
     timer = Timer(device, args.seconds)
     files = {name: Draft(path) for name in _OUTPUTS if (path := getattr(args, name))}
     trace = TraceFile(files["trace"].path, results) if args.trace else None
-    with make_progress(quiet=quiet) as progress:
+    saver = _saving(results, files["json"].path if args.json else None)
+    with make_progress(quiet=quiet) as progress, saver as save:
         total = sum(len(sweep.cells) * (1 + len(sweep.layouts)) for sweep in layers)
         total += sum(len(sweep.tokens) for sweep in overheads) + len(transfers)
         task = progress.add_task("ceilings", total=total)
@@ -96,8 +99,7 @@ def bench(args: argparse.Namespace) -> int:
             progress.update(task, advance=1, description=line)
             if progress.disable:
                 progress.console.print(line)
-            if args.json:
-                results.save(files["json"].path)
+            save()
 
         results.eager_forward = measure_eager_forward(device)
         for transfer in transfers:
@@ -128,6 +130,7 @@ def bench(args: argparse.Namespace) -> int:
                     results.overheads.append(cell)
                     label = f"{cell.shape} {cell.format} {cell.tokens}: {_outcome(cell.one)}"
                     finished(f"{label}; on {cell.ranks} ranks: {_outcome(cell.many)}")
+        save(now=True)
         labels = tables.distinct(sweep.format.label(sweep.shape) for sweep in layers)
         turns = list_turns(load_peers(chosen, labels, device, results), measured)
         progress.update(task, total=total + sum(len(layer.rows) for _, layer in turns))
@@ -262,6 +265,23 @@ def _trace_cells(
             label = f"{name} (trace)" if name == UNIFORM else name
             cells[shape].append((label, Routing(trace.ids[rows], trace.weights[rows])))
     return cells
+
+
+@contextmanager
+def _saving(results: Results, path: Path | None) -> Iterator[Callable[..., None]]:
+    """Gives a function that saves the results unless it just has. A run that is cut off saves."""
+    due = 0.0
+
+    def save(*, now: bool = False) -> None:
+        nonlocal due
+        if path and results.cells and (now or time.monotonic() >= due):
+            results.save(path)
+            due = time.monotonic() + _SAVE_EVERY_S
+
+    try:
+        yield save
+    finally:
+        save(now=True)
 
 
 @contextmanager

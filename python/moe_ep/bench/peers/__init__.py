@@ -7,7 +7,9 @@ from __future__ import annotations
 
 import importlib
 import importlib.metadata
+import math
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -17,8 +19,10 @@ from moe_ep import MoEEpConfigError, MoEEpTensors
 from moe_ep.bench.checked import Expected, one_line
 from moe_ep.bench.peers.problem import Prepare, Problem
 from moe_ep.bench.results import Measurement, Results
-from moe_ep.bench.timing import Timer
+from moe_ep.bench.timing import MOST_UNSETTLED_TOKENS, Call, Timer
 from moe_ep.workload.formats import FORMATS
+
+_NEARLY_AS_FAST = 1.03
 
 
 @dataclass(frozen=True)
@@ -37,22 +41,18 @@ class Peer:
         return prepare
 
 
-PEERS = {
-    peer.name: peer
-    for peer in (
-        Peer("torch", "torch", f"{__name__}.grouped_mm", ("bf16",), needs_gpu=False),
-        Peer(
-            "deepgemm", "sgl-deep-gemm", f"{__name__}.deepgemm", ("bf16", "fp8_block", "fp8_tensor")
-        ),
-        Peer("humming", "humming-kernels", f"{__name__}.humming", tuple(FORMATS)[1:]),
-        Peer("vllm", "vllm", f"{__name__}.vllm", ("bf16", "fp8_block")),
-        Peer(
-            "flashinfer",
-            "flashinfer-python",
-            f"{__name__}.flashinfer",
-            ("bf16", "fp8_block", "mxfp4_fp8"),
-        ),
-        Peer("flashinfer_12bit", "flashinfer-python", f"{__name__}.flashinfer_12bit", ("bf16",)),
+_QUANTISED = tuple(name for name, each in FORMATS.items() if each.quantizer)
+_WEIGHT_ONLY = tuple(name for name in _QUANTISED if FORMATS[name].activations == "bf16")
+PEERS = {"torch": Peer("torch", "torch", f"{__name__}.grouped_mm", ("bf16",), needs_gpu=False)} | {
+    name: Peer(name, package, f"{__name__}.{name}", formats)
+    for name, package, formats in (
+        ("deepgemm", "vllm", ("bf16", "fp8_block", "fp8_tensor")),
+        ("deepgemm_mega", "vllm", ("fp8_block", "mxfp4_fp8")),
+        ("humming", "humming-kernels", _QUANTISED),
+        ("marlin", "vllm", _WEIGHT_ONLY),
+        ("vllm", "vllm", ("bf16", "fp8_block")),
+        ("flashinfer", "flashinfer-python", ("bf16", "fp8_block", "mxfp4_fp8")),
+        ("flashinfer_12bit", "flashinfer-python", ("bf16", "bf16_12bit")),
     )
 }
 
@@ -112,6 +112,17 @@ def _obstacle(peer: Peer, device: torch.device) -> str | None:
     return None
 
 
+def _pilots(settings: dict[str, Call], tokens: int, timer: Timer) -> list[tuple[str, float]]:
+    """The settings and their rough times, fastest first. Settling takes long, so a large batch's
+    settings first race. A time of 0 is unknown.
+    """
+    times = [0.0] * len(settings)
+    if len(settings) > 1 and tokens > MOST_UNSETTLED_TOKENS:
+        with suppress(Exception):  # Timing each setting then shows which one fails, and why.
+            times = timer.race(list(settings.values()))
+    return sorted(zip(settings, times, strict=True), key=lambda pair: pair[1])
+
+
 class PeerLayer:
     """One peer's layer for one problem. Whatever goes wrong becomes a cell's failure."""
 
@@ -131,10 +142,15 @@ class PeerLayer:
         except Exception as error:
             return Measurement(failure=one_line(error))
         measure = partial(timer.measure, tokens=batch.num_tokens)
-        tried = [
-            replace(expected.judge(partial(measure, [call])), setting=name)
-            for name, call in settings.items()
-        ]
-        best = min(tried, key=lambda each: each.valid_us or float("inf"))
+        tried: list[Measurement] = []
+        slowest_us = math.inf
+        for name, pilot_us in _pilots(settings, batch.num_tokens, timer):
+            if pilot_us > slowest_us:
+                break
+            result = expected.judge(partial(measure, [settings[name]], pilot_us=pilot_us))
+            tried.append(replace(result, setting=name))
+            if pilot_us and not result.failure:
+                slowest_us = min(slowest_us, pilot_us * _NEARLY_AS_FAST)
+        best = min(tried, key=lambda each: each.valid_us or math.inf)
         failed = [f"{m.setting} failed: {m.failure}" for m in tried if m.failure and m is not best]
         return replace(best, setting="; ".join([str(best.setting), *failed]))

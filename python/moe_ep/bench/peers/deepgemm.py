@@ -6,14 +6,16 @@ from __future__ import annotations
 
 from functools import partial
 
-import deep_gemm
 import torch
 from triton import cdiv
 
 from moe_ep import MoEEpTensors
+from moe_ep.bench.peers import vllm_package
 from moe_ep.bench.peers.glue import Gemm, Pipeline
 from moe_ep.bench.peers.problem import BLOCK, Prepare, Problem
 from moe_ep.bench.timing import Call
+
+deep_gemm = vllm_package.load("third_party/deep_gemm/__init__.py")
 
 # DeepGEMM stores whole tiles, so an expert's rows must be a multiple of the tallest.
 _TALLEST_TILE = 256

@@ -6,7 +6,6 @@ import os
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
 from functools import partial
 from typing import Any
 from unittest.mock import patch
@@ -16,10 +15,10 @@ from flashinfer import megamoe
 from flashinfer import moe_ep as theirs
 from flashinfer.moe_ep.shims.sm90 import cake_bf16, push_style_megamoe
 from torch import distributed
-from triton import cdiv, next_power_of_2
+from triton import cdiv
 
 from moe_ep import MoEEpTensors
-from moe_ep.bench.peers import kernels
+from moe_ep.bench.peers.glue import quantize_into
 from moe_ep.bench.peers.problem import BLOCK, Prepare, Problem
 from moe_ep.bench.timing import Call
 
@@ -168,12 +167,7 @@ def _mxfp4_fp8(problem: Problem) -> _Settings:
         buffer.commit_staged(tokens)
 
         def forward() -> torch.Tensor:
-            warps = 8
-            kernels.scatter[tokens,](
-                *(x, batch.topk_ids, None, None, buffer.x, buffer.x_sf, hidden, shape.hidden),
-                *(shape.top_k, 0, next_power_of_2(shape.hidden), BLOCK, 32 * warps),
-                num_warps=warps,
-            )
+            quantize_into(batch, buffer.x, buffer.x_sf)
             output: torch.Tensor = x.new_empty(tokens, shape.hidden)
             megamoe.mxfp4_mega_moe(
                 output, w13, w2, buffer, l1_global_scales=factors1, l2_global_scales=factors2
@@ -191,14 +185,8 @@ _KERNELS = {"bf16": (_bf16, 256), "fp8_block": (_fp8_block, BLOCK), "mxfp4_fp8":
 
 def build(problem: Problem, *, twelve_bit: bool = False) -> Prepare:
     """A batch's calls and workspaces last until the next batch, or until the result is dropped."""
-    kernel, multiple = _KERNELS[problem.format.name]
-    if twelve_bit:
-        kernel = _twelve_bit
-    if spare := -problem.shape.hidden % multiple:
-        # One short of the multiple, so that whole blocks come to it.
-        hidden = problem.shape.hidden + spare - 1
-        problem = replace(problem, shape=replace(problem.shape, hidden=hidden))
-    settings, held = kernel(problem.in_whole_blocks()), ExitStack()
+    kernel, multiple = (_twelve_bit, 256) if twelve_bit else _KERNELS[problem.format.name]
+    settings, held = kernel(problem.in_whole_blocks(multiple)), ExitStack()
 
     def prepare(batch: MoEEpTensors) -> dict[str, Call]:
         held.close()

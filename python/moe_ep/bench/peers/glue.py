@@ -9,6 +9,7 @@ from triton import cdiv, next_power_of_2
 
 from moe_ep import MoEEpTensors
 from moe_ep.bench.peers import kernels
+from moe_ep.bench.peers.problem import BLOCK
 from moe_ep.workload.shapes import Shape
 
 WHOLE_ROW = 1 << 30
@@ -35,6 +36,16 @@ class Rows:
             groups = cdiv(width, group)
             size = (count // capacity, groups, capacity) if capacity else (count, groups)
             self.scales = torch.zeros(size, device=device)
+
+
+def quantize_into(batch: MoEEpTensors, values: torch.Tensor, scales: torch.Tensor) -> None:
+    """Writes the tokens in block FP8 to the first rows of a buffer, which may be wider."""
+    x, width, warps = batch.hidden_states, values.shape[1], 8
+    kernels.scatter[len(x),](
+        *(x, batch.topk_ids, None, None, values, scales, x.shape[1], width),
+        *(batch.topk_ids.shape[1], 0, next_power_of_2(width), BLOCK, 32 * warps),
+        num_warps=warps,
+    )
 
 
 Gemm = Callable[[torch.Tensor, torch.Tensor | None, torch.Tensor], object]

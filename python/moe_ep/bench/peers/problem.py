@@ -27,14 +27,16 @@ class Problem:
     weights: MoEWeightPack
     tokens: tuple[int, ...]
 
-    def in_whole_blocks(self) -> Problem:
+    def in_whole_blocks(self, hidden_multiple: int = BLOCK) -> Problem:
         """The same function with sizes padded to multiples of 128, as a server pads them.
 
         Padded columns meet zero inputs, and padded rows give zero outputs.
         """
         old = self.shape
-        hidden, intermediate = (n + -n % BLOCK for n in (old.hidden, old.intermediate))
-        shape = replace(old, hidden=hidden, intermediate=intermediate)
+        hidden = old.hidden + -old.hidden % hidden_multiple
+        shape = replace(
+            old, hidden=hidden, intermediate=old.intermediate + -old.intermediate % BLOCK
+        )
         if shape == old:
             return self
         tensors = {}

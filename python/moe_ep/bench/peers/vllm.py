@@ -1,15 +1,13 @@
 """vLLM's Triton MoE kernel, with its own launcher and its own choice of tiles.
 
-Importing vLLM needs its compiled operators, which are built for one release of PyTorch. So the few
-functions needed are taken from the installed package's source, and it is never imported.
-Sorting, quantising, activating and summing are among those operators, so ours stand in for them.
+The few functions needed are taken from the installed package's source, and it is never imported.
+Our kernels sort, quantise, activate and sum.
 """
 
 from __future__ import annotations
 
 import ast
 import functools
-import importlib.metadata
 import json
 from pathlib import Path
 from types import SimpleNamespace
@@ -20,13 +18,12 @@ import triton
 import triton.language as tl
 
 from moe_ep import MoEEpTensors
+from moe_ep.bench.peers import vllm_package
 from moe_ep.bench.peers.glue import Pipeline, Sorter
 from moe_ep.bench.peers.problem import BLOCK, Prepare, Problem
 from moe_ep.bench.timing import Call
 
-_FOLDER = Path(
-    str(importlib.metadata.distribution("vllm").locate_file("vllm/model_executor/layers/fused_moe"))
-)
+_FOLDER = vllm_package.FOLDER / "model_executor/layers/fused_moe"
 _FUNCTIONS = {
     "utils.py": {"enable_swap_ab"},
     "fused_moe.py": {
@@ -67,7 +64,7 @@ def _load() -> SimpleNamespace:
         tree = ast.parse((_FOLDER / file).read_bytes())
         found = {n.name: n for n in tree.body if isinstance(n, ast.FunctionDef)}
         if lacking := wanted - set(found):
-            raise ImportError(f"its {file} lacks {', '.join(sorted(lacking))}; install vllm 0.35")
+            raise ImportError(f"its {file} lacks {', '.join(sorted(lacking))}; install vllm 0.36")
         tree.body = [node for name, node in found.items() if name in wanted]
         exec(compile(tree, _FOLDER / file, "exec"), names)
     return SimpleNamespace(**names)
