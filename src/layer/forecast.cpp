@@ -127,10 +127,11 @@ class Forecaster {
       }
       return share_that_visits(experts);
     };
-    const auto relayed_on = [&](int host) {
-      const relay::Partners partners(hosts, hosts.members(host).front(), false);
-      return static_cast<double>(partners.sources.size()) * visits(host);
+    const auto sources_on = [&](int host) {
+      return static_cast<int>(
+          relay::Partners(hosts, hosts.members(host).front(), false).sources.size());
     };
+    const auto relayed_on = [&](int host) { return sources_on(host) * visits(host); };
     const int last = hosts.count() - 1;
     double sent = 0;
     for (int host = 0; host < last; ++host) sent += visits(host);
@@ -178,7 +179,10 @@ class Forecaster {
       result.dispatch_us +=
           (relays ? wait_us(chunk) : 0) + stage_us(2 * rows * result_bytes_) + on_host.dispatch_us;
       result.experts_us += on_host.experts_us;
-      result.combine_us += on_host.combine_us + stage_us(2 * others * result_bytes_) + stage_us(0);
+      result.combine_us += on_host.combine_us + stage_us(0);
+      if (!plan.sums_into_box(schedule, round, sources_on(busiest))) {
+        result.combine_us += stage_us(2 * others * result_bytes_);
+      }
       if (relays) transfer(chunk, result.combine_link_us);
     }
     result.combine_us += (plan.rounds - schedule.rounds) * card_.meeting_us;

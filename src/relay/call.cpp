@@ -50,7 +50,7 @@ class Launches {
     round.tables.masked = tables_.masked_relays;
     round.tables.places = tables_.places;
     round.tokens = batch.num_tokens;
-    round.top_k = step_.whole.geometry.top_k;
+    round.top_k = tables_.plan.token_places;
     round.weights = batch.topk_weights;
     step_.sum.results = {.output = static_cast<std::byte*>(batch.y),
                          .row_bytes = tables_.plan.result_bytes,
@@ -119,14 +119,16 @@ class Launches {
     step_.stage_count = 0;
     if (round == 0) return;
     step_.sums = tables_.output_of(schedule_, round - 1);
-    add(Stage::Kind::kScatter, round - 1);
+    if (!tables_.plan.sums_into_box(schedule_, round - 1, tables_.sources)) {
+      add(Stage::Kind::kScatter, round - 1);
+    }
     if (round > schedule_.lead) errands_.answers = round - 1 - schedule_.lead;
   }
 
   void sum(int chunk) {
     errands_.collects = chunk;
     add(Stage::Kind::kSum, chunk,
-        tokens_in(chunk) * ceil_div(tables_.plan.result_bytes, transports::kSumBytes));
+        tokens_in(chunk) * ceil_div(tables_.plan.result_bytes, Step::kSumBytes));
   }
 
   /// Adds the signals and waits that have been put off, and then a stage that moves rows. Only the

@@ -25,12 +25,12 @@ int most_sources(const world::Hosts& hosts, int host, bool masks_ranks) {
   return static_cast<int>(most);
 }
 
-Record record_after(int row_bytes, int scales, int top_k) {
+Record record_after(int row_bytes, int scales, int top_k, int alignment) {
   Record record{.scales = row_bytes};
   record.first_result = record.scales + 4 * scales;
   record.weights = record.first_result + 4;
   record.slots = record.weights + 4 * top_k;
-  record.bytes = round_up(record.slots + 2 * top_k, 16);
+  record.bytes = round_up(record.slots + 2 * top_k, alignment);
   return record;
 }
 
@@ -61,6 +61,7 @@ int Schedule::load(int round, double own_share) const {
 
 Plan::Plan(const protocol::Geometry& geometry, bool batch_invariant, const world::Hosts& hosts)
     : token_results(batch_invariant ? geometry.top_k : 1),
+      token_places(batch_invariant ? geometry.top_k : std::min(geometry.top_k, hosts.count())),
       by_route(batch_invariant),
       result_bytes(2 * geometry.hidden) {
   // Each round streams all weights, so it needs enough routes for the products to hide that.
@@ -79,11 +80,12 @@ Plan::Plan(const protocol::Geometry& geometry, bool batch_invariant, const world
   depth = std::min(chunks, kDepth);
   most_tokens = ceil_div(geometry.max_tokens, chunks);
 
+  constexpr int kHostLineBytes = 64;  // PCIe writes parts of one at a third of its rate.
   const bool is_fp8 = geometry.activation_format == ActivationFormat::kFp8;
-  record =
-      record_after(geometry.hidden * (is_fp8 ? 1 : 2),
-                   is_fp8 ? ceil_div(geometry.hidden, formats::kScaleBlock) : 0, geometry.top_k);
-  own_record = record_after(4, 0, geometry.top_k);
+  record = record_after(geometry.hidden * (is_fp8 ? 1 : 2),
+                        is_fp8 ? ceil_div(geometry.hidden, formats::kScaleBlock) : 0,
+                        geometry.top_k, kHostLineBytes);
+  own_record = record_after(4, 0, geometry.top_k, 4);
   records_bytes = round_up<size_t>(static_cast<size_t>(most_tokens) * record.bytes, 256);
 }
 

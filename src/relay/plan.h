@@ -73,6 +73,7 @@ struct Plan {
   int most_tokens = 0;          ///< In a chunk.
   int least_tokens = 0;         ///< A call has a round for each this many.
   int token_results = 1;        ///< The most that one record brings back.
+  int token_places = 1;         ///< The most results that one token sums.
   bool by_route = false;        ///< Each route's result travels back, and not the host's sum.
   bool has_own_rounds = false;  ///< Enough routes stay within a host to fill rounds by themselves.
   Record record;
@@ -86,6 +87,12 @@ struct Plan {
   [[nodiscard]] MOE_EP_HD int most_results() const { return most_tokens * token_results; }
 
   [[nodiscard]] Schedule schedule(int tokens) const;
+
+  /// Whether the fused kernel writes a round's sums straight into a box: they are all for one
+  /// source.
+  [[nodiscard]] bool sums_into_box(const Schedule& schedule, int round, int sources) const {
+    return sources == 1 && !by_route && schedule.own(round).begin == schedule.own(round).end;
+  }
 };
 
 /// The ranks of other hosts that one rank exchanges with.

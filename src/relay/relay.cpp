@@ -43,7 +43,7 @@ TableBytes place_tables(Tables& tables, const protocol::Geometry& whole,
   take(tables.partners, tables.relays + tables.sources);
   take(tables.mates, host.world_size);
   take(tables.ready_flags, host.world_size);
-  take(tables.places, tokens * whole.top_k);
+  take(tables.places, tokens * plan.token_places);
   take(tables.own_records, tokens * plan.own_record.bytes);
   take(tables.own_results, (tokens * plan.token_results + rows) * plan.result_bytes);
   take(tables.row_map, rows + 1);

@@ -4,30 +4,15 @@
 
 #include <cstdint>
 
-#include "kernels/codes.h"
 #include "protocol/slots.h"
+#include "relay/pieces.h"
 #include "relay/tables.h"
 #include "transports/steps/block.h"
 
 namespace moe_ep::relay {
 
 using transports::ByChoice;
-using transports::kPieceBytes;
-using transports::Piece;
 using transports::Segment;
-
-/// Calls `body(index, first_channel)` for this lane's runs of a piece of a bf16 row.
-template <class Lanes, class Body>
-MOE_EP_HD void for_each_run(int piece, Body body) {
-  constexpr int kStep = Lanes::kCount * Lanes::kChannels;
-  MOE_EP_UNROLL
-  for (int i = 0; i < kPieceBytes / 2 / kStep; ++i) {
-    body(i, piece * (kPieceBytes / 2) + i * kStep + Lanes::index() * Lanes::kChannels);
-  }
-}
-
-template <class Lanes>
-using Runs = kernels::Run<Lanes>[kPieceBytes / 2 / (Lanes::kCount * Lanes::kChannels)];
 
 /// Writes a record for each token and each host that it has routes on. A warp takes a token. Their
 /// order in a box is left to chance, which changes no result.
@@ -46,8 +31,14 @@ struct Pack {
   }
 
  private:
+  static constexpr int kBadHop = -2;
+
   /// A relay in its upper half, and a slot within that host in its lower. -1: the route is unused.
   [[nodiscard]] MOE_EP_HD int hop_of(int position) const {
+    if (const int64_t id = whole.given_id(position); id != -1 && !whole.is_expert(id)) {
+      comm::store_relaxed(whole.batch.bad_id->id, id);
+      return kBadHop;
+    }
     const uint32_t slot = protocol::slot_of(whole, /*remaps=*/true, position);
     if (slot == protocol::kNoSlot) return -1;
     const int owner = whole.owner_of(slot);
@@ -111,18 +102,16 @@ struct Pack {
                  : -1;
     });
 
-    transports::Place* places = tables.places + first;
-    for (int choice = Lanes::index(); choice < top_k; choice += Lanes::kCount) {
-      const int64_t id = whole.given_id(first + choice);
-      const bool is_bad = id != -1 && !whole.is_expert(id);
-      if (is_bad) comm::store_relaxed(whole.batch.bad_id->id, id);
-      places[choice] = {.bucket = static_cast<int16_t>(is_bad ? transports::kBadBucket : 0)};
-    }
+    ByChoice<Lanes, transports::Place> places{};
+    int visits = 0;
+    bool has_bad_id = false;
     ByChoice<Lanes, uintptr_t> records{};  // Those that need the row, at their leaders.
     MOE_EP_NO_UNROLL
     for (int leader = 0; leader < top_k; ++leader) {
       const int64_t room = taken[leader];
-      const int relay = hops[leader] >> 16;
+      const int hop = hops[leader];
+      const int relay = hop >> 16;
+      has_bad_id |= hop == kBadHop;
       if (room < 0) continue;
       const bool is_own = relay == tables.own();
       const Record& fields = is_own ? plan.own_record : plan.record;
@@ -134,9 +123,10 @@ struct Pack {
         field_at<uint16_t>(record, fields.slots)[choice] =
             static_cast<uint16_t>(goes ? hops.own(choice) : protocol::kNoSlot);
         field_at<float>(record, fields.weights)[choice] = whole.batch.topk_weights[first + choice];
-        if (goes && (plan.by_route || choice == leader)) {
-          places[choice] = {static_cast<int16_t>(relay), 0,
-                            first_result + companies.own(choice).earlier};
+        if (plan.by_route ? goes : choice == visits) {
+          places.at[Lanes::kCount == 1 ? choice : 0] = {
+              static_cast<int16_t>(relay), 0,
+              first_result + (plan.by_route ? companies.own(choice).earlier : 0)};
         }
         if (choice != leader) continue;
         *field_at<int>(record, fields.first_result) = static_cast<int>(room);
@@ -144,6 +134,11 @@ struct Pack {
         if (!is_own)
           records.at[Lanes::kCount == 1 ? choice : 0] = reinterpret_cast<uintptr_t>(record);
       }
+      ++visits;
+    }
+    for (int i = Lanes::index(); i < plan.token_places; i += Lanes::kCount) {
+      tables.places[token * plan.token_places + i] =
+          has_bad_id ? transports::Place{.bucket = transports::kBadBucket} : places.own(i);
     }
     write_row(token, records);
   }
@@ -151,7 +146,7 @@ struct Pack {
   template <class Lanes>
   MOE_EP_HD void write_row(int token, const ByChoice<Lanes, uintptr_t>& records) const {
     const int hidden = whole.geometry.hidden;
-    const auto* row = static_cast<const uint16_t*>(whole.batch.x) + int64_t{token} * hidden;
+    const auto* row = static_cast<const std::byte*>(whole.batch.x) + int64_t{token} * 2 * hidden;
     uint32_t leaders = 0;
     MOE_EP_NO_UNROLL
     for (int choice = 0; choice < whole.geometry.top_k; ++choice) {
@@ -165,23 +160,15 @@ struct Pack {
       }
     };
     MOE_EP_NO_UNROLL
-    for (int piece = 0; leaders != 0 && piece < ceil_div(2 * hidden, kPieceBytes); ++piece) {
+    for (int piece = 0; leaders != 0 && piece * kPieceChannels < hidden; ++piece) {
+      const auto values = Bf16Piece<Lanes>::load(row, piece, 2 * hidden);
       if (whole.geometry.activation_format == ActivationFormat::kBf16) {
-        const auto chunks =
-            Piece<Lanes>::load(reinterpret_cast<const std::byte*>(row), piece, 2 * hidden);
-        for_each_record([&](std::byte* record) { chunks.store(record, piece, 2 * hidden); });
+        for_each_record([&](std::byte* record) { values.store(record, piece, 2 * hidden); });
         continue;
       }
-      Runs<Lanes> runs;
-      for_each_run<Lanes>(
-          piece, [&](int i, int first) { runs[i] = kernels::load_run<Lanes>(row, first, hidden); });
-      for_each_run<Lanes>(piece, [&](int i, int first) {
-        const auto codes = kernels::Codes<Lanes>::of(DispatchFormat::kFp8, runs[i]);
-        for_each_record([&](std::byte* record) {
-          codes.store(DispatchFormat::kFp8, record, record + tables.plan.record.scales, first,
-                      hidden);
-        });
-      });
+      const auto codes = Fp8Piece<Lanes>::of(values, piece, hidden);
+      for_each_record(
+          [&](std::byte* record) { codes.store(record, tables.plan.record, piece, hidden); });
     }
   }
 };
@@ -198,7 +185,7 @@ struct OverRows {
   template <class Block, class Body>
   MOE_EP_HD void for_each_piece(const Block& block, int sources, Body body) const {
     transports::for_each_piece(
-        block, sources, ceil_div(tables.plan.result_bytes, kPieceBytes),
+        block, sources, ceil_div(host.geometry.hidden, kPieceChannels),
         [&](int source) { return tables.segments[source]; },
         [&](Segment segment, int source, int index, int piece) {
           body(source, index, segment.first_row + index, piece);
@@ -226,44 +213,44 @@ struct Gather : OverRows {
       const Record& fields = is_own ? tables.plan.own_record : tables.plan.record;
       std::byte* record = is_own ? tables.own_record(schedule.own(round).begin + index)
                                  : tables.record(tables.relays + source, chunk(), index);
+      // These loads come first, so that they share the row's trip to the box.
+      const int choices = piece == 0 ? top_k : 0;
+      const int first_result = piece == 0 ? *field_at<int>(record, fields.first_result) : 0;
+      const auto slots = ByChoice<Lanes, int>::of(choices, [&](int choice) {
+        return choice < choices ? field_at<uint16_t>(record, fields.slots)[choice] : 0;
+      });
+      const auto weights = ByChoice<Lanes, float>::of(choices, [&](int choice) {
+        return choice < choices ? field_at<float>(record, fields.weights)[choice] : 0;
+      });
       auto* to = reinterpret_cast<std::byte*>(tables.x + int64_t{row} * hidden);
       if (is_own) {
         const int token = *field_at<int>(record, 0);  // If calls overlap, it may be the other's.
         const auto* own = reinterpret_cast<const std::byte*>(own_x + int64_t{token} * hidden);
-        Piece<Lanes>::load(own, piece, token < schedule.tokens ? 2 * hidden : 0)
+        Bf16Piece<Lanes>::load(own, piece, token < schedule.tokens ? 2 * hidden : 0)
             .store(to, piece, 2 * hidden);
       } else if (host.geometry.activation_format == ActivationFormat::kFp8) {
-        Runs<Lanes> runs;
-        for_each_run<Lanes>(piece, [&](int i, int first) {
-          runs[i] = kernels::Codes<Lanes>::decode(DispatchFormat::kFp8, record,
-                                                  record + fields.scales, first, hidden);
-        });
-        for_each_run<Lanes>(
-            piece, [&](int i, int first) { kernels::store_run(runs[i], to, first, hidden); });
+        Fp8Piece<Lanes>::load(record, fields, piece, hidden).store_in_bf16(to, piece, hidden);
       } else {
-        Piece<Lanes>::load(record, piece, 2 * hidden).store(to, piece, 2 * hidden);
+        Bf16Piece<Lanes>::load(record, piece, 2 * hidden).store(to, piece, 2 * hidden);
       }
-      if (piece != 0) return;
-      for (int choice = Lanes::index(); choice < top_k; choice += Lanes::kCount) {
-        // The loads come first, so that they share a trip to the box.
-        const int first_result = *field_at<int>(record, fields.first_result);
-        const uint16_t slot = field_at<uint16_t>(record, fields.slots)[choice];
-        const float weight = field_at<float>(record, fields.weights)[choice];
+      for (int choice = Lanes::index(); choice < choices; choice += Lanes::kCount) {
+        const int slot = slots.own(choice);
         if (choice == 0) tables.first_results[row] = first_result;
-        tables.ids[row * top_k + choice] = slot == protocol::kNoSlot ? -1 : slot;
-        tables.weights[row * top_k + choice] = weight;
+        tables.ids[row * top_k + choice] = slot == int{protocol::kNoSlot} ? -1 : slot;
+        tables.weights[row * top_k + choice] = weights.own(choice);
       }
     });
   }
 };
 
-/// Copies the kernel's sums, or the result of each route, to where their sources expect them.
+/// Copies the kernel's sums, or the result of each route, to where their sources expect them. Not
+/// for a round that `Plan::sums_into_box`.
 struct Scatter : OverRows {
   const std::byte* sums;  ///< The kernel's `y` in that round.
 
   template <class Block>
   MOE_EP_HD void operator()(const Block& block) const {
-    using Chunks = Piece<typename Block::Lanes>;
+    using Chunks = Bf16Piece<typename Block::Lanes>;
     const Plan& plan = tables.plan;
     const int bytes = plan.result_bytes;
     const int top_k = host.geometry.top_k;

@@ -42,8 +42,9 @@ struct WarpOfStage {
 };
 
 struct Step {
-  static constexpr int kThreads = 768;  // The most for which its registers nearly suffice.
+  static constexpr int kThreads = 640;  // The most for which its registers suffice.
   static constexpr int kBlocksAnSm = 1;
+  static constexpr int kSumBytes = 2048;  // A token has few rows, and they may be far away.
   /// An exchange comes with each of the chunks that can be packed or summed at once.
   static constexpr int kMostStages = 2 * kDepth + 1;
 
@@ -51,7 +52,7 @@ struct Step {
   protocol::Call host;   ///< The fused kernel's.
   protocol::Call whole;  ///< The caller's batch, and the geometry of the whole group.
   Schedule schedule;
-  transports::Sum<DType::kBFloat16> sum{};
+  transports::Sum<DType::kBFloat16, kSumBytes, 2> sum{};
 
   int round = 0;  ///< That follows. The step that ends the call has the plan's number of rounds.
   const std::byte* sums = nullptr;  ///< Of the round before.

@@ -66,7 +66,7 @@ struct Tables {
   Arrival* arrivals = nullptr;      ///< [S]
   transports::Segment* segments = nullptr;  ///< [S + 1], among the kernel's rows. The last is the
                                             ///< rank's own, whose rows come first.
-  transports::Place* places = nullptr;      ///< [M][K]. An owner is a relay.
+  transports::Place* places = nullptr;      ///< [M][token_places]. An owner is a relay.
   std::byte* own_records = nullptr;         ///< [M]
   std::byte* own_results = nullptr;  ///< [M][token_results], and N more rows: see `output_of`.
 
@@ -110,6 +110,9 @@ struct Tables {
   /// The fused kernel's `y`. The sums of the rank's own tokens come first, and so land where they
   /// stay. The sources' pass through the room of later rounds.
   [[nodiscard]] std::byte* output_of(const Schedule& schedule, int round) const {
+    if (plan.sums_into_box(schedule, round, sources)) {
+      return channel.block + results_offset(relays, round - schedule.lead);
+    }
     return own_result(plan.by_route ? schedule.tokens * plan.token_results
                                     : schedule.own(round).begin);
   }

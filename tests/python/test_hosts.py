@@ -86,7 +86,7 @@ def test_calls_of_any_sizes_follow_each_other(device, hosts, masks):
 )
 def test_batch_invariant_bits_equal_those_of_one_host(device, hosts, mode_name, options):
     options = options | {"batch_invariant": True}
-    problem = Problem(device, mode_name, ranks=4, top_k=4, hidden=1152, options=options)
+    problem = Problem(device, mode_name, ranks=4, top_k=4, hidden=2176, options=options)
     calls = [problem.batches([16, 0, 9, 1]) for _ in range(2)]
     x = calls[0][0].hidden_states
     x[0, :128], x[1], x[2] = 0, x[1] * 1e-20, x[2] * 1e4

@@ -23,7 +23,13 @@ struct Word {
     if constexpr (kDtype == DType::kFloat32) {
       return formats::float_bits(values[0]);
     } else if constexpr (kDtype == DType::kBFloat16) {
+#ifdef __CUDA_ARCH__
+      uint32_t pair = 0;
+      asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(values[1]), "f"(values[0]));
+      return pair;
+#else
       return formats::to_bf16(values[0]) | uint32_t{formats::to_bf16(values[1])} << 16;
+#endif
     } else {
       return formats::to_fp16(values[0]) | uint32_t{formats::to_fp16(values[1])} << 16;
     }
@@ -40,7 +46,8 @@ struct Sources {
 
 inline constexpr int kSumBytes = 1024;
 
-template <DType kDtype>
+/// A warp loads `kBytes` of `kAtOnce` rows at a time.
+template <DType kDtype, int kBytes = kSumBytes, int kAtOnce = 4>
 struct Sum {
   static constexpr int kThreads = kWideThreads;
   Round round;
@@ -56,7 +63,7 @@ struct Sum {
   template <class Block>
   MOE_EP_HD void sum_tokens(const Block& block, int first, int end) const {
     for_each_token_piece(
-        block, end - first, ceil_div(results.row_bytes, kSumBytes),
+        block, end - first, ceil_div(results.row_bytes, kBytes),
         [&](int token, int piece) { sum_piece<typename Block::Lanes>(first + token, piece); });
   }
 
@@ -91,7 +98,7 @@ struct Sum {
 
   template <class Lanes>
   MOE_EP_HD void sum_piece(int token, int piece) const {
-    using Chunks = Piece<Lanes, kSumBytes>;
+    using Chunks = Piece<Lanes, kBytes>;
     constexpr int kWords = Chunks::kChunks * 4;
     const int top_k = round.top_k;
     const auto rows = ByChoice<Lanes, uintptr_t>::of(
@@ -101,7 +108,7 @@ struct Sum {
     });
     float sums[kWords * kValues] = {};
     uint32_t nans = 0;  // All ones are NaN in every float type.
-    kernels::sum_routes<Lanes::kCount == 1 ? 1 : 4>(
+    kernels::sum_routes<Lanes::kCount == 1 ? 1 : kAtOnce>(
         sums, ~0U >> (protocol::kMaxTopK - top_k),
         [&](int choice, bool /*is_chosen*/) {
           const uintptr_t row = rows[choice];
