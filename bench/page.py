@@ -28,55 +28,43 @@ from moe_ep.workload.shapes import Shape
 _INTRODUCTION = """\
 # Performance
 
-This page compares one layer on one GPU with the hardware's limit and other libraries.
-The **floor** is the time that the GPU needs to read the weights or to multiply them, whichever is
-longer. **Efficiency** is the floor divided by the measured time. Decode is 2 to 128 tokens, middle
-is 129 to 2,047, and prefill is 2,048 or more. Each figure is a mean over the [shapes](#shapes).
-
-`bench/page.py` generates this page, and [`moe-ep bench`](cli.md#moe-ep-bench) measures your GPU.
+**Efficiency** is the **floor**, which is the time that the GPU needs to read the weights or to
+multiply them, divided by the measured time. Decode is 16 and 128 tokens, middle is 512, and prefill
+is 2,048 and 8,192. Figures are geometric means over five [shapes](cli.md#shapes), `dsv3` to
+`gptoss`. For one token they are the mean time above the floor.
+[`moe-ep bench`](cli.md#moe-ep-bench) measures your GPU.
 """
 
 _METHOD = f"""\
 ## Method
 
-**Time** is that of the whole `forward`, from bf16 tokens and routing to the bf16 output. Weights
-and tokens are random, and routing is uniform. One layer, built for {MAX_TOKENS:,} tokens, serves
-every token count. The figure is the median of {timing.MIN_REPLAYS} to {timing.MAX_REPLAYS} replays
-of a CUDA graph. Before each replay, the L2 cache is flushed by reading a buffer
-{timing.FLUSH_L2_SIZES} times its size.
-
-At prefill a GPU runs at its power limit, so its clock depends on what ran just before. A call of
-over {timing.MOST_UNSETTLED_TOKENS} tokens is therefore timed after a pause of {timing.PAUSE_S} s
+**Time** is that of the whole `forward`, from bf16 tokens and routing to the bf16 output, with
+random data and uniform routing. One layer, built for {MAX_TOKENS:,} tokens, serves every count. A
+figure is the median of {timing.MIN_REPLAYS} to {timing.MAX_REPLAYS} replays of a CUDA graph, each
+after a read of {timing.FLUSH_L2_SIZES} times the L2 cache's size. At prefill the power limit sets
+the clock, so calls of over {timing.MOST_UNSETTLED_TOKENS} tokens follow a {timing.PAUSE_S} s pause
 and about {timing.SETTLING_S} s of untimed replays.
 
-**The floor** is the larger of two times:
+**The floor** is the larger of two times, whose rates each run measures:
 
-- Bytes divided by read bandwidth. The bytes are the tokens in and out, and the codes and scales of
-  the experts that got a token. MXFP8 counts as block FP8, because packing folds its scales into the
-  codes. The bandwidth is that of the faster of two streaming reads of 4 GiB.
-- `6 * tokens * top_k * hidden * intermediate` operations divided by the matrix rate. That rate is
-  what cuBLAS sustains on random square matrices of size {ceilings.MATRIX_SIZE:,}, in the
-  activations' type. It is not a bound.
+- The tokens in and out, and the codes and scales of the experts that were hit, at the rate of the
+  faster of two streaming reads. MXFP8 counts as block FP8, since packing folds its scales away, and
+  `bf16_12bit` counts as bf16.
+- `6 * tokens * top_k * hidden * intermediate` operations, at the rate that cuBLAS sustains on
+  random square matrices of size {ceilings.MATRIX_SIZE:,} in the activations' type.
 
-Each run measures both. Means of efficiency and speed-up are geometric. For one token,
-the table shows the mean time above the floor.
+**Every timed output is checked** against float64 on the dequantised weights: up to {CHECKED_TOKENS}
+tokens are compared, and all must be finite. A time that fails is left out, and its table says so.
 
-**Every timed output is checked** against float64 on the dequantised weights. Above {CHECKED_TOKENS}
-tokens, a sample of {CHECKED_TOKENS} is compared, and the rest must be finite. A time that fails
-is left out, and its table says so.
-
-**A peer** is another library, run as a whole layer in one graph with the same weights, tokens,
-check and timing. Its time is that of its fastest [setting](cli.md#peers). For `deepgemm`, `humming`
-and `vllm`, the two GEMMs are the library's, and our Triton kernels sort, quantise, activate and
-combine. So `vllm` means only vLLM's Triton MoE kernel.
-`flashinfer_12bit` does not count as a fastest peer, because it reads another format: a second,
-lossless copy in 12 bits.
+**A [peer](cli.md#peers)** is another library, run as a whole layer with the same weights, tokens,
+check and timing, in its fastest setting. Around the GEMMs of `deepgemm`, `humming`, `marlin` and
+`vllm`, our Triton kernels sort, quantise, activate and combine.
 
 ## Other measurements
 
-`bench/results/` holds every cell. `python -m bench.page bench/results --tables` prints them, with
-each run's command, other models, recorded routing, ranks that share a GPU, the split path, the
-host's time and memory. [What has run](architecture.md#what-has-run) compares today's kernels.
+`bench/page.py` generates this page from `bench/results/`.
+`python -m bench.page bench/results --tables` prints every cell and command, with other models,
+recorded routing, ranks that share a GPU, the split path, the host's time and memory.
 """
 
 
@@ -178,23 +166,37 @@ def _runs_table(runs: list[Results], *, with_commands: bool) -> Table:
     return Table("Runs", header, lines, labels=len(header))
 
 
+def _efficiency_table(results: Results, title: str) -> str:
+    lines = [
+        [name, one_token.replace("floor ", "").replace(" ", "", 1), *figures]
+        for name, _, who, one_token, *figures in tables.summary_table(results, "grid", "").rows
+        if who == tables.OURS
+    ]
+    return markdown(Table(title, ["Format", *tables.GROUPS], lines, labels=1))
+
+
+def _other_cards_section(files: list[Path]) -> list[str]:
+    """Runs that lie apart, since a calibration takes a folder of one card's."""
+    parts = []
+    for run in map(Results.load, files):
+        ceilings_text = markdown_text(tables.ceilings_text(run))
+        table = _efficiency_table(run, f"{run.card} at {run.commit}")
+        parts += [table, f"Its ceilings: {ceilings_text}.\n"]
+    return ["## Other cards\n", *parts] if parts else []
+
+
 def _card_section(runs: list[Results], plot: Path) -> list[str]:
     results = _merged(runs)
     rows = [row for row in results.rows if row.study == "grid"]
     if not rows:
         return []
     save_plot(rows, results.card, plot)
-    summary = tables.summary_table(results, "grid", "").rows
-    ours = [[name, *figures] for name, _, who, *figures in summary if who == tables.OURS]
     parts = [
         f"## {markdown_text(results.card)}\n",
         f"![Efficiency against tokens](<{plot.name}>)\n",
-        markdown(Table("Efficiency", ["Format", *tables.GROUPS], ours, labels=1)),
+        _efficiency_table(results, "Efficiency"),
     ]
-    plain = [row for row in rows if row.format != "bf16_12bit"]
-    if len(plain) < len(rows):
-        parts.append("`bf16_12bit` is set against bf16's floor, and reads fewer bytes.\n")
-    parts += _over_the_floor(runs, plain)
+    parts += _over_the_floor(runs, [row for row in rows if row.format != "bf16_12bit"])
     # A cell keeps its speed-up until it is next timed beside a peer.
     compared = [row for run in runs for row in run.rows if row.peers and row.study == "grid"]
     beside = replace(results, rows=_merged_rows(compared))
@@ -203,7 +205,6 @@ def _card_section(runs: list[Results], plot: Path) -> list[str]:
             markdown(speed_ups),
             "A figure is that peer's time over ours in the same run.\n",
         ]
-    parts += [markdown(_shapes_table(rows)), "Each is one rank's share of a model.\n"]
     used = [run for run in runs if any(row in rows + beside.rows for row in run.rows)]
     return [*parts, markdown(_runs_table(used, with_commands=False))]
 
@@ -217,22 +218,22 @@ def _in_place_section(files: list[Path]) -> list[str]:
         parts += [f"{in_place.table(cells)}\n", f"Measured on {card} at {commit}, by {command}\n"]
     introduction = (
         "## Weights in place\n\n"
-        "With `weights_in_place`, the kernel reads a framework's own tensors, and the layer keeps "
-        "no packed copy.\nThe table shows the extra time for each number of tokens: "
-        "the mean over the shapes,\nand in brackets the worst shape.\n"
+        "With `weights_in_place`, the kernel reads a framework's own tensors. The table shows\n"
+        "the extra time by tokens: the mean over the shapes, and in brackets the worst.\n"
     )
     return [introduction, *parts] if parts else []
 
 
 def write_page(folder: Path, page: Path) -> None:
     """Writes a section for each card in the folder's JSON files, and its plot beside the page."""
-    files, in_place_files, link_files = (
-        sorted(folder.glob(f"{name}*.json")) for name in ("", "in_place/", "link/")
+    cards, in_place_files, link_files = (
+        sorted(folder.glob(f"{name}/*.json")) for name in ("cards", "in_place", "link")
     )
-    inputs = {f"the result {file}": file for file in (*files, *in_place_files, *link_files)}
-    check_outputs({"the page": page}, inputs)
+    files = *folder.glob("*.json"), *cards, *in_place_files, *link_files
+    check_outputs({"the page": page}, {f"the result {file}": file for file in files})
     parts = [_INTRODUCTION]
-    last = [*link_section(link_files), *_in_place_section(in_place_files), _METHOD]
+    last = [*_other_cards_section(cards), *link_section(link_files)]
+    last += [*_in_place_section(in_place_files), _METHOD]
     for index, runs in enumerate(_runs_by_card(folder)):
         plot = page.with_name(f"{page.stem}{f'-{index + 1}' if index else ''}.png")
         parts += _card_section(runs, plot)
