@@ -4,19 +4,18 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
+from moe_ep import _core
 from moe_ep.checkpoint.families import model_name
 from moe_ep.checkpoint.settings import Settings
 
 
-@dataclass(frozen=True)
-class BlockRule:
-    """`reads` lists the settings that a family's code reads. They replace their fields' values."""
+@dataclass(frozen=True, kw_only=True)
+class RouterRule:
+    """How a router chooses and weights: the core's `RouterConfig`, but for its sizes."""
 
-    reads: str = ""
-    # These are the fields of the core's RouterConfig.
     scoring: str = "softmax"
     num_groups: int = 1
     top_groups: int = 1
@@ -25,6 +24,16 @@ class BlockRule:
     epsilon: float = 1e-20
     scale: float = 1.0
 
+    def router(self, gpu: int | None, num_experts: int, top_k: int) -> _core.Router:
+        rule = {field.name: getattr(self, field.name) for field in fields(RouterRule)}
+        return _core.Router(gpu, num_experts, top_k, **rule)
+
+
+@dataclass(frozen=True)
+class BlockRule(RouterRule):
+    """`reads` lists the settings that a family's code reads. They replace their fields' values."""
+
+    reads: str = ""
     biased: bool = False  # A correction bias takes part in the choice.
     logit_bias: bool = False
     hashed: bool = False  # Some layers look their experts up by the token's id.

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from dataclasses import dataclass, fields
+from typing import Any
 
 import torch
 
 from moe_ep import _core
+from moe_ep.checkpoint.routers import RouterRule
 from moe_ep.core.calls import TOKEN_ALIGNMENT, dense
 from moe_ep.core.conversion import WIDTH_MULTIPLE
 from moe_ep.core.custom_op import layer_of, register_layer
@@ -18,19 +20,12 @@ from moe_ep.tensors import MoEEpTensors, Tensor
 ROW_MULTIPLE = 8
 
 
-class Rule(NamedTuple):
-    """The core's `RouterConfig`, and then what else a router is built for."""
+@dataclass(frozen=True)
+class Rule(RouterRule):
+    """All that a router is built for."""
 
     num_experts: int
     top_k: int
-    scoring: str = "softmax"
-    num_groups: int = 1
-    top_groups: int = 1
-    group_top_k: int = 2
-    renormalize: bool = True
-    epsilon: float = 1e-20
-    scale: float = 1.0
-
     shared_slots: int = 0
     has_shared_gate: bool = False  # Its row follows the experts'.
     batch_invariant: bool = False
@@ -43,7 +38,10 @@ class Rule(NamedTuple):
         return True
 
     def on(self, gpu: int | None) -> _core.Router:
-        return _core.Router(gpu, *self[:9])
+        return self.router(gpu, self.num_experts, self.top_k)
+
+
+_TYPES = {field.name: field.type for field in fields(Rule)}  # An operator takes them one by one.
 
 
 def is_readable(matrix: Any) -> bool:
@@ -79,7 +77,8 @@ class GateRouter:
         tensors = x.detach(), matrix.detach(), *biases, is_padding
         if not needs_operator(MoEEpTensors(tensors[0], None, None)):
             return self.launch(rule, *tensors)
-        weights, ids = torch.ops.moe_ep.route_by_gate.default(*tensors, self._number, *rule)
+        values = [getattr(rule, name) for name in _TYPES]
+        weights, ids = torch.ops.moe_ep.route_by_gate.default(*tensors, self._number, *values)
         return weights, ids
 
     def launch(self, rule: Rule, x: Tensor, matrix: Tensor, *more: Any) -> tuple[Tensor, Tensor]:
@@ -106,14 +105,17 @@ def _empty_routes(x: Tensor, rule: Rule) -> tuple[Tensor, Tensor]:
     return x.new_empty(shape, dtype=torch.float32), x.new_empty(shape, dtype=torch.int32)
 
 
+def _rule_of(arguments: tuple[Any, ...]) -> Rule:
+    return Rule(**dict(zip(_TYPES, arguments[6:], strict=True)))
+
+
 torch.library.define(
     "moe_ep::route_by_gate",
     "(Tensor x, Tensor matrix, Tensor? logit_bias, Tensor? correction_bias, Tensor? is_padding, "
-    "SymInt router, int num_experts, int top_k, str scoring, int num_groups, int top_groups, "
-    "int group_top_k, bool renormalize, float epsilon, float scale, int shared_slots, "
-    "bool has_shared_gate, bool batch_invariant) -> (Tensor, Tensor)",
+    f"SymInt router, {', '.join(f'{kind} {name}' for name, kind in _TYPES.items())}) "
+    "-> (Tensor, Tensor)",
 )
 torch.library.impl(
-    "moe_ep::route_by_gate", "default", lambda *a: layer_of(a[5]).launch(Rule(*a[6:]), *a[:5])
+    "moe_ep::route_by_gate", "default", lambda *a: layer_of(a[5]).launch(_rule_of(a), *a[:5])
 )
-torch.library.register_fake("moe_ep::route_by_gate", lambda *a: _empty_routes(a[0], Rule(*a[6:])))
+torch.library.register_fake("moe_ep::route_by_gate", lambda *a: _empty_routes(a[0], _rule_of(a)))

@@ -39,9 +39,7 @@ class Router:
             self.table = torch.nn.functional.pad(self.table, (0, 0, 0, 1), value=self.num_experts)
 
         gpu = self.device.index
-        groups = rule.num_groups, rule.top_groups, rule.group_top_k
-        weighting = rule.renormalize, rule.epsilon, rule.scale
-        choice = _core.Router(gpu, self.num_experts, self.top_k, rule.scoring, *groups, *weighting)
+        choice = rule.router(gpu, self.num_experts, self.top_k)
         given = parts.router, parts.logit_bias, parts.correction_bias, parts.shared_gate
         weight, offsets, bias, gate = (None if x is None else x.float() for x in given)
         stream = current_stream(gpu)

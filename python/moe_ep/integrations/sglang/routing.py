@@ -5,6 +5,7 @@ SGLang still records the choice, maps it for EPLB and masks its padding.
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 from sglang.srt.layers.moe.topk import TopK, fused_shared_expert_weight
@@ -40,9 +41,9 @@ def _rule_of(block: Any) -> Rule | None:
     rule = Rule(
         len(gate.weight),
         config.top_k - config.num_shared_topk_slots,
-        config.scoring_func,
-        config.num_expert_group if is_grouped else 1,
-        config.topk_group if is_grouped else 1,
+        scoring=config.scoring_func,
+        num_groups=config.num_expert_group if is_grouped else 1,
+        top_groups=config.topk_group if is_grouped else 1,
         group_top_k=2 if is_biased else 1,
         renormalize=bool(config.renormalize),
         scale=method.scale,
@@ -65,7 +66,7 @@ def _take_over(block: Any, rule: Rule) -> None:
 
     def route(hidden_states: Tensor, topk: int, **_: Any) -> tuple[Tensor, Tensor]:
         """`topk` counts any shared experts that SGLang keeps among the routed ones."""
-        whole = rule._replace(shared_slots=topk - rule.top_k)
+        whole = rule if topk == rule.top_k else replace(rule, shared_slots=topk - rule.top_k)
         weights, ids = router.route(whole, hidden_states, gate.weight, None, config.correction_bias)
         if whole.shared_slots and abs(shared - 1) > 1e-6:
             weights[:, rule.top_k :] = shared

@@ -13,14 +13,14 @@ from moe_ep.integrations.gate import GateRouter, Rule, is_readable
 from moe_ep.integrations.transformers.forward import NAME
 
 
-def _softmax(gate: Any) -> Rule:
-    return Rule(
-        gate.weight.shape[0], gate.top_k, renormalize=bool(getattr(gate, "norm_topk_prob", True))
-    )
+def _softmax(gate: Any, **more: Any) -> Rule:
+    renormalize = bool(getattr(gate, "norm_topk_prob", True))
+    return Rule(gate.weight.shape[0], gate.top_k, renormalize=renormalize, **more)
 
 
 def _grouped(gate: Any) -> Rule:
-    return _softmax(gate)._replace(
+    return _softmax(
+        gate,
         scoring="sigmoid",
         num_groups=gate.num_group,
         top_groups=gate.topk_group,

@@ -5,6 +5,7 @@ vLLM's router still records the choice, and maps it for EPLB.
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 from vllm.model_executor.layers.fused_moe.router.base_router import get_moe_padding_mask
@@ -48,9 +49,9 @@ def _rule_of(runner: Any) -> Rule | None:
     rule = Rule(
         len(runner.gate.weight),
         router.top_k,
-        router.scoring_func,
-        getattr(router, "num_expert_group", 1),
-        getattr(router, "topk_group", 1),
+        scoring=router.scoring_func,
+        num_groups=getattr(router, "num_expert_group", 1),
+        top_groups=getattr(router, "topk_group", 1),
         group_top_k=1 if getattr(router, "e_score_correction_bias", None) is None else 2,
         renormalize=bool(router.renormalize),
         scale=getattr(router, "routed_scaling_factor", 1.0),
@@ -68,7 +69,8 @@ class _Routing:
         self._rule, self._matrix = rule, None
         if shared is not None:
             self._matrix = shared.matrix
-            self._rule = rule._replace(
+            self._rule = replace(
+                rule,
                 scale=rule.scale * shared.routed_scale,
                 shared_slots=shared.slots,
                 has_shared_gate=shared.matrix is not None,
