@@ -101,6 +101,8 @@ def test_bad_arguments_of_forward(device):
     layer, t = problem.layer(), problem.batch(16)
     with pytest.raises(TypeError, match="Tensor; pass a MoEEpTensors"):
         layer(t.hidden_states)
+    with pytest.raises(TypeError, match=r"3 values; .*layer\(MoEEpTensors\(hidden_states, "):
+        layer(t.hidden_states, t.topk_ids, t.topk_weights)
     with pytest.raises(MoEEpConfigError, match=r"return_workspace_view.*supports_output_view"):
         layer(t, return_workspace_view=True)
     problem.assert_accurate([t], [layer(t)])

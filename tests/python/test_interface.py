@@ -178,7 +178,7 @@ def assert_has(owner, entry):
         parameters = [
             p.replace(annotation=p.empty)
             for p in inspect.signature(member).parameters.values()
-            if p.name != "self"
+            if p.name not in ("self", "_refused")
             and (p.name in listed or p.kind != p.KEYWORD_ONLY or p.default is p.empty)
         ]
         assert f"{name}{inspect.Signature(parameters)}" == entry

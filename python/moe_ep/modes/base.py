@@ -8,7 +8,6 @@ from functools import partial, wraps
 from typing import Any, NoReturn
 
 from moe_ep import _core
-from moe_ep.config import require_type
 from moe_ep.core.calls import on_stream
 from moe_ep.core.comm.fault_tolerance import FaultTolerance
 from moe_ep.core.conversion import Conversion
@@ -104,8 +103,10 @@ class LayerBase(ModuleState, FaultTolerance):
         self._turn, self._fork_depth = threading.RLock(), _core.fork_depth()
         self._number = register_layer(self)
 
-    def forward(self, t: MoEEpTensors) -> Tensor:
+    def forward(self, t: MoEEpTensors, *_refused: NoReturn) -> Tensor:
         """The experts' weighted sum for each token, as a new [T, H] tensor. Collective."""
+        if _refused:
+            return self._forward((t, *_refused))
         if needs_operator(t):
             return call_operator(self._number, t, self._hidden_size)
         return self._forward(t)
@@ -145,14 +146,18 @@ class LayerBase(ModuleState, FaultTolerance):
             "group. Save or copy its weights, and build another layer from them."
         )
 
-    def _forward(self, t: MoEEpTensors, wants_view: bool = False) -> Tensor:
+    def _forward(self, t: Any, wants_view: bool = False) -> Tensor:
         """Every call passes here, traced or not. A refusal is counted, so that peers notice it."""
         if self._fork_depth != _core.fork_depth():
             raise _forked("forward")
         with self._turn:
             try:
                 if not isinstance(t, MoEEpTensors):
-                    require_type("t", t, MoEEpTensors)
+                    kind = f"{len(t)} values" if type(t) is tuple else f"a {type(t).__name__}"
+                    raise TypeError(
+                        f"The layer was given {kind}; pass a MoEEpTensors, as in "
+                        "layer(MoEEpTensors(hidden_states, topk_ids, topk_weights))."
+                    )
                 if self._conversion and self._conversion.is_needed(t):
                     return self._run_converted(self._conversion, t)
                 if self._launch_directly is None or wants_view:

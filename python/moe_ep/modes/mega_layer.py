@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Iterable
 from contextlib import nullcontext
 from numbers import Real
-from typing import Any
+from typing import Any, NoReturn
 
 from moe_ep import _core
 from moe_ep.algo_knobs import (
@@ -104,7 +104,7 @@ class MoEEpMegaLayer(LayerBase):
     def forward(
         self,
         t: MoEEpTensors,
-        *,
+        *_refused: NoReturn,
         weights: MoEWeightPack | None = None,
         return_workspace_view: bool = False,
     ) -> Tensor:
@@ -115,6 +115,8 @@ class MoEEpMegaLayer(LayerBase):
         With `return_workspace_view`, the result may be overwritten by any like layer's next call.
         With `weights_in_place`, it takes `weights`: an expert for each of the rank's slots.
         """
+        if _refused:
+            return self._forward((t, *_refused))
         if return_workspace_view and not self._kernel.supports_output_view:
             raise MoEEpConfigError(
                 "return_workspace_view is True, but this layer's supports_output_view is False; "
