@@ -257,6 +257,49 @@ def save_checkpoints(folder, family, quantization=None, *, shared_too=False, **s
                 tensor.copy_(tensor.roll(1, 0) if ".experts." in key else tensor.roll(3, -1))
 
 
+def misfits(folder):
+    """Versions of `retrained` that an engine must refuse, as tensors, each with the refusal.
+
+    Each kind of tensor is in turn narrower, wider, of another dtype and missing. The fault is in
+    the last expert, so that an engine would have loaded all else by then.
+    """
+    tensors = load_file(folder / "retrained/model.safetensors")
+    unused = ("weight_shape", "g_idx", "input_scale")
+    names = sorted(key for key in tensors if ".experts." in key and not key.endswith(unused))
+    for name in {re.sub(r"\d+\.", "", name): name for name in names}.values():
+        x, rest = tensors[name], {key: y for key, y in tensors.items() if key != name}
+        x, text = torch.atleast_1d(x), re.escape(name)
+        axes = [axis for axis, size in enumerate(x.shape) if size > 1]
+        for axis in axes:
+            narrow = x.narrow(axis, 0, x.shape[axis] // 2).contiguous()
+            shapes = (re.escape(str(list(each.shape))) for each in (narrow, x))
+            yield rest | {name: narrow}, "{} has the shape {}, and .* is {}".format(text, *shapes)
+        yield rest | {name: torch.cat([x] * 3, -1)}, f"{text} has the shape"
+        other = torch.int16 if x.is_floating_point() else torch.bfloat16
+        if x.dtype == torch.float8_e4m3fn:
+            other = torch.bfloat16
+        yield rest | {name: x.to(other)}, f"{text} is {str(other).removeprefix('torch.')}, and"
+        if not name.endswith("qzeros") or x.unique().numel() > 1:  # GPTQ's say nothing.
+            yield rest, "The update lacks the .* in layer"
+
+
+def save_misfit(folder, tensors, name="misfit"):
+    shutil.copytree(folder / "retrained", folder / name, dirs_exist_ok=True)
+    (file := folder / name / "model.safetensors").unlink()  # The last one may still be mapped.
+    save_file(tensors, file)
+    return str(folder / name)
+
+
+def save_narrow(folder, name="narrow"):
+    """`retrained`, as a model with experts of half the width would have it."""
+    tensors = load_file(folder / "retrained/model.safetensors")
+    for key, x in tensors.items():
+        if ".experts." in key and x.ndim > 1 and "shape" not in key:
+            axis = 2 * (x.ndim > 2) + (x.ndim == 2 and "down_proj" in key)
+            tensors[key] = x.narrow(axis, 0, x.shape[axis] // 2).contiguous()
+    return save_misfit(folder, tensors, name)
+
+
 def wrap_as_kimi(folder):
     """Kimi K2.5 is DeepSeek-V3's architecture, as the language model of one that also sees."""
     for checkpoint in folder / "first", folder / "retrained":

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import sys
 from contextlib import contextmanager
 from types import SimpleNamespace
@@ -30,7 +31,7 @@ from sglang.srt.runtime_context import get_parallel
 from sglang.srt.server_args import ServerArgs
 from transformers import AutoModelForCausalLM
 
-from engine_checkpoints import DENSE
+from engine_checkpoints import DENSE, misfits, save_misfit, save_narrow
 from moe_ep import MoEEpConfigError, MoEWeightPack, dequantize, quantize
 from moe_ep.integrations.sglang import hooks, method, register, routing
 from served_models import error, experts_of
@@ -119,6 +120,27 @@ def addresses_in(runner):
     return [x.data_ptr() for experts in experts_in(runner) for x in experts.parameters()]
 
 
+def state_of(runner):
+    return [x.detach().flatten().view(torch.uint8).clone() for x in runner.model.parameters()]
+
+
+def assert_refuses_misfits(rank, folder, runner):
+    """From disk or in a list, not a bit changes."""
+    before, updater = state_of(runner), runner.weight_updater
+    narrow = save_narrow(folder, f"narrow{rank}")
+    answers = [(updater.update_weights_from_disk(narrow, "auto"), "has the shape")]
+    for tensors, message in misfits(folder):
+        if "lacks" in message:
+            path = save_misfit(folder, tensors, f"misfit{rank}")
+            answers.append((updater.update_weights_from_disk(path, "auto"), message))
+        else:
+            for send in updater.load_weights_from_distributed, updater.update_weights_from_tensor:
+                answers.append((send(list(tensors.items())), message))
+    for (succeeded, text), message in answers:
+        assert not succeeded and re.search(message, text), (text, message)
+    assert all(map(torch.equal, state_of(runner), before))
+
+
 @torch.no_grad()
 def serve_and_update(rank, folder, says, bounds, loader="", **arguments):
     """`bounds` are for the experts and the logits. `loader` begins the name of SGLang's method."""
@@ -143,6 +165,8 @@ def serve_and_update(rank, folder, says, bounds, loader="", **arguments):
 
     compare("first")
     addresses, updater = addresses_in(runner), runner.weight_updater
+    assert_refuses_misfits(rank, folder, runner)
+    runner.model._moe_ep_guard.update.familiar.clear()  # As after a start without weights.
     succeeded, message = updater.update_weights_from_disk(str(folder / "retrained"), "auto")
     assert succeeded, message
     compare("retrained")
@@ -155,6 +179,10 @@ def serve_and_update(rank, folder, says, bounds, loader="", **arguments):
     assert updater.end_weight_update(run_post_load=False) is None
     compare("first")
     assert addresses_in(runner) == addresses  # Graphs hold them.
+    if scales := [(key, x) for key, x in tensors.items() if re.search(r"\.experts\..*scale", key)]:
+        updater.begin_weight_update()
+        assert updater.load_weights_from_distributed(scales[:1])[0]
+        assert "The update lacks the " in updater.end_weight_update(run_post_load=False)
 
 
 def serve_on_two_hosts(rank, folder, **arguments):

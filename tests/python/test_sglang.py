@@ -332,6 +332,7 @@ def test_a_model_with_experts_of_its_own_stops_the_start(on_ranks, tmp_path):
     [
         ("{timeout_s: 1}", "MOE_EP_SGLANG_OPTIONS is '{timeout_s: 1}'; pass JSON"),
         ('{"timeout": 1}', "no option 'timeout'; did you mean 'timeout_s'"),
+        ('{"top_k": 1}', "top_k is not an option of the plug-in, since the model decides it"),
         ('{"keep_host_copy": "no"}', "keep_host_copy is 'no'; pass true or false"),
         ('{"max_tokens_per_rank": 0}', "max_tokens_per_rank is 0; pass a positive"),
     ],

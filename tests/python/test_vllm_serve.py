@@ -18,7 +18,7 @@ import torch
 from filelock import FileLock
 from safetensors.torch import load_file
 
-from engine_checkpoints import save_checkpoints
+from engine_checkpoints import save_checkpoints, save_narrow
 from moe_ep import have_nixl_ep
 from vllm_server import Reference, Server
 
@@ -80,6 +80,7 @@ class Trial:
         with FileLock(f"{self.folder}.lock"):
             if not self.folder.exists():
                 save_checkpoints(self.folder, family, quantization, **_SIZES | sizes)
+                save_narrow(self.folder)
 
     def serve(self, arguments=""):
         return Server(self._own / "ours", self.folder / "first", self.device, arguments)
@@ -140,6 +141,10 @@ class Trial:
         assert 0.99 * saved < facts["expert_bytes"] < min(1.1 * saved, facts["model_bytes"])
 
     def check_reload(self, server):
+        with pytest.raises(urllib.error.HTTPError):
+            server.ask_workers("reload_weights", weights_path=str(self.folder / "narrow"))
+        assert re.search(r"\.experts\.\S+ has the shape .*, and the model's is", server.log())
+        self.check_again(server, "after a refused reload", "first")
         server.ask_workers("reload_weights", weights_path=str(self.folder / "retrained"))
         self.check_again(server, "after a reload", "retrained")
 
@@ -190,6 +195,12 @@ def test_two_hosts(trial, device):
         assert "2 hosts meet by NIXL" in server.log()
         model.check_reload(server)
         assert_a_killed_rank_fails_the_request(server)
+
+
+def test_tensor_parallel_workers_stay_in_step_after_a_refusal(trial):
+    model = trial("qwen3", "cpu")
+    with model.serve(TP) as server:
+        model.check_reload(server)
 
 
 @pytest.mark.gpu

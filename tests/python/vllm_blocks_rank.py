@@ -18,6 +18,7 @@ from vllm.config import WeightTransferConfig
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.quantization import fp8
 from vllm.model_executor.model_loader import get_model_loader, reload
+from vllm.model_executor.model_loader.reload import inplace
 
 from moe_ep import MoEEpConfigError
 from served_models import error
@@ -106,8 +107,14 @@ def refuse_what_would_be_lost():
             model.load_weights(down)
         reload.initialize_layerwise_reload(model)
         model.load_weights([(key, -x) for key, x in down])
-        with pytest.raises(MoEEpConfigError, match="without the shared expert's other matrix"):
+        with pytest.raises(MoEEpConfigError, match="lacks the weight of the shared expert's gate"):
             reload.finalize_layerwise_reload(model, config.model_config)
+        assert_as_transformers(config, model, "deepseek", "first")
+        weights = list(loader.get_all_weights(config.model_config, model))
+        wide = [(key, torch.cat([x, x])) for key, x in weights if "shared_experts.up" in key]
+        with pytest.raises(MoEEpConfigError, match=r"shared_experts.up_proj.weight has the shape"):
+            inplace.reload_weights_from_iterator(config, model, wide, True)
+        inplace.reload_weights_from_iterator(config, model, weights[::-1], True)
         assert_as_transformers(config, model, "deepseek", "first")
 
 

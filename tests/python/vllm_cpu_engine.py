@@ -16,6 +16,7 @@ from vllm_workers import Informant
 class HostWorker(Informant):
     def init_device(self):
         self.device = torch.device("cpu")
+        torch.manual_seed(0)  # Tensor-parallel ranks must sample the same tokens.
         place = self.rank, self.distributed_init_method, self.local_rank
         init_worker_distributed_environment(self.vllm_config, *place, "gloo")
         self.model_runner = StandaloneCPUModelRunner(self.vllm_config, self.device)

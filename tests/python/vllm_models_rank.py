@@ -9,18 +9,22 @@ from unittest import mock
 import pytest
 import torch
 
-from vllm_host import passed, running
+from vllm_host import RANK, passed, running
 
 # isort: split
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 from vllm import EngineArgs
 from vllm.config import WeightTransferConfig
 from vllm.distributed import tensor_model_parallel_all_reduce
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.model_loader import get_model_loader
-from vllm.model_executor.model_loader.reload import inplace
+from vllm.model_executor.model_loader.reload import direct, inplace, layerwise, lifecycle
 
+from engine_checkpoints import misfits, save_misfit, save_narrow
 from moe_ep import MoEEpConfigError
+from moe_ep.integrations import updates
+from moe_ep.integrations.vllm.reloads import guard_of
 from served_models import error, experts_of, routed
 
 FOLDER = Path(sys.argv[1])
@@ -63,21 +67,59 @@ def addresses_in(model):
     return {name: x.data_ptr() for name, x in model.named_parameters() if "routed_experts" in name}
 
 
-def assert_survives_bad_reloads(config, loader, model):
+def state_of(model):
+    return [x.detach().flatten().view(torch.uint8).clone() for x in model.parameters()]
+
+
+def assert_refuses_misfits(config, model, folder):
+    """From disk or in a list, not a bit changes."""
+    before, source = state_of(model), config.model_config.model
+    for tensors, message in misfits(folder):
+        with pytest.raises(MoEEpConfigError, match=message):
+            if "lacks" in message:  # A list need bring only this rank's experts.
+                path = save_misfit(folder, tensors, f"misfit{RANK}")
+                inplace.reload_weights(config, model, None, path, True)
+            else:
+                inplace.reload_weights_from_iterator(config, model, list(tensors.items()), True)
+    with pytest.raises(MoEEpConfigError, match="has the shape"):
+        inplace.reload_weights(config, model, None, save_narrow(folder, f"misfit{RANK}"), True)
+    assert config.model_config.model == source
+    assert all(map(torch.equal, state_of(model), before))
+
+
+def assert_survives_bad_streams(config, loader, model):
+    """These bring the first weights again, so the model must answer as before."""
+
     def reload(weights):
         inplace.reload_weights_from_iterator(config, model, weights, True)
+
+    def transfer(weights):
+        lifecycle.start_reload(model)
+        for pair in weights:
+            model.load_weights([pair])
+        lifecycle.finish_reload(model, config.model_config, torch.device("cpu"))
 
     def cut_short(weights):
         yield from weights[: len(weights) // 2]
         raise OSError("gone")
 
     weights = list(loader.get_all_weights(config.model_config, model))
-    for lacking in "w2_weight", "w13_weight":
-        part = "down_proj" if lacking == "w2_weight" else "up_proj"
-        with pytest.raises(MoEEpConfigError, match=f"lacks {lacking}"):
-            reload(pair for pair in weights if f".{part}" not in pair[0])
+    for send in reload, transfer:
+        with pytest.raises(MoEEpConfigError, match=r"lacks the weight of expert \d's up proj"):
+            send(pair for pair in weights if ".up_proj" not in pair[0])
+        with pytest.raises(MoEEpConfigError, match=r"up_proj.weight has the shape \[8, 256\]"):
+            send((key, x[:8] if ".up_proj" in key else x) for key, x in weights)
     with pytest.raises(OSError, match="gone"):
         reload(cut_short(weights))
+    if not direct.reloads_directly(model):  # A trainer calls these itself, with names of its own.
+        layerwise.initialize_layerwise_reload(model)
+        with mock.patch.object(updates, "expert_tensor", return_value=None):
+            model.load_weights(pair for pair in weights if ".down_proj" not in pair[0])
+        with pytest.raises(MoEEpConfigError, match="lacks w2_weight"):
+            layerwise.finalize_layerwise_reload(model, config.model_config)
+    with mock.patch.object(inplace.logger, "warning") as warning:
+        reload(iter(weights))
+    assert not warning.called
 
 
 def serve_and_reload(name, mode, bound=1e-2, **options):
@@ -91,11 +133,14 @@ def serve_and_reload(name, mode, bound=1e-2, **options):
         loader = get_model_loader(config.load_config)
         model = loader.load_model(config, config.model_config)
         assert_as_transformers(model, first.with_suffix(".plain"), bound)
-        if name == QWEN and mode == "layerwise" and "quantization" not in options:
-            with pytest.raises(MoEEpConfigError, match="are packed, so load_weights cannot"):
-                model.load_weights(loader.get_all_weights(config.model_config, model))
-            assert_survives_bad_reloads(config, loader, model)
+        assert_refuses_misfits(config, model, FOLDER / name)
+        if name == QWEN and "enable_expert_parallel" in options:
+            if mode == "layerwise":
+                with pytest.raises(MoEEpConfigError, match="are packed, so load_weights cannot"):
+                    model.load_weights(loader.get_all_weights(config.model_config, model))
+            assert_survives_bad_streams(config, loader, model)
             assert_as_transformers(model, first.with_suffix(".plain"), bound)
+        guard_of(model).update.familiar.clear()  # The sizes alone must admit a good checkpoint.
         addresses = addresses_in(model)
         config.model_config.model = str(retrained)  # As vLLM's `reload_weights` does.
         loader.reload_model(config, config.model_config, model)
@@ -127,10 +172,14 @@ def main():
     with pytest.raises(MoEEpConfigError, match="packing unquantised gpt-oss"):
         serve_and_reload(BF16_OSS, "auto", **converted)
 
-    for name in "gpt_oss.mxfp4", "kimi.int4", "nemotron.nvfp4":  # As trainers start.
+    # Trainers start without weights, so the check of a reload has no first checkpoint to go by.
+    for name in "gpt_oss.mxfp4", "kimi.int4", "nemotron.nvfp4":
         config = engine_config(FOLDER / name / "first", load_format="dummy")
         with running(config):
-            get_model_loader(config.load_config).load_model(config, config.model_config)
+            model = get_model_loader(config.load_config).load_model(config, config.model_config)
+            tensors = load_file(FOLDER / name / "first/model.safetensors")
+            inplace.reload_weights_from_iterator(config, model, list(tensors.items()), True)
+            assert_as_transformers(model, FOLDER / name / "first.plain", 1e-2)
 
     for slip, message in (
         ({"moe-ep": {}}, "nothing reads"),

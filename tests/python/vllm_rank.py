@@ -293,17 +293,28 @@ def refusals(config):
         pytest.raises(MoEEpConfigError, match="weights_in_place is true, which takes bf16"),
     ):
         build(problem, quantization=integers())
-    with (
-        mock.patch.dict(options, weight_format="bf16_12bit"),
-        mock.patch.object(config.parallel_config, "enable_eplb", True),
-        pytest.raises(MoEEpConfigError, match="EPLB with bf16_12bit weights"),
-    ):
-        build(problem)
-    with (
-        mock.patch.dict(options, weight_fromat="fp8_block"),
-        pytest.raises(MoEEpConfigError, match="'weight_fromat'; did you mean 'weight_format'"),
-    ):
-        build(problem)
+    with mock.patch.dict(options, weights_in_place=True, weight_format="bf16"):
+        runner, _ = serve(config, Problem("cpu", ranks=2))
+        assert runner.routed_experts.quant_method.in_place
+    in_place = {"weights_in_place": True}
+    for message, (has_eplb, given) in {
+        "EPLB cannot exchange experts with": (True, {"weight_format": "bf16_12bit"}),
+        "spare_slots cannot be used with --enable-eplb": (True, {"spare_slots": 2}),
+        "'fp8_block' needs packed weights": (False, in_place | {"weight_format": "fp8_block"}),
+        "spare_slots=2 needs packed weights": (False, in_place | {"spare_slots": 2}),
+        "'weight_fromat'; did you mean 'weight_format'": (False, {"weight_fromat": "fp8_block"}),
+        "top_k is not an option of the plug-in, since the model": (False, {"top_k": 1}),
+        "activation is not an option of the plug-in": (False, {"activation": "geglu"}),
+    }.items():
+        with (
+            mock.patch.dict(options, given, leave_to_vllm=True),  # It excuses none of these.
+            mock.patch.object(config.parallel_config, "enable_eplb", has_eplb),
+            pytest.raises(MoEEpConfigError, match=message),
+        ):
+            build(problem)
+    if DP > 1:
+        with pytest.raises(MoEEpConfigError, match=r'7 experts do not .* 2 ranks.*experts": 1}'):
+            build(Problem("cpu", ranks=1, experts=7))
 
 
 def a_step_that_recorded_an_error_gives_no_output(config):

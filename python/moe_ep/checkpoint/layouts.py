@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from moe_ep.checkpoint.encodings import SUPPORTED
 from moe_ep.checkpoint.files import Checkpoint
@@ -102,6 +103,54 @@ _ROUTED = re.compile(
 _MTP = re.compile(r"\bmtp(_layers)?\b")
 _OTHER_MODELS = re.compile(r"\b(talker|visual|vision_\w+|audio_\w+)\b")
 _EXPERT_NUMBER = re.compile(r"^experts\.(\d{1,9})\.")
+
+
+class Place(NamedTuple):
+    """Where in a model some experts are."""
+
+    layer: int
+    is_mtp: bool = False
+    is_shared: bool = False
+
+
+class ExpertTensor(NamedTuple):
+    """What a tensor's name says of it."""
+
+    place: Place
+    expert: int | None  # None if it stacks them all.
+    matrices: tuple[str, ...]  # Of "gate", "up" and "down".
+    suffix: str
+    role: str | None  # None if the suffix is not known.
+
+
+_ROLES = {suffix: role for role, suffixes in _SUFFIXES.items() for suffix in suffixes}
+_MATRICES = {
+    stem.replace("{}.", ""): matrices
+    for layout in LAYOUTS
+    if layout.parts == 2
+    for stem, matrices in zip(
+        (*layout.w13, layout.w2),
+        [("gate", "up"), ("down",)] if layout.fused else [("gate",), ("up",), ("down",)],
+        strict=True,
+    )
+}
+_STEM = re.compile("|".join(map(re.escape, sorted(_MATRICES, key=len, reverse=True))))
+_SHARED = re.compile(r"\.shared_experts?\.")
+
+
+def expert_tensor(name: str) -> ExpertTensor | None:
+    """None unless the name is that of an expert's tensor in a known layout."""
+    name, is_shared = _SHARED.subn(".experts.0.", name)
+    match = _ROUTED.fullmatch(name)
+    if not match or _OTHER_MODELS.search(match["owner"]) or name.endswith(_IGNORED):
+        return None
+    number = _EXPERT_NUMBER.match(match["member"])
+    member = _EXPERT_NUMBER.sub("experts.", match["member"])
+    if not (stem := _STEM.match(member)):
+        return None
+    place = Place(int(match["layer"]), bool(_MTP.search(match["owner"])), bool(is_shared))
+    expert, suffix = int(number[1]) if number else None, member[stem.end() :]
+    return ExpertTensor(place, expert, _MATRICES[stem[0]], suffix, _ROLES.get(suffix))
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from moe_ep.modes.mega_layer import MoEEpMegaLayer
 from moe_ep.tensors import Tensor
 from moe_ep.weights import MoEWeightPack
 
-_PACKED = "moe_ep_packed"  # The parameter that holds packed experts, one in each row.
+PACKED = "moe_ep_packed"  # The parameter that holds packed experts, one in each row.
 _ALIGNMENT = 256
 _PARAMETERS = {
     "weight": "",
@@ -108,7 +108,7 @@ def release_sources(experts: Any, packed: Tensor, *, to_host: bool = False) -> N
     for parameter in _sources(experts):
         data = parameter.data
         parameter.data = data.to("cpu", copy=True) if to_host else data.new_empty(0)
-    experts.register_parameter(_PACKED, torch.nn.Parameter(packed, requires_grad=False))
+    experts.register_parameter(PACKED, torch.nn.Parameter(packed, requires_grad=False))
     torch.cuda.empty_cache()  # The next layer packs outside torch's cache.
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import fields, replace
 from typing import Any
 
@@ -21,16 +21,37 @@ from moe_ep.weights import MoEWeightPack
 
 # With one of these, a layer holds weights that are not the framework's.
 _OWNING_OPTIONS = ("weight_format", "activation_format", "spare_slots")
+_MODELS_OWN = (
+    "top_k",
+    "intermediate_size",
+    "activation",
+    "clamp",
+    "apply_weight_on_input",
+    "w13_order",
+)
 
 
-def check_options(options: Iterable[str], others: Iterable[str] = ()) -> None:
+def check_options(
+    options: Iterable[str], others: Iterable[str] = (), *, without: Collection[str] = ()
+) -> None:
     """Refuses a name that is neither a field of `AutoMegaMoeConfig` nor one of `others`."""
-    known = [*(field.name for field in fields(AutoMegaMoeConfig)), *others]
+    known = [*(x.name for x in fields(AutoMegaMoeConfig) if x.name not in without), *others]
     for name in options:
         if name not in known:
             nearest = difflib.get_close_matches(name, known, 1)
             remedy = f"did you mean {nearest[0]!r}?" if nearest else f"use {', '.join(known)}."
             raise MoEEpConfigError(f"moe_ep has no option {name!r}; {remedy}")
+
+
+def check_engine_options(options: Collection[str], others: Iterable[str]) -> None:
+    """As `check_options`, for a layer whose sizes and formula are those of an engine's model."""
+    for name in _MODELS_OWN:
+        if name in options:
+            raise MoEEpConfigError(
+                f"{name} is not an option of the plug-in, since the model decides it; leave it "
+                "out. To change the model, edit its config.json."
+            )
+    check_options(options, others, without=_MODELS_OWN)
 
 
 def check_switches(switches: dict[str, Any]) -> None:

@@ -33,6 +33,7 @@ from moe_ep.integrations.sglang.method import Serving
 from moe_ep.integrations.sglang.routing import fuse_blocks
 from moe_ep.integrations.sglang.settings import RUNNER, read_options
 from moe_ep.integrations.sglang.support import require_model
+from moe_ep.integrations.sglang.updates import install_guards, start_guarding
 
 _logger = logging.getLogger(f"sglang.{__name__}")
 
@@ -59,6 +60,8 @@ def install() -> None:
         is_whole = not keywords["is_draft_worker"] and get_parallel().pp_size == 1
         require_model(loaded.model, keywords["model_config"].hf_text_config, is_whole=is_whole)
         _serve(loaded.model)
+        if not keywords["is_draft_worker"]:
+            start_guarding(loaded.model)
         return loaded
 
     @wraps(answer)
@@ -76,6 +79,7 @@ def install() -> None:
             return expert_distribution._SelectExpertsSinglePassGatherer(*arguments, **keywords)
         return counter(*arguments, **keywords)
 
+    install_guards()
     register_resolution_hook("handle_mega_moe")(_choose_runner)
     fused_moe.FusedMoE.__init__ = build_served
     fused_moe.create_moe_dispatcher = _dispatcher

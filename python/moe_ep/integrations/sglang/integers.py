@@ -32,6 +32,7 @@ def format_and_group(method: Any, experts: Any) -> tuple[str, int]:
     if experts.with_bias or not experts.moe_runner_config.is_gated:
         raise UnservedError("SGLang loads integer weights only for experts with a gate and no bias")
     layout, config = LAYOUTS[type(method).__name__], method.quant_config
+    group, has_zero_points = scheme_of(method)
     if layout == "compressed":
         return "int8", _SMALLEST_GROUP
     if layout == "signed":
@@ -41,10 +42,9 @@ def format_and_group(method: Any, experts: Any) -> tuple[str, int]:
             method.actorder == "group"
         ):  # Recent releases of compressed-tensors refuse it themselves.
             raise UnservedError("its columns are reordered, with actorder=group")
-        bits, group, has_zero_points = method.num_bits, method.group_size, not method.sym
+        bits = method.num_bits
     else:
-        bits, group = config.weight_bits, config.group_size
-        has_zero_points = getattr(config, "linear_quant_method", layout) == "awq"
+        bits = config.weight_bits
         if not has_zero_points:
             _require_gptq(config if layout == "gptq" else config._get_gptq_config(), experts)
         if layout != "gptq" and group == -1:
@@ -59,6 +59,16 @@ def format_and_group(method: Any, experts: Any) -> tuple[str, int]:
             f"its width on a rank, {width}, is no multiple of {unit}, so add --ep-size"
         )
     return weight_format, unit
+
+
+def scheme_of(method: Any) -> tuple[int | None, bool]:
+    """The size of its groups of integers, if it has any, and whether they have zero points."""
+    if (layout := LAYOUTS.get(type(method).__name__)) in (None, "compressed"):
+        return None, False
+    if layout == "transposed":
+        return method.group_size, not method.sym
+    config = method.quant_config
+    return config.group_size, getattr(config, "linear_quant_method", layout) == "awq"
 
 
 def _require_gptq(config: Any, experts: Any) -> None:

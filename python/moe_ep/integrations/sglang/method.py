@@ -9,6 +9,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
+from sglang.srt.eplb.expert_location import get_global_expert_location_metadata
 from sglang.srt.layers.moe.token_dispatcher.standard import StandardCombineInput
 from sglang.srt.layers.quantization.base_config import FusedMoEMethodBase
 from sglang.srt.layers.quantization.unquant import UnquantizedFusedMoEMethod
@@ -48,6 +49,7 @@ from moe_ep.integrations.sglang.support import (
     require_experts,
     require_loaded,
 )
+from moe_ep.integrations.updates import Stored, parameters_of
 from moe_ep.modes.mega_layer import MoEEpMegaLayer
 from moe_ep.tensors import MoEEpTensors, Tensor
 from moe_ep.weights import MoEWeightPack
@@ -65,6 +67,7 @@ class Serving(FusedMoEMethodBase):
         in_place: Each call reads SGLang's parameters. Otherwise a new one holds the packed weights.
         room: The memory of that one.
         layer: None until `build`.
+        stored: How an update must bring the experts.
         is_routed: Our router chooses the experts.
     """
 
@@ -81,6 +84,7 @@ class Serving(FusedMoEMethodBase):
         self.stock = layer.weight_load_method = self.stock or UnquantizedFusedMoEMethod()
         self.stock.moe_runner_config = layer.moe_runner_config
         scheme = layer.scheme or self.stock
+        width = layer.intermediate_size_per_partition * layer.moe_tp_size
         self.integer_layout = integers.LAYOUTS.get(type(scheme).__name__)
         try:
             require_experts(layer)
@@ -93,6 +97,11 @@ class Serving(FusedMoEMethodBase):
         except UnservedError as reason:
             raise refusal(layer.layer_name or f"layer {layer.layer_id}", reason) from None
         self.stock.create_weights(layer=layer, **sizes)
+        places = get_global_expert_location_metadata() if layer.uses_expert_location else None
+        count = layer.num_global_routed_experts if places is None else places.num_logical_experts
+        whole = count, layer.hidden_size, width
+        traits = parameters_of(layer), layer.moe_runner_config.is_gated, layer.with_bias
+        self.stored = Stored(*whole, self.weight_format, *traits, *integers.scheme_of(scheme))
         integers.transpose_zero_points(layer)
         if getattr(self.stock, "load_up_proj_weight_first", False):
             self.stock.load_up_proj_weight_first = False  # Its global scales stay gate first.

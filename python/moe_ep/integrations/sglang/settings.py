@@ -21,7 +21,7 @@ from sglang.srt.runtime_context import (
 
 from moe_ep.errors import MoEEpConfigError
 from moe_ep.integrations.engines import FORMATS_OF_VARYING_SIZE, SHARE_OF_TIMEOUT, UnservedError
-from moe_ep.integrations.serving import check_options, check_switches
+from moe_ep.integrations.serving import check_engine_options, check_switches
 
 OPTIONS = "MOE_EP_SGLANG_OPTIONS"
 # For this back end, SGLang keeps the checkpoint's layout, and routes before it calls the experts.
@@ -56,7 +56,7 @@ def read_options() -> Options:
         given = None
     if not isinstance(given, dict):
         raise MoEEpConfigError(f'{OPTIONS} is {text!r}; pass JSON, as in {{"timeout_s": 60}}.')
-    check_options(given, [*_SWITCHES, "max_tokens_per_rank"])
+    check_engine_options(given, [*_SWITCHES, "max_tokens_per_rank"])
     switches = {name: given.pop(name, usual) for name, usual in _SWITCHES.items()}
     check_switches(switches)
     tokens = given.pop("max_tokens_per_rank", None)

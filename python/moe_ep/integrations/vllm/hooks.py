@@ -15,12 +15,12 @@ from vllm.config import get_current_vllm_config
 from vllm.logger import init_logger
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.model_loader.base_loader import BaseModelLoader
-from vllm.model_executor.model_loader.reload import direct, inplace
+from vllm.model_executor.model_loader.reload import direct
 
 from moe_ep.errors import MoEEpConfigError
 from moe_ep.integrations.engines import UnservedError, summarize
 from moe_ep.integrations.vllm.method import Serving, take_over
-from moe_ep.integrations.vllm.reloads import restoring
+from moe_ep.integrations.vllm.reloads import Guard, guard_of, install_guards
 from moe_ep.integrations.vllm.routing import fuse_blocks
 from moe_ep.integrations.vllm.settings import read_options
 
@@ -49,6 +49,8 @@ def install() -> None:
         model = create(loader, vllm_config, *arguments, **keywords)
         if read_options(vllm_config).fuse_block:
             fuse_blocks(model, vllm_config)
+        if _methods_in(model):
+            Guard(model)
         return model
 
     @wraps(load)
@@ -57,6 +59,8 @@ def install() -> None:
     ) -> Any:
         model = load(loader, vllm_config, model_config, *arguments, **keywords)
         _report(model, vllm_config, model_config)
+        if guard := guard_of(model):
+            guard.accept(model_config)
         return model
 
     @wraps(refusal)
@@ -67,7 +71,7 @@ def install() -> None:
 
     RoutedExperts.__init__, BaseModelLoader.load_model = build_served, load_and_report
     BaseModelLoader.create_model, direct._module_refusal = create_fused, reason_to_reload_by_layer
-    inplace.reload_weights_from_iterator = restoring(inplace.reload_weights_from_iterator)
+    install_guards()
     # vLLM keys its cache of compiled graphs on the variables that it knows. A graph differs if the
     # plug-in is on, and with each shared expert that we run.
     envs.environment_variables["MOE_EP_VLLM"] = lambda: str(

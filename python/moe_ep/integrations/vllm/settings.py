@@ -9,7 +9,7 @@ from vllm import envs
 
 from moe_ep.errors import MoEEpConfigError
 from moe_ep.integrations.engines import SHARE_OF_TIMEOUT
-from moe_ep.integrations.serving import check_options, check_switches
+from moe_ep.integrations.serving import check_engine_options, check_switches
 
 _SWITCHES = ("leave_to_vllm", "weights_in_place", "fuse_block")
 
@@ -45,7 +45,7 @@ def read_options(config: Any) -> Options:
         raise MoEEpConfigError(
             f'additional_config["moe_ep"] is {given!r}; pass options, as in {{"timeout_s": 60}}.'
         )
-    check_options(given, _SWITCHES)
+    check_engine_options(given, _SWITCHES)
     kernel = {
         "timeout_s": SHARE_OF_TIMEOUT * envs.VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS,
         "batch_invariant": envs.VLLM_BATCH_INVARIANT,

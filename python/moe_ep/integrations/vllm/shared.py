@@ -12,6 +12,7 @@ from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBa
 from moe_ep.errors import MoEEpConfigError
 from moe_ep.integrations.engines import FP8_BLOCK
 from moe_ep.integrations.gate import ROW_MULTIPLE
+from moe_ep.integrations.updates import UpdateError
 from moe_ep.integrations.vllm.support import dispatches, is_plain_linear, uses_parameters
 from moe_ep.tensors import Tensor
 from moe_ep.weights import Formula, MoEWeightPack
@@ -26,6 +27,7 @@ class SharedExpert(QuantizeMethodBase):
 
     Attributes:
         slots: Its pieces in the layer.
+        width: Its channels, on all ranks together.
         matrix: If it has a gate, the memory of the router's weight, followed by that gate's.
         routed_scale: What the runner would have multiplied the routed experts' sum by.
     """
@@ -58,6 +60,7 @@ class SharedExpert(QuantizeMethodBase):
 
     def __init__(self, runner: Any, linears: tuple[Any, Any], gate: Any, slots: int) -> None:
         self._method, self._linears, self.slots = runner.routed_experts.quant_method, linears, slots
+        self.width = linears[1].input_size
         self._reloaded: dict[Any, list[Tensor]] = {}
         for linear in linears:
             linear.quant_method = self
@@ -91,6 +94,10 @@ class SharedExpert(QuantizeMethodBase):
             matrices = [self._reloaded.pop(linear) for linear in self._linears]
             self._method.layer.update_shared_expert(_pack(matrices, self._method.weight_format))
 
+    def forget_reload(self) -> None:
+        """A matrix of a reload that failed must not pair with the next one's other matrix."""
+        self._reloaded.clear()
+
     def create_weights(self, *_: Any, **__: Any) -> None:
         raise NotImplementedError
 
@@ -100,7 +107,7 @@ class SharedExpert(QuantizeMethodBase):
     def _require_whole_reload(self) -> None:
         if self._reloaded:
             linear, _ = self._reloaded.popitem()
-            raise MoEEpConfigError(
+            raise UpdateError(
                 f"{linear.prefix} was reloaded without the shared expert's other matrix, and is "
                 f"unchanged. Reload both, or {_REMEDY}."
             )

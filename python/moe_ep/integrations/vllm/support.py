@@ -8,6 +8,7 @@ import torch
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.model_loader.reload.direct import direct_reload_enabled
 
+from moe_ep.errors import MoEEpConfigError
 from moe_ep.integrations.engines import (
     FORMATS_OF_VARYING_SIZE,
     IN_PLACE_FORMATS,
@@ -67,13 +68,20 @@ def format_of(method: Any) -> str:
         return fp8_format(getattr(method, "weight_block_size", None), scheme)
     if _FORMATS[name] != "int":
         return _FORMATS[name]
-    if scheme is None:
-        config = method.quant_config
-        is_awq = integer_layout(method) == "awq"
-        return integer_format(config.weight_bits, config.group_size, has_zero_points=is_awq)
-    if scheme.actorder in ("group", "dynamic"):
+    if scheme is not None and scheme.actorder in ("group", "dynamic"):
         raise UnservedError(f"its columns are reordered, with actorder={scheme.actorder}")
-    return integer_format(scheme.num_bits, scheme.group_size, has_zero_points=not scheme.symmetric)
+    bits = method.quant_config.weight_bits if scheme is None else scheme.num_bits
+    group, has_zero_points = integer_scheme(method)
+    return integer_format(bits, group, has_zero_points=has_zero_points)
+
+
+def integer_scheme(method: Any) -> tuple[int | None, bool]:
+    """The size of its groups of integers, if it has any, and whether they have zero points."""
+    if _FORMATS[type(method).__name__] != "int":
+        return None, False
+    if (scheme := getattr(method, "weight_quant", None)) is None:
+        return method.quant_config.group_size, integer_layout(method) == "awq"
+    return scheme.group_size, not scheme.symmetric
 
 
 def integer_layout(method: Any) -> str:
@@ -99,15 +107,28 @@ def dispatches(moe_config: Any) -> bool:
 
 def reads_in_place(weight_format: str, experts: Any, config: Any, options: Options) -> bool:
     """Packed weights decode faster. But trainers and offloaders use vLLM's parameters directly."""
-    can = weight_format in IN_PLACE_FORMATS and not asks_to_own(options.kernel)
-    if options.weights_in_place is not None:
-        if options.weights_in_place and not can:
-            raise UnservedError(
-                f"weights_in_place is true, which takes {', '.join(IN_PLACE_FORMATS)} weights, "
-                "and no option that converts them"
+    if not options.weights_in_place:
+        can = weight_format in IN_PLACE_FORMATS and not asks_to_own(options.kernel)
+        is_useful = uses_parameters(config) or _is_plain_gpt_oss(experts)
+        return options.weights_in_place is None and can and is_useful
+    # Options that contradict each other are a mistake, and no reason to leave a layer to vLLM.
+    as_given = {
+        "weight_format": (None, weight_format),
+        "activation_format": ("auto", "fp8" if "fp8" in weight_format else "bf16"),
+        "spare_slots": (0,),
+    }
+    for name, values in as_given.items():
+        if (value := options.kernel.get(name)) not in (None, *values):
+            raise MoEEpConfigError(
+                f"{name}={value!r} needs packed weights, and weights_in_place is true, which reads "
+                f"the model's {weight_format} experts as they are. Leave one of the two out."
             )
-        return options.weights_in_place
-    return can and (uses_parameters(config) or _is_plain_gpt_oss(experts))
+    if weight_format not in IN_PLACE_FORMATS:
+        raise UnservedError(
+            f"weights_in_place is true, which takes {', '.join(IN_PLACE_FORMATS)} weights, and "
+            f"not its {weight_format}"
+        )
+    return True
 
 
 def uses_parameters(config: Any) -> bool:
@@ -148,10 +169,20 @@ def require_features(
     """Refuses the settings, and the experts classes, that the plug-in does not serve."""
     moe, kind = experts.moe_config, type(experts)
     parallel, placement = moe.moe_parallel_config, experts.expert_placement_strategy
-    held_as = options.kernel.get("weight_format") or weight_format
     # float16 tokens are converted. Weights that a checkpoint has in float16 would be rounded.
     dtypes = (torch.bfloat16, torch.float16) if is_quantized else (torch.bfloat16,)
-    is_uneven = moe.num_experts % parallel.ep_size != 0
+    if parallel.enable_eplb:
+        asked = options.kernel.get("weight_format")
+        if options.kernel.get("spare_slots"):
+            raise MoEEpConfigError(
+                "spare_slots cannot be used with --enable-eplb, which places the replicas itself. "
+                "Leave it out, and set num_redundant_experts in --eplb-config."
+            )
+        if asked in FORMATS_OF_VARYING_SIZE:
+            raise MoEEpConfigError(
+                f"EPLB cannot exchange experts with weight_format={asked!r}, whose size depends on "
+                "their values. Leave that option or --enable-eplb out."
+            )
     unsupported = {
         f"{kind.__name__}'s own way to run the experts": any(
             getattr(kind, name) is not getattr(RoutedExperts, name)
@@ -163,18 +194,22 @@ def require_features(
         "elastic expert parallelism": config.parallel_config.enable_elastic_ep,
         "prefill context parallelism": parallel.pcp_size > 1,
         "fusing the shared experts": experts.expert_map_manager.num_fused_shared_experts > 0,
-        "EPLB with spare_slots": parallel.enable_eplb and options.kernel.get("spare_slots"),
-        f"EPLB with {held_as} weights, whose size depends on their values,": (
-            parallel.enable_eplb and held_as in FORMATS_OF_VARYING_SIZE
+        f"EPLB with {weight_format} weights, whose size depends on their values,": (
+            parallel.enable_eplb
+            and (options.kernel.get("weight_format") or weight_format) in FORMATS_OF_VARYING_SIZE
         ),
         "packing unquantised gpt-oss, unless VLLM_RELOAD_MODE=layerwise,": (
             _is_plain_gpt_oss(experts) and direct_reload_enabled() and not in_place
         ),
         f"the expert placement {placement!r}": dispatches(moe) and placement != "linear",
-        f"spreading {moe.num_experts} experts over {parallel.ep_size} ranks": (
-            dispatches(moe) and is_uneven
-        ),
     }
     for feature, is_asked in unsupported.items():
         if is_asked:
             raise UnservedError(f"{feature} is not available")
+    if dispatches(moe) and (lacking := -moe.num_experts % parallel.ep_size):
+        redundant = moe.num_experts - moe.num_logical_experts + lacking
+        raise UnservedError(
+            f"its {moe.num_experts} experts do not divide among the {parallel.ep_size} ranks of "
+            "data times tensor parallelism (they would with --enable-eplb --eplb-config "
+            f"""'{{"num_redundant_experts": {redundant}}}')"""
+        )
