@@ -15,6 +15,7 @@ from moe_ep.bench.timing import Call
 
 _LONE_RANK = SimpleNamespace(size=lambda: 1, rank=lambda: 0, barrier=lambda: None)
 _HIDDEN_MULTIPLE = 256
+_MAX_INTERMEDIATE = 4096
 _EXPERTS_AT_ONCE = 4  # Repacking takes several times the weights' memory.
 
 _Pair = tuple[torch.Tensor, torch.Tensor]
@@ -40,6 +41,9 @@ def _mxfp4(ours: Any) -> list[_Pair]:
 
 def build(problem: Problem) -> Prepare:
     """One buffer serves every token count, as in a server."""
+    # Its own check is a static assertion, which would cost a failed compilation in every cell.
+    if problem.shape.intermediate > _MAX_INTERMEDIATE:
+        raise ValueError(f"its kernel takes an intermediate size of at most {_MAX_INTERMEDIATE}")
     problem = problem.in_whole_blocks(_HIDDEN_MULTIPLE)
     shape, four_bits = problem.shape, problem.format.weights == "mxfp4"
     ours: Any = problem.weights
