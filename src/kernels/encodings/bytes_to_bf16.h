@@ -12,7 +12,8 @@ namespace moe_ep::kernels::encodings {
 /// and says instead whether the codes are INT8.
 ///
 /// The bits of an INT8 code, as the low byte of a bf16, are (value + 128) * 2^-133. Those of an
-/// e4m3 code, with the sign extended and moved up by four, are -value * 2^-120.
+/// e4m3 code, as the sign and bits 10 to 4, are -value * 2^-120. So its upper three bits are stored
+/// last: the byte then holds the bf16's high byte, and twice the byte its low one.
 struct BytesToBf16 {
   using Step = ByteStep;
   using Codec = ToBf16Codec<BytesToBf16>;
@@ -37,14 +38,15 @@ struct BytesToBf16 {
     const bool integers = (scales.at[half] & kMarks) != 0;
     const uint32_t factors = scales.at[half] | kMarks;
     const uint32_t addends = bits::multiply_add(factors, integers ? 0x80808080 : 0, 0);  // -2^-126
-    const uint32_t gain = integers ? 1 : 16;
+    const uint32_t gain = integers ? 1 : 2;
     const uint32_t mask = integers ? 0x00ff00ff : 0x87f087f0;
     Fragment values{};
     MOE_EP_UNROLL
     for (int i = 0; i < 4; ++i) {
-      const uint32_t extended = bits::permute(words.at[i / 2], 0, i % 2 == 0 ? 0xa280 : 0xb391);
-      values.at[i] = bits::multiply_add(extended * gain & mask, bits::both(factors, i % 2),
-                                        bits::both(addends, i % 2));
+      const uint32_t word = words.at[i / 2];
+      const uint32_t pair = bits::permute(word, word * gain, i % 2 == 0 ? 0x2604 : 0x3715);
+      values.at[i] =
+          bits::multiply_add(pair & mask, bits::both(factors, i % 2), bits::both(addends, i % 2));
     }
     return values;
   }
@@ -62,8 +64,10 @@ struct BytesToBf16 {
         source.factor == 0 ? 0 : formats::to_bf16(ratio * (integers ? 0x1p127F : -0x1p114F));
     if ((scale & kIntegerMark) == 0) return 0;
     for (int i = first; i < source.channels; ++i) {
-      codes[i] = static_cast<uint8_t>(source.code(i));
-      if (!integers && (codes[i] & 0x7fU) == 0x7f) scale = 0x7fc0;
+      const uint32_t code = source.code(i);
+      codes[i] = static_cast<uint8_t>(
+          integers ? code : (code & 0x80U) | (code & 15U) << 3 | (code >> 4 & 7U));
+      if (!integers && (code & 0x7fU) == 0x7f) scale = 0x7fc0;
     }
     return integers ? scale : scale & ~kIntegerMark;
   }
