@@ -27,7 +27,8 @@ struct Codes {
   Eight codes[Lanes::kChannels / 8];
   float scales[ceil_div(Lanes::kChannels, kMxChannels)];
 
-  MOE_EP_HD static Codes of(DispatchFormat format, Run<Lanes> run) {
+  /// Scales of 128 channels also hold a magnitude of `largest`.
+  MOE_EP_HD static Codes of(DispatchFormat format, Run<Lanes> run, float largest = 0) {
     Codes result{};
     int blocks = 0;
     if (format == DispatchFormat::kMxfp8) {
@@ -39,6 +40,7 @@ struct Codes {
       });
     } else {
       run.template round_blocks<formats::kScaleBlock>([&](float amax) {
+        if (largest > amax) amax = largest;
         float scale = amax == 0 ? 1 : fp8_scale(amax);
         if (format == DispatchFormat::kFp8PowerOfTwo) {
           scale = formats::from_e8m0(formats::to_e8m0(scale));

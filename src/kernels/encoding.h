@@ -46,7 +46,8 @@ struct EncodingInfo {
   int step_bytes;              ///< Of one slab.
   bool is_expanded = false;    ///< In registers: see four_bit.h. Otherwise wgmma reads it as it is.
   bool has_pools = false;      ///< Of what its steps have no room for. See bf16_in_12_bits.h.
-  bool has_emulation = false;  ///< These three cost Hopper kernels of their own.
+  bool has_emulation = false;  ///< These four cost Hopper kernels of their own.
+  bool has_spans = false;      ///< See `KernelSpec::has_spans`.
   bool runs_in_pairs = false;
   bool is_read_in_place = false;
 };

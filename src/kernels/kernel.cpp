@@ -56,6 +56,7 @@ Job make_job(const KernelSpec& spec) {
   job.call.rank = spec.rank;
   job.call.workers = spec.workers;
   job.call.sends_route_weights = spec.route_weighting != RouteWeighting::kInCombine;
+  job.call.has_spans = spec.has_spans();
   job.call.layout = protocol::make_layout(spec.geometry);
   return job;
 }

@@ -46,6 +46,15 @@ struct KernelSpec {
     return geometry.intermediate - intermediate_padding;
   }
 
+  /// Whether `kSpanChannels` of a token share a scale, so that fc1 scales its sums less often.
+  /// Short rows gain nothing by that. The split path's tokens have the scales of its dispatch, and
+  /// batch invariance promises its bits.
+  [[nodiscard]] bool has_spans() const {
+    constexpr int kLeastHidden = 4096;
+    return info_of(encoding).has_spans && geometry.hidden >= kLeastHidden &&
+           !geometry.rows.are_received && !batch_invariant;
+  }
+
   /// Whether a route may go elsewhere than to the slot of its id (protocol/slots.h), a token's
   /// row lie elsewhere than at its number, or a result go to an outbox first.
   [[nodiscard]] bool may_remap() const {

@@ -102,6 +102,7 @@ struct Call {
   int workers = 0;
   bool sends_route_weights = false;
   bool stages_rows = false;  ///< Its tokens stay in its own memory, for its peers to pull.
+  bool has_spans = false;    ///< See `kSpanChannels`.
   int first_sent_row = 0;
   Batch batch;
   uint64_t local_timeout_ns = 0;

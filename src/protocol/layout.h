@@ -21,6 +21,9 @@ inline constexpr int kCombineChannels = 512;
 
 inline constexpr int kNvfp4Channels = 16;
 
+/// Channels of an FP8 token that share a scale, in a call that `has_spans`. Each line repeats it.
+inline constexpr int kSpanChannels = 512;
+
 /// Bounds on a rank's workers, and on the tokens and channels of an fc2 tile.
 inline constexpr int kMostWorkers = 256;
 inline constexpr int kMostBlockTokens = 192;

@@ -19,19 +19,25 @@ using Bf16Piece = transports::Piece<Lanes, 2 * kPieceChannels>;
 template <class Lanes>
 class Fp8Piece {
  public:
-  MOE_EP_HD static Fp8Piece of(const Bf16Piece<Lanes>& values, int piece, int hidden) {
+  MOE_EP_HD static Fp8Piece of(const Bf16Piece<Lanes>& values, int piece, int hidden,
+                               bool has_spans) {
     constexpr int kRunChunks = Lanes::kChannels / kChunkChannels;
     constexpr int kBlocks = Lanes::kCount * Lanes::kChannels / formats::kScaleBlock;  // A turn.
+    constexpr int kSpanTurns = protocol::kSpanChannels / (Lanes::kCount * Lanes::kChannels);
     Fp8Piece result{};
+    float largest = 0;
     MOE_EP_UNROLL
     for (int turn = 0; turn < Codes::kChunks / kRunChunks; ++turn) {
       if (turn * kBlocks >= blocks_in(piece, hidden)) break;
+      if (has_spans && turn % kSpanTurns == 0) {
+        largest = largest_in<kSpanTurns * kRunChunks>(values, turn * kRunChunks);
+      }
       kernels::Run<Lanes> run{};
       run.map([&](float /*zero*/, int i) {
         return Pair::value(values.at[turn * kRunChunks + i / kChunkChannels].words[i / 2 % 4],
                            i % 2);
       });
-      const auto coded = kernels::Codes<Lanes>::of(DispatchFormat::kFp8, run);
+      const auto coded = kernels::Codes<Lanes>::of(DispatchFormat::kFp8, run, largest);
       MOE_EP_UNROLL
       for (int i = 0; i < kRunChunks; ++i) {
         result.codes_.at[turn * kRunChunks + i] = {
@@ -90,6 +96,19 @@ class Fp8Piece {
   using Codes = transports::Piece<Lanes, kPieceChannels, ChunkCodes::Eight>;
   using Scales = transports::ByChoice<Lanes, float>;
   static_assert(kPieceBlocks <= protocol::kMaxTopK);
+
+  /// The largest magnitude in `kChunks` of every lane.
+  template <int kChunks>
+  MOE_EP_HD static float largest_in(const Bf16Piece<Lanes>& values, int first) {
+    float largest = 0;
+    MOE_EP_UNROLL
+    for (int i = 0; i < kChunks * kChunkChannels; ++i) {
+      const uint32_t word = values.at[first + i / kChunkChannels].words[i / 2 % 4];
+      largest = fmaxf(largest, fabsf(Pair::value(word, i % 2)));
+    }
+    return formats::bits_float(
+        Lanes::largest(formats::float_bits(largest), Lanes::kCount * Lanes::kChannels));
+  }
 
   MOE_EP_HD static int blocks_in(int piece, int hidden) {
     return smaller(ceil_div(hidden, formats::kScaleBlock) - piece * kPieceBlocks, +kPieceBlocks);

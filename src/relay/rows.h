@@ -166,7 +166,7 @@ struct Pack {
         for_each_record([&](std::byte* record) { values.store(record, piece, 2 * hidden); });
         continue;
       }
-      const auto codes = Fp8Piece<Lanes>::of(values, piece, hidden);
+      const auto codes = Fp8Piece<Lanes>::of(values, piece, hidden, whole.has_spans);
       for_each_record(
           [&](std::byte* record) { codes.store(record, tables.plan.record, piece, hidden); });
     }

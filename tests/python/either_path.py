@@ -33,6 +33,9 @@ class PathProblem(Problem):
         weights = weights or self.shard(bootstrap.rank, bootstrap.world_size)
         return MoEEpLayer(bootstrap, self.fleet(), weights, self.knobs, self.backend(**options))
 
+    def has_spans(self):
+        return self.path == "mega" and super().has_spans()
+
     def experts_of(self, ids):
         """A pack of these experts, in this order."""
 

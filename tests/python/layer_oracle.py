@@ -1,5 +1,7 @@
 """The layer in plain torch. Shares no code with the package."""
 
+from functools import partial
+
 import torch
 from torch.nn.functional import gelu, relu, silu
 
@@ -26,11 +28,11 @@ def round_to_bf16(values):
     return values.float().bfloat16().double()
 
 
-def round_to_fp8(values):
-    """To bf16, then to e4m3 with a scale for each token and 128 channels."""
+def round_to_fp8(values, channels=BLOCK):
+    """To bf16, then to e4m3 with a scale for each token and so many channels."""
     values = round_to_bf16(values).float()
-    amax = group_amax(values, BLOCK)
-    scale = spread_groups(torch.where(amax > 0, divide(amax, 448), 1.0), BLOCK, values.shape[1])
+    amax = group_amax(values, channels)
+    scale = spread_groups(torch.where(amax > 0, divide(amax, 448), 1.0), channels, values.shape[1])
     return to_fp8(values / scale).float().double() * scale
 
 
@@ -54,28 +56,31 @@ def references(
     clamp=None,
     w13_order="gate_up",
     apply_weight_on_input=False,
+    span=BLOCK,
     **_,
 ):
-    """The layer in float64, and again with the roundings of kernels on that activation format."""
+    """The layer in float64, and again with the roundings of kernels on that activation format.
+
+    In FP8, `span` channels of a token share a scale.
+    """
     if activation == "swiglu_oai" and clamp is None:
         clamp = 7.0
     order = None if activation == "relu2" else w13_order
-    roundings = [
-        (torch.Tensor.double, torch.Tensor.double),
-        ({"bf16": round_to_bf16, "fp8": round_to_fp8}[activation_format], round_to_bf16),
-    ]
+    roundings = [(torch.Tensor.double,) * 3, (round_to_bf16,) * 3]
+    if activation_format == "fp8":
+        roundings[1] = (partial(round_to_fp8, channels=span), round_to_fp8, round_to_bf16)
     ys = torch.zeros(2, *x.shape, dtype=torch.float64, device=x.device)
     for expert, tokens, slots in routes_by_expert(ids, len(pack.w13)):
         w13, w2 = expert_matrix(pack, "w13", expert, order), expert_matrix(pack, "w2", expert)
         b13, b2 = (0 if b is None else b[expert].double() for b in (pack.w13_bias, pack.w2_bias))
         weight = weights[tokens, slots, None].double()
         before, after = (weight, 1) if apply_weight_on_input else (1, weight)
-        for y, (round_input, round_output) in zip(ys, roundings, strict=True):
+        for y, (round_input, round_middle, round_output) in zip(ys, roundings, strict=True):
             gate = up = (before * round_input(x[tokens])) @ w13.T + b13
             if order is not None:
                 gate, up = split_halves(up, order, 1)[:: -1 if order == "up_gate" else 1]
             if clamp is not None:
                 gate, up = gate.clamp(max=clamp), up.clamp(-clamp, clamp)
-            out = round_output(round_input(ACTIVATIONS[activation](gate, up)) @ w2.T + b2)
+            out = round_output(round_middle(ACTIVATIONS[activation](gate, up)) @ w2.T + b2)
             y.index_add_(0, tokens, out * after)
     return ys[0], round_to_bf16(ys[1])

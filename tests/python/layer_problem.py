@@ -175,6 +175,10 @@ class Problem:
         assert same_bits(torch.cat(outputs), alone)
         return alone
 
+    def has_spans(self):
+        is_wide = self.mode.encoding == "mxfp4_to_fp8" and self.hidden >= 4096
+        return is_wide and not self.options.get("batch_invariant")
+
     def assert_accurate(self, batches, outputs):
         for t, y in zip(batches, outputs, strict=True):
             assert (y.dtype, y.device.type) == (torch.bfloat16, self.device)
@@ -183,6 +187,8 @@ class Problem:
         inputs = (self.pack, t.hidden_states, t.topk_ids, t.topk_weights)
         bound = ERROR_BOUND[self.mode.activation_format]
         options = self.options | {"activation_format": self.mode.activation_format}
+        if self.has_spans():
+            options["span"] = 512
 
         exact, rounded = references(*inputs, **options)
         errors, norms = (y - exact).norm(dim=1), exact.norm(dim=1)

@@ -95,6 +95,14 @@ def test_batch_invariant_bits_equal_those_of_one_host(device, hosts, mode_name, 
     assert same_bits(torch.cat(flat(run_calls(problem, hosts, calls))), torch.cat(expected))
 
 
+def test_spans_are_rounded_once(device):
+    problem = Problem(device, "mxfp4+fp8", ranks=2, experts=2, hidden=4352, intermediate=32)
+    calls = [problem.batches([16, 3])]
+    across, alone = (flat(run_calls(problem, hosts, calls)) for hosts in ("ab", "aa"))
+    problem.assert_accurate(flat(calls), across)
+    problem.assert_accurate(flat(calls), alone)
+
+
 def test_transfers_of_many_slices_arrive_whole(device):
     problem = Problem(device, experts=4, top_k=4, hidden=4096, intermediate=32, capacity=700)
     calls = [problem.batches([700, 256])]  # 11 MiB of results, and exactly two slices.

@@ -1,6 +1,7 @@
 // Rows on their way to the experts, and results on their way back.
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <span>
 
 #include "kernels/cpu/line.h"
@@ -25,11 +26,18 @@ void send_rows(const Job& job, protocol::Range pieces) {
     const int token = piece.token;
     const uint16_t* row = static_cast<const uint16_t*>(call.batch.x) + int64_t{token} * hidden;
     const int end = std::min(hidden, piece.first_channel + protocol::kSendChannels);
+    float largest = 0;
     for (int first = piece.first_channel; first < end; first += channels) {
+      if (call.has_spans && first % protocol::kSpanChannels == 0) {
+        largest = 0;
+        for (int i = first; i < std::min(end, first + protocol::kSpanChannels); ++i) {
+          largest = std::fmax(largest, std::fabs(formats::from_bf16(row[i])));
+        }
+      }
       std::array<float, kLineBytes> values{};
       std::transform(row + first, row + std::min(end, first + channels), values.begin(),
                      formats::from_bf16);
-      const Line line = Line::encode(fp8, std::span(values).first(channels));
+      const Line line = Line::encode(fp8, std::span(values).first(channels), largest);
       const ptrdiff_t step = first / channels;
       emulation::for_each_owner(call, token, [&](int owner) {
         std::ranges::copy(line.bytes, call.sent_row(owner, token) + step * kLineBytes);

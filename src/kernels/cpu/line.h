@@ -23,10 +23,10 @@ struct Line {
 
   static int channels(bool fp8) { return fp8 ? kLineBytes : kLineBytes / 2; }
 
-  static Line encode(bool fp8, std::span<const float> values) {
+  /// With FP8, the scale also holds a magnitude of `largest`.
+  static Line encode(bool fp8, std::span<const float> values, float largest = 0) {
     Line line;
     if (fp8) {
-      float largest = 0;
       for (const float value : values) largest = std::fmax(largest, std::fabs(value));
       line.scale = fp8_scale(largest);
       std::ranges::transform(values, line.bytes.begin(), [&](float value) {

@@ -17,7 +17,8 @@ struct Mxfp4ToFp8 {
                                       .formats = {WeightFormat::kMxfp4},
                                       .rounded = {WeightFormat::kMxfp4},
                                       .step_bytes = sizeof(Step),
-                                      .is_expanded = true};
+                                      .is_expanded = true,
+                                      .has_spans = true};
 
   /// Set in all scale words of a row if they hold the same power, which then can be applied once.
   static constexpr uint32_t kSteadyRow = 1U << 16;

@@ -45,7 +45,9 @@ enum Barrier : uint8_t {
   kTokenBarrier,
   kListedBarrier,
   kOpeningBarrier,
-  kPulledBarrier
+  kPulledBarrier,
+  kFirstGroupBarrier,
+  kSecondGroupBarrier
 };
 
 struct Params {

@@ -72,17 +72,27 @@ MOE_EP_DEVICE uint32_t serving_slot(const Call& call, int token, GivenId given, 
   return slot;
 }
 
-/// Half a warp holds one block of 128 channels.
-MOE_EP_DEVICE uint2 quantize_block(uint4 bf16, float& scale) {
-  const auto [values] = LaneValues::of(bf16);
+/// The largest magnitude in a block of 128 channels, which half a warp holds.
+MOE_EP_DEVICE float largest_in_block(uint4 bf16) {
   float largest = 0;
 #pragma unroll
-  for (const float value : values) largest = fmaxf(largest, fabsf(value));
+  for (const float value : LaneValues::of(bf16).values) largest = fmaxf(largest, fabsf(value));
 #pragma unroll
   for (int distance = 1; distance < kWarpThreads / 2; distance *= 2) {
     largest = fmaxf(largest, __shfl_xor_sync(kAllLanes, largest, distance));
   }
-  scale = fp8_scale(largest);
+  return largest;
+}
+
+/// Of both half warps.
+MOE_EP_DEVICE float largest_in_warp(float of_block) {
+  return fmaxf(of_block, __shfl_xor_sync(kAllLanes, of_block, kWarpThreads / 2));
+}
+
+static_assert(protocol::kSpanChannels == 2 * kWarpChannels);
+
+MOE_EP_DEVICE uint2 quantize(uint4 bf16, float scale) {
+  const auto [values] = LaneValues::of(bf16);
   const Divisor divisor = Divisor::of(scale);
   return {to_e4m3x4(&values[0], divisor), to_e4m3x4(&values[4], divisor)};
 }

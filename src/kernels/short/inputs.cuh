@@ -89,11 +89,34 @@ MOE_EP_DEVICE void receive_inputs(const Params& params, const Share& share) {
   }
 }
 
-/// With FP8 activations. Each thread takes the chunks that it brought.
+template <class Steps>
+inline constexpr bool kMayHaveSpans = requires { requires Steps::kSpanScales; };
+
+/// With FP8 activations. Each thread takes the chunks that it brought. A span is two warps' pieces.
 template <class Steps>
 MOE_EP_DEVICE void round_inputs(const Params& params, const Share& share, int width) {
+  const bool has_spans =
+      kMayHaveSpans<Steps> && params.job.call.has_spans && share.phase == Phase::kFc1;
+  const auto largest_in = [&](InputChunk chunk) {
+    return largest_in_block(*reinterpret_cast<const uint4*>(chunk.place(params)));
+  };
+  const auto of_piece = [&](int token, int channel) -> float& {
+    return in_shared<float>(params.room.maxima)[channel / kWarpChannels * kGroupTokens + token];
+  };
+  if (has_spans) {
+    for_each_chunk<Steps>(share, width, [&](InputChunk chunk) {
+      const float largest = largest_in_warp(largest_in(chunk));
+      if (own_lane() == 0) of_piece(chunk.token, chunk.channel) = largest;
+    });
+    __syncthreads();
+  }
   for_each_chunk<Steps>(share, width, [&](InputChunk chunk) {
-    const float scale = round_tokens(chunk.place(params));
+    const int own = chunk.channel / kWarpChannels * kWarpChannels;
+    const int other = (own ^ kWarpChannels) < width ? own ^ kWarpChannels : own;
+    const float scale =
+        fp8_scale(has_spans ? fmaxf(of_piece(chunk.token, own), of_piece(chunk.token, other))
+                            : largest_in(chunk));
+    round_tokens(chunk.place(params), scale);
     if (chunk.channel % formats::kScaleBlock != 0) return;
     const int block = chunk.channel / formats::kScaleBlock;
     in_shared<float>(params.room.token_scales)[block * kGroupTokens + chunk.token] = scale;

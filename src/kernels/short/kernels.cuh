@@ -57,7 +57,9 @@ Room fit(const Job& job, int shared_bytes) {
     room.ring_steps = depth + 1;
     room.tokens = static_cast<int>(sizeof(Head)) + kWarps<Steps> * room.ring_steps * Steps::kBytes;
     room.token_scales = room.tokens + room.group_size * room.row_bytes;
-    room.partials = room.token_scales + channels / formats::kScaleBlock * kGroupTokens * 4;
+    room.maxima = room.token_scales + channels / formats::kScaleBlock * kGroupTokens * 4;
+    room.partials =
+        room.maxima + (call.has_spans ? channels / kWarpChannels * kGroupTokens * 4 : 0);
     if (room.partials + partial_bytes <= shared_bytes) return room;
   }
   return {};

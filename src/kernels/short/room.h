@@ -14,6 +14,7 @@ struct Room {
   // Offsets.
   int tokens = 0;
   int token_scales = 0;  ///< float [steps][kGroupTokens]
+  int maxima = 0;        ///< float [pieces][kGroupTokens], if tokens have spans.
   int partials = 0;      ///< `Partial` [unit + team]
 };
 

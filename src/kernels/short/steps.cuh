@@ -111,6 +111,7 @@ struct FourBitSteps {
   static constexpr bool kFp8 = std::is_same_v<Step, Fp8Step>;
   static constexpr bool kE5m2 = false;
   static constexpr bool kRowFactors = std::is_same_v<Step, ByteStep>;
+  static constexpr bool kSpanScales = Codec::kInfo.has_spans;
   static constexpr int kRunBytes = kSlabThreads * kChunkBytes;
   static constexpr int kRuns = sizeof(Step::codes) / (2 * kRunBytes);  // Of codes, in a half.
   static constexpr int kStrips = 2 / kRuns;   // A kilobyte of codes, for one turn of the loop.
@@ -222,17 +223,15 @@ struct TwelveBitSteps {
 template <class Steps>
 inline constexpr int kTokenStepBytes = Steps::kFp8 ? 2 * kLineBytes : kLineBytes;
 
-/// Rounds a lane's 8 channels to FP8 in place, with the whole warp. Returns their block's scale.
-MOE_EP_DEVICE float round_tokens(std::byte* own) {
-  float scale = 0;
-  const uint2 codes = quantize_block(*reinterpret_cast<const uint4*>(own), scale);
+/// Rounds a lane's 8 channels to FP8 in place, with the whole warp.
+MOE_EP_DEVICE void round_tokens(std::byte* own, float scale) {
+  const uint2 codes = quantize(*reinterpret_cast<const uint4*>(own), scale);
   const uint2 first = ptx::fp8_to_fp16<false>(codes.x);
   const uint2 second = ptx::fp8_to_fp16<false>(codes.y);
   auto* pairs = reinterpret_cast<uint2*>(own) - own_lane() % 2;
   __syncwarp();
   pairs[0] = {first.x, second.x};
   pairs[2] = {first.y, second.y};
-  return scale;
 }
 
 /// `sums[2 * octet + c]` belongs to token 2 * (lane % 4) + c, and so does `token_scales[c]`.

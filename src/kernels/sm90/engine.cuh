@@ -4,6 +4,7 @@
 // Its formats also have:
 //   kSlabScaleBytes        what is loaded with one step of one slab
 //   multiply_columns<N>    the main loop
+//   multiply_tile          if it chooses among several
 //   kUnsetColumns          if its registers hold no more idle sums than those of so many tokens
 //   begin_tile             before that, if it needs to know the tile
 //   run_wide_tile          for blocks past kMostColumns, if there are any
@@ -23,16 +24,16 @@ using namespace fused;
 inline constexpr int kComputeRegisters = 224;
 inline constexpr int kLoadRegisters = 56;
 
-/// Runs `Format::multiply_columns` at the least width that holds the tile's tokens.
-template <class Format, int kLeast = 0, int kMost = Format::kMostColumns / 16>
-MOE_EP_DEVICE void multiply_at_width(int tokens, ColumnSums<Format>& sums, RingCursor<Format>& ring,
-                                     int steps, bool gathered) {
+/// Runs a main loop at the least width, in sixteens, that holds the tile's tokens. `loop` is given
+/// its columns as a constant.
+template <class Format, int kLeast = 0, int kMost = Format::kMostColumns / 16, class Loop>
+MOE_EP_DEVICE void multiply_at_width(int tokens, ColumnSums<Format>& sums, Loop loop) {
   constexpr auto kWidthOf = [](int sixteens) { return sixteens == 0 ? 8 : 16 * sixteens; };
   if constexpr (kLeast == kMost) {
     constexpr int kColumns = kWidthOf(kLeast);
     wgmma::clear<kColumns / 2>(sums[0]);
     wgmma::clear<kColumns / 2>(sums[1]);
-    Format::template multiply_columns<kColumns>(sums, ring, steps, gathered);
+    loop(std::integral_constant<int, kColumns>{});
     if constexpr (requires { Format::kUnsetColumns; }) {
       // Sums that are never set hold registers through the loop, which it needs.
 #pragma unroll
@@ -43,9 +44,9 @@ MOE_EP_DEVICE void multiply_at_width(int tokens, ColumnSums<Format>& sums, RingC
   } else {
     constexpr int kMiddle = (kLeast + kMost) / 2;
     if (tokens <= kWidthOf(kMiddle)) {
-      multiply_at_width<Format, kLeast, kMiddle>(tokens, sums, ring, steps, gathered);
+      multiply_at_width<Format, kLeast, kMiddle>(tokens, sums, loop);
     } else {
-      multiply_at_width<Format, kMiddle + 1, kMost>(tokens, sums, ring, steps, gathered);
+      multiply_at_width<Format, kMiddle + 1, kMost>(tokens, sums, loop);
     }
   }
 }
@@ -64,7 +65,15 @@ MOE_EP_DEVICE void run_column_tile(const Params& params, const TileEntry<Format>
   wgmma::leave_undefined(sums[0]);
   wgmma::leave_undefined(sums[1]);
   if (has_slab) {
-    multiply_at_width<Format>(entry.tile.tokens, sums, ring, steps, entry.tile.is_gathered);
+    if constexpr (requires { &Format::multiply_tile; }) {
+      Format::multiply_tile(entry.tile, sums, ring, steps);
+    } else {
+      multiply_at_width<Format>(entry.tile.tokens, sums,
+                                [&, gathered = entry.tile.is_gathered](auto columns) {
+                                  Format::template multiply_columns<decltype(columns)::value>(
+                                      sums, ring, steps, gathered);
+                                });
+    }
   } else {
 #pragma unroll 1
     for (int step = 0; step < steps; step += Format::kStageSteps, ring.advance()) {

@@ -55,6 +55,10 @@ struct FourBitFp8 {
     return (token & ~14) | (token & 6) << 1 | (token & 8) >> 2;
   }
 
+  MOE_EP_DEVICE static float scale_of_sum(const Words<4>& four, int sum) {
+    return __uint_as_float(four.at[sum / 4 % 2 * 2 + sum % 2]);
+  }
+
   /// A thread's part of one half of a step, ready to be multiplied.
   struct Expanded {
     uint32_t fragments[kStepDepths][4];
@@ -70,7 +74,7 @@ struct FourBitFp8 {
         const uint32_t table = ptx::shared_address(control_block<FourBitFp8>().scratch.magnitudes);
         const uint32_t stride = sizeof(Words<4>) << (depth / 2 * 8);
         const Words<4> pair = *static_cast<const Words<4>*>(
-            __cvta_shared_to_generic(__dp4a(scales.at[octet], stride, table)));
+            __cvta_shared_to_generic(table + __dp4a(scales.at[octet], stride, 0U)));
         return Codec::expand(word, {{pair.at[depth % 2 * 2], pair.at[depth % 2 * 2 + 1]}});
       } else {
         return Codec::expand(word, first_codes);
@@ -93,12 +97,12 @@ struct FourBitFp8 {
     }
 
     template <int kSize>
-    MOE_EP_DEVICE void multiply(float (&partial)[kSize], wgmma::Operand tokens) {
+    MOE_EP_DEVICE void multiply(float (&partial)[kSize], wgmma::Operand tokens, bool adds = false) {
       wgmma::begin();
 #pragma unroll
       for (int depth = 0; depth < kStepDepths; ++depth) {
         wgmma::multiply<wgmma::Types::kE4m3, 2 * kSize>(
-            partial, fragments[depth], tokens + depth * wgmma::kDepthBytes, depth > 0);
+            partial, fragments[depth], tokens + depth * wgmma::kDepthBytes, adds || depth > 0);
       }
       wgmma::commit();
     }
@@ -122,10 +126,27 @@ struct FourBitFp8 {
     return kShifts && __all_sync(kAllLanes, (a & b & c & d & Codec::kSteadyRow) != 0);
   }
 
+  template <class Format>
+  MOE_EP_DEVICE static void keep_first_scales(const RingCursor<Format>& ring) {
+    const Seat seat = Seat::here();
+    control_block<FourBitFp8>().scratch.first_scales[thread_id()] =
+        ring.template slab<Fp8Step>(seat.group).scales[8 * seat.warp + seat.row];
+  }
+
   template <int kColumns>
+  MOE_EP_DEVICE static void scale_steady_rows(float (&sums)[2][kMostColumns / 2]) {
+    const auto& kept = control_block<FourBitFp8>().scratch.first_scales[thread_id()];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      Expanded first;
+      first.scales = reinterpret_cast<const Words<2>*>(&kept)[half];
+      first.template scale_rows<kColumns / 2>(sums[half], true);
+    }
+  }
+
+  template <int kColumns, class Format>
   MOE_EP_DEVICE static void multiply_columns(float (&sums)[2][kMostColumns / 2],
-                                             RingCursor<FourBitFp8>& ring, int steps,
-                                             bool gathered) {
+                                             RingCursor<Format>& ring, int steps, bool gathered) {
     // As registers allow: both halves are in flight; the second expands behind the first's
     // products; the tokens' scales are read once for both.
     constexpr int kPartials = kColumns <= 64 ? 2 : 1;
@@ -140,7 +161,11 @@ struct FourBitFp8 {
     const auto slab = [&]() -> const Fp8Step& { return ring.template slab<Fp8Step>(seat.group); };
     float partial[kPartials][kColumns / 2];
 #pragma unroll
-    for (auto& half : partial) wgmma::leave_undefined(half);
+    for (auto& half : partial) {
+      // Beside another loop, undefined sums would hold their registers through that too.
+      std::is_same_v<Format, FourBitFp8> ? wgmma::leave_undefined(half)
+                                         : wgmma::clear<kColumns / 2>(half);
+    }
     Expanded weights[2];
     if constexpr (!kShifts) {
       // ptxas takes this for a value of the thread's own. A constant it would move into a register
@@ -151,7 +176,7 @@ struct FourBitFp8 {
     }
     ring.wait_operands(gathered);
     const bool steady = are_steady(slab(), thread);
-    if constexpr (kShifts) scratch.first_scales[thread_id()] = slab().scales[thread / 4];
+    if constexpr (kShifts) keep_first_scales(ring);
 #pragma unroll 1
     for (int step = 0; step < steps; ++step) {
       if constexpr (!kWaitsEarly) ring.wait_operands(gathered);
@@ -172,8 +197,7 @@ struct FourBitFp8 {
 #pragma unroll
         for (int i = 0; i < kColumns / 2; ++i) {
           if (!kKeepsScales && i % 8 == 0) kept[i / 8] = token_scales[i / 8 * 4];
-          const float scale = __uint_as_float(kept[i / 8].at[i / 4 % 2 * 2 + i % 2]);
-          sums[half][i] = fmaf(own[i], scale, sums[half][i]);
+          sums[half][i] = fmaf(own[i], scale_of_sum(kept[i / 8], i), sums[half][i]);
         }
         wgmma::pin<kColumns / 2>(sums[half]);
       };
@@ -195,12 +219,7 @@ struct FourBitFp8 {
       add(1);
       ring.release(stage);
     }
-#pragma unroll
-    for (int half = 0; kShifts && half < 2; ++half) {
-      Expanded first;
-      first.scales = reinterpret_cast<const Words<2>*>(&scratch.first_scales[thread_id()])[half];
-      first.template scale_rows<kColumns / 2>(sums[half], true);
-    }
+    if constexpr (kShifts) scale_steady_rows<kColumns>(sums);
   }
 };
 

@@ -6,7 +6,7 @@
 #include "kernels/short/kernels.cuh"
 #include "kernels/sm90/bf16.cuh"
 #include "kernels/sm90/four_bit_bf16.cuh"
-#include "kernels/sm90/four_bit_fp8.cuh"
+#include "kernels/sm90/four_bit_spans.cuh"
 #include "kernels/sm90/fp8_blocks.cuh"
 #include "kernels/sm90/twelve_bit_bf16.cuh"
 #include "kernels/sm90/variant.h"
@@ -16,6 +16,16 @@ namespace moe_ep::kernels::sm90 {
 // A lone rank with 128 experts just has room for four stages of bf16's largest blocks.
 static_assert(sizeof(Control<Paired<Bf16>>) + sizeof(int) * protocol::WorkTables::size(1, 128) <=
               3 * kOperandAlignment);
+
+// Any layer has room for the stages of a span.
+using Spans = FourBitSpans<encodings::Mxfp4ToFp8>;
+static_assert(sizeof(Control<Spans>) + sizeof(PullControl) + 2 * kOperandAlignment +
+                  sizeof(int) *
+                      protocol::WorkTables::size(protocol::kMaxRanks, protocol::kMaxExperts) +
+                  BulkPuller<Spans>::kLeastBytes +
+                  Spans::kSpanSteps *
+                      (weight_bytes(sizeof(Fp8Step)) + Spans::kMostTokens * kLineBytes) <=
+              227 * 1024);
 
 /// The format that multiplies an encoding.
 template <class Chosen, Storage kStorage, bool kPaired>
@@ -52,6 +62,14 @@ Variant tuned(const KernelSpec& spec) {
   }
 }
 
+template <class Large>
+void add_large(Variant& variant) {
+  const Variant large = variant_of<Large, Engine<Large>, NoEmulator>();
+  variant.large_entry = large.entry;
+  variant.control_bytes = large.control_bytes;
+  variant.most_tokens = large.most_tokens;
+}
+
 template <class Chosen, Storage kStorage>
 Variant for_all_calls(const KernelSpec& spec) {
   Variant variant = tuned<Chosen, kStorage>(spec);
@@ -62,11 +80,9 @@ Variant for_all_calls(const KernelSpec& spec) {
     variant.paired_entry = paired.entry;
     variant.control_bytes = paired.control_bytes;
   } else if constexpr (kIsExpanded<Chosen> && !kTakesFp8<Chosen>) {
-    using Large = LargeBlocks<FormatFor<Chosen>>;
-    const Variant large = variant_of<Large, Engine<Large>, NoEmulator>();
-    variant.large_entry = large.entry;
-    variant.control_bytes = large.control_bytes;
-    variant.most_tokens = large.most_tokens;
+    add_large<LargeBlocks<FormatFor<Chosen>>>(variant);
+  } else if constexpr (Chosen::kInfo.has_spans) {
+    if (spec.has_spans()) add_large<FourBitSpans<Chosen>>(variant);
   }
   return variant;
 }

@@ -49,8 +49,20 @@ MOE_EP_DEVICE void send_rows(const protocol::AnyCall auto& call, bool remaps,
     uint2 codes[kLoads];
     float scales[kLoads];
     if constexpr (kFp8) {
+      float largest[kLoads];
 #pragma unroll
-      for (int i = 0; i < kLoads; ++i) codes[i] = quantize_block(chunks[i], scales[i]);
+      for (int i = 0; i < kLoads; ++i) largest[i] = largest_in_block(chunks[i]);
+      if (call.has_spans) {
+#pragma unroll
+        for (int i = 0; i < kLoads; i += 2) {
+          largest[i] = largest[i + 1] = largest_in_warp(fmaxf(largest[i], largest[i + 1]));
+        }
+      }
+#pragma unroll
+      for (int i = 0; i < kLoads; ++i) {
+        scales[i] = fp8_scale(largest[i]);
+        codes[i] = quantize(chunks[i], scales[i]);
+      }
     }
     const uint32_t slot = serving_slot(call, token, id, remaps);
     uint64_t owners = owners_of(call, slot);
