@@ -12,7 +12,7 @@ namespace moe_ep::layer {
 namespace {
 
 // Raise it with any change to the bytes that a packed expert has. test_state_dict.py pins those.
-constexpr int kPackedVersion = 1;
+constexpr int kPackedVersion = 2;
 
 void require_loadable(int32_t expert, const TensorView& view, size_t bytes, Device device) {
   const Shape shape{static_cast<int64_t>(bytes)};

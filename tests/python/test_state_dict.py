@@ -268,16 +268,21 @@ def test_a_layer_stays_on_its_device_or_raises(device, path):
 
 
 PACKED = {
-    "bf16": "1457c2da399cc316",
-    "fp8_block": "0e22fef7a7eace36",
-    "fp8_block_e5m2": "9fd27903dc6b6730",
-    "mxfp4": "14c11501d89caf17",
-    "mxfp4+fp8": "90d75f3387dd1a4d",
-    "nvfp4": "d0c503b323ae6329",
-    "int4": "f7ca1f1c4073703d",
-    "int4_128": "bb3e30a33b9f73b6",
-    "int4_128+fp8": "ce0478057e615ee6",
-    "fp8_tensor+bf16": "095ee80af9f581b8",
+    "bf16": "f12b32bb30dd4f39",
+    "fp8_block": "a92fe9d8b8b3a0cf",
+    "fp8_block_e5m2": "1357d5273635da3c",
+    "mxfp4": "3a138d9a71294459",
+    "mxfp4+fp8": "7237ed000aafad27",
+    "nvfp4": "2392bd1960cc3003",
+    "int4": "f258bda2db2c7f97",
+    "int4_128": "c57a13aaa52fe9a2",
+    "int4_128+fp8": "deb309d6a9fd4783",
+    "fp8_tensor+bf16": "96a22e24de5deff2",
+    "fp8_channel": "98d00310a0a0d9eb",
+    "fp8_channel+bf16": "2ca5b3a17d3d5b44",
+    "int8": "8e8d86e2d42b8273",
+    "uint4": "7e3405777882395f",
+    "uint4_64": "6fd81c6518792e70",
 }
 
 
