@@ -199,11 +199,11 @@ def test_a_refused_state_changes_nothing():
     problem, other = (Problem("cpu", "fp8_block", 1, 2, **SMALL, seed=seed) for seed in range(2))
     layer, t, state = problem.layer(), problem.batch(8), other.layer().state_dict()
     expected, last = layer(t), state["experts.1"]
-    later = bytes(state["layout"].tolist()).replace(b"version 1", b"version 2")
+    later = bytes(state["layout"].tolist()).replace(b"version 2", b"version 3")
     for bad, message in [
         (other.layer(weight_format="bf16").state_dict(), "bf16 held as bf16"),
         (other.layer(activation="geglu").state_dict(), "geglu"),
-        (state | {"layout": torch.tensor(list(later), dtype=torch.uint8)}, "version 2.*version 1"),
+        (state | {"layout": torch.tensor(list(later), dtype=torch.uint8)}, "version 3.*version 2"),
         (state | {"layout": "text"}, "layout is not a vector"),
         ({key: state[key] for key in state if key != "layout"}, "layout is missing"),
         ({key: state[key] for key in state if key != "experts.1"}, "lack expert 1"),
