@@ -142,6 +142,27 @@ main(["--version"])
     assert output.splitlines()[-1].startswith("moe-ep ")
 
 
+@pytest.mark.parametrize("name", ["run", "bench", "tune", "plan", "doctor"])
+def test_every_command_takes_version(name, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main([name, "--version"])
+    assert capsys.readouterr().out.startswith("moe-ep ")
+
+
+@pytest.mark.parametrize("words", ["plan", "run --device cpu", BENCH, TUNE])
+@pytest.mark.parametrize(("text", "cause"), [('{"hidden', "cannot be read"), ("[]", "holds no")])
+def test_a_broken_config_file_is_named(command, tmp_path, words, text, cause):
+    (tmp_path / "mine.json").write_text(text)
+    assert f"mine.json {cause}" in command(words, "--model", tmp_path / "mine.json", status=2)
+
+
+def test_more_gpus_are_not_advised_where_the_other_weights_fill_each(command):
+    assert "Use more GPUs" in command("plan --model kimi-k2", status=1)
+    output = command("plan --model kimi-k3 --gpus 256", status=1)
+    assert "Use more GPUs" not in output
+    assert "--other-weights" in output
+
+
 def test_kimi_k2_needs_more_than_a_host(command):
     plans = command("plan --json --model kimi-k2 --gpus 1 2 8 32", status=1)["plans"]
     assert [each["recommended"] is not None for each in plans] == [False, False, False, True]

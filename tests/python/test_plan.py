@@ -204,6 +204,15 @@ def test_recommendations_respect_reach_and_ranks(plan):
     assert "at most 64 ranks" in large
 
 
+def test_a_deployment_that_no_path_runs_on_is_explained(plan):
+    status, output, _ = plan("--model deepseek-v3 --gpus 72 64 --gpus-per-node 72")
+    blocked, able = output.split("Predicted for ")[1:]
+    assert status == 1
+    assert "at most 64 ranks" in blocked
+    assert "No path can run" in blocked
+    assert "Recommended: mega" in able
+
+
 def test_memory_decides_what_is_recommended(plan):
     options = "--model deepseek-v3 --gpus 32 --tokens 1 --max-tokens 32768 --layers 8 --memory"
     roomy, tight = (plan(f"{options} {gb} --json")[1]["plans"][0] for gb in (1000, 40))

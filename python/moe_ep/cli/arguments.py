@@ -74,7 +74,8 @@ def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="moe-ep", description="Run and measure an expert-parallel MoE layer."
     )
-    parser.add_argument("--version", action="version", version=f"moe-ep {_version()}")
+    version = f"moe-ep {_version()}"
+    parser.add_argument("--version", action="version", version=version)
     commands = parser.add_subparsers(dest="command", required=True)
     for name, summary, add_arguments in (
         ("run", "run one layer over several ranks and check it against the reference", _add_run),
@@ -83,9 +84,9 @@ def make_parser() -> argparse.ArgumentParser:
         ("doctor", "say what works here and, for what does not, why and the remedy", _add_doctor),
         ("plan", "predict a layer's time and memory on a cluster, and recommend a path", _add_plan),
     ):
-        add_arguments(
-            commands.add_parser(name, help=summary, description=f"{summary.capitalize()}.")
-        )
+        command = commands.add_parser(name, help=summary, description=f"{summary.capitalize()}.")
+        command.add_argument("--version", action="version", version=version)
+        add_arguments(command)
     return parser
 
 

@@ -120,22 +120,28 @@ def _print_report(report: dict[str, Any]) -> None:
         ]
         rows = [_row(path, each["other_weights_gb"]) for path in able]
         print_table(console, Table(title, header, rows, labels=1))
-        experts = able[0]["packed_weight_bytes"] * each["layers"]
-        console.print(
-            f"Of each GPU's figure, routed experts are {experts / 1e9:,.2f} GB and other weights "
-            f"{each['other_weights_gb']:,.2f} GB."
-        )
+        if able:
+            experts = able[0]["packed_weight_bytes"] * each["layers"]
+            console.print(
+                f"Of each GPU's figure, routed experts are {experts / 1e9:,.2f} GB and other "
+                f"weights {each['other_weights_gb']:,.2f} GB."
+            )
         blocked = [path for path in each["paths"] if "obstacle" in path]
         for obstacle in dict.fromkeys(path["obstacle"] for path in blocked):
             names = ", ".join(_name(path) for path in blocked if path["obstacle"] == obstacle)
             console.print(f"Cannot run: {names}. Each {obstacle}.")
+        if not able:
+            console.print("No path can run. Change --gpus or --gpus-per-node.", style="bold")
+            continue
         best, captured = each["recommended"], each["recommended_for_graphs"]
         if best is None:
-            console.print(
-                f"No path fits in {each['memory_gb']:g} GB. Use more GPUs, fewer tokens or a "
-                "narrower format.",
-                style="bold",
-            )
+            remedy = "Use more GPUs, fewer tokens or a narrower format."
+            if each["other_weights_gb"] >= each["memory_gb"]:
+                remedy = (
+                    "The other weights alone fill every GPU. Split them by tensor parallelism, "
+                    "and give one GPU's share as --other-weights."
+                )
+            console.print(f"No path fits in {each['memory_gb']:g} GB. {remedy}", style="bold")
             continue
         console.print(
             f"Recommended: {_name(best)}, predicted {best['us']:,.0f} µs a layer, with "

@@ -29,7 +29,8 @@ class Outline(Checkpoint):
         path = Path(model).expanduser()
         self._is_bare = path.is_file() and path.name != "config.json"
         if self._is_bare:
-            self.name, self.config = model, self._read_json(path)
+            self.name = model  # An error in reading quotes it.
+            self.config = self._read_json(path)
         else:
             super().__init__(path.parent if path.is_file() else model)
 
