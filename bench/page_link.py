@@ -16,8 +16,7 @@ share one GPU, and their rows and results cross PCIe. Products and link then sta
 ratio of an H100 to NVLink. But flags pay no link, and pulls and results use opposite directions.
 
 A figure is the time with the link over that with bf16 returns in the GPU's memory. A shape is
-hidden x intermediate x experts x top-k, and tokens are each rank's. These times lack
-[outboxes](kernel.md#outboxes).
+hidden x intermediate x experts x top-k, and tokens are each rank's.
 """
 
 
