@@ -16,6 +16,7 @@ import moe_ep
 
 BACKENDS = ("peer", "nccl_ep", "nixl_ep")
 RANK, RANKS = int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1"))
+SPANS_HOSTS = int(os.environ.get("LOCAL_WORLD_SIZE", RANKS)) < RANKS
 TOKENS, HIDDEN, TOP_K = 64, 4096, 4
 EXPERTS = math.ceil(8 / RANKS) * RANKS
 
@@ -62,6 +63,8 @@ def main():
     for backend in args.backends or BACKENDS:
         if not args.backends and backend == "nccl_ep" and gpu is None:
             result = "SKIPPED (it needs a GPU)"
+        elif not args.backends and backend == "peer" and SPANS_HOSTS:
+            result = "SKIPPED (it stays within a host)"
         elif not args.backends and backend not in moe_ep.available_backends():
             result = "SKIPPED (its library is missing; see `moe-ep doctor`)"
         else:

@@ -83,6 +83,7 @@ void throw_if_recorded(Failure& failure, const char* function, double timeout_s,
                        const char* owner) {
   if (!is_recorded(failure)) return;
   const std::string remedy = concat(". To go on, call resynchronize on every rank's ", owner, ".");
+  constexpr const char* kIfDead = " If a rank is dead, leave it out with update_topology instead.";
   if (failure.awaited == Awaited::kNothing) {
     throw TransportError(function, EINTR,
                          concat("rank ", failure.peer, " was interrupted in a call", remedy),
@@ -93,7 +94,7 @@ void throw_if_recorded(Failure& failure, const char* function, double timeout_s,
         function, ECONNRESET,
         concat("rank ", failure.peer, " cannot be reached from rank ", failure.reporter,
                ". Make sure that it is alive and still holds its ", owner, ". NIXL logs the cause",
-               remedy),
+               remedy, kIfDead),
         kPeerFailed);
   }
   if (failure.awaited == Awaited::kProxy) {
@@ -112,7 +113,7 @@ void throw_if_recorded(Failure& failure, const char* function, double timeout_s,
              ", saw ", failure.observed_epoch, "; timeout_s is ", timeout_s,
              " here). Make sure that every rank is alive and makes the same calls, or raise "
              "timeout_s",
-             remedy),
+             remedy, kIfDead),
       kTimeout);
 }
 

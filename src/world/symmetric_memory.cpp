@@ -61,9 +61,11 @@ void require_agreement(const std::vector<Member>& members) {
       const auto name_of = [&](const Member& member) {
         return by_choice && !member.chosen_host.empty() ? member.chosen_host : member.host_name;
       };
-      refuse("rank 0 runs on host ", name_of(first), " and rank ", rank, " on host ",
-             name_of(other), ", so they cannot map each other's memory. Form the group from the ",
-             "ranks of one host. ", kNetworkRemedy);
+      refuse(
+          "rank 0 runs on host ", name_of(first), " and rank ", rank, " on host ", name_of(other),
+          ", so they cannot map each other's memory. Form the group from the ",
+          "ranks of one host. Or use the mega path, or the split path with comm=NvepConfig() or ",
+          "comm=NcclEpConfig().");
     }
     if ((other.device_id == "cpu") != (first.device_id == "cpu")) {
       refuse("device is ", first.device_id, " on rank 0, but ", other.device_id, " on rank ", rank,
