@@ -150,9 +150,9 @@ class _Matrix:
 
 
 def build(problem: Problem) -> Prepare:
-    """Humming pads sizes itself, except for whole groups of inputs and blocks of weights."""
+    """Humming pads sizes itself, except for whole groups of 128 inputs or weights."""
     group = _input_group(problem)
-    if group == BLOCK:
+    if BLOCK in (group, problem.format.group[1]):
         problem = problem.in_whole_blocks()
     shape = problem.shape
     matrices = [_Matrix(problem, *matrix) for matrix in shape.matrices]
