@@ -129,6 +129,25 @@ class TrialProcesses : public testing::TestWithParam<Trial> {
     }
   }
 
+  /// A GPU goes on while its process is stopped. So the victim's kernel may find that its own proxy
+  /// has stopped, and must then fail instead of masking the ranks that it cannot hear.
+  static bool step_with_masks(AnyLayer& layer, const Model& model, const Tokens& batch, int rank,
+                              int victim) {
+    try {
+      if (GetParam().spans_hosts) {
+        step_with_masked_relays(layer, model, batch, rank);
+      } else {
+        EXPECT_TRUE(layer.sums_live_experts(batch));
+      }
+    } catch (const TransportError& error) {
+      if (rank != victim || GetParam().device.type != DeviceType::kCuda) throw;
+      EXPECT_TRUE(error.detail().starts_with(concat("the proxy thread of rank ", victim, " ")))
+          << error.what();
+      return false;
+    }
+    return true;
+  }
+
   /// Without masks, a step is right or throws, and then in time. Across hosts, a survivor also
   /// names the victim.
   static bool step_or_fail(AnyLayer& layer, const Model& model, const Tokens& batch, int rank,
@@ -186,13 +205,8 @@ class TrialProcesses : public testing::TestWithParam<Trial> {
       const auto start = Clock::now();
       const Tokens batch = model.tokens(trial.tokens(step, rank.rank), (step * kRanks) + rank.rank);
       SCOPED_TRACE(concat("step ", step));
-      if (!trial.masks()) {
-        going = step_or_fail(layer, model, batch, rank.rank, victim);
-      } else if (trial.spans_hosts) {
-        step_with_masked_relays(layer, model, batch, rank.rank);
-      } else {
-        EXPECT_TRUE(layer.sums_live_experts(batch));
-      }
+      going = trial.masks() ? step_with_masks(layer, model, batch, rank.rank, victim)
+                            : step_or_fail(layer, model, batch, rank.rank, victim);
       if (step < kFirstRiskyStep)
         step_time = std::min<Clock::duration>(Clock::now() - start, std::chrono::milliseconds(50));
     }
