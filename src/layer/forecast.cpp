@@ -22,7 +22,7 @@ constexpr double kHostWaitUs = 20;
 // From a kernel's signal to its peer's. The proxies add what proxy_bench measures on an H100.
 // NIXL's notification follows a flush, so the network is crossed three times, at an assumed 3 us
 // each.
-constexpr double kProxyUs = 4.4 + 3 * 3;
+constexpr double kProxyUs = 5.1 + 3 * 3;
 
 // What the first tile of every SM needs: about a patch of full blocks.
 constexpr double kFirstPulledRows = 1280;
