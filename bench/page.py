@@ -153,17 +153,41 @@ def _shapes_table(rows: list[Row]) -> Table:
     return Table("Shapes", header, [list(map(str, shape)) for shape in shapes], labels=1)
 
 
-def _runs_table(runs: list[Results], *, with_commands: bool) -> Table:
-    header = ["Date", "Commit", "PyTorch", "Peers", "Ceilings", *["Command"] * with_commands]
+def _runs_table(runs: list[Results]) -> Table:
+    header = ["Date", "Commit", "PyTorch", "Peers", "Ceilings", "Command"]
     lines = [
         [
             run.date[:10] + ("" if run.complete else " (cut off)"),
             *(run.commit, run.torch, tables.versions_text(run), tables.ceilings_text(run)),
-            *[run.command] * with_commands,
+            run.command,
         ]
         for run in runs
     ]
     return Table("Runs", header, lines, labels=len(header))
+
+
+def _sources(runs: list[Results]) -> str:
+    """The commits and packages of some runs, and the range of each ceiling."""
+
+    def span(values: list[float], unit: float) -> str:
+        return " to ".join(tables.distinct(f"{end(values) / unit:,.0f}" for end in (min, max)))
+
+    limits = []
+    if reads := [max(run.read_bytes_per_s.values()) for run in runs if run.read_bytes_per_s]:
+        limits.append(f"{span(reads, 1e9)} GB/s")
+    rates = [pair for run in runs for pair in run.matrix_flop_per_s.items()]
+    for kind in tables.distinct(name for name, _ in rates):
+        found = [rate for name, rate in rates if name == kind]
+        limits.append(f"{span(found, 1e12)} TFLOP/s in {kind}")
+    packages = [f"torch {run.torch}" for run in runs] + [
+        " ".join(pair) for run in runs for pair in run.peer_versions.items() if pair[0] != "torch"
+    ]
+    commits = " and ".join(tables.distinct(run.commit for run in runs))
+    text = (
+        f"Measured at {commits}, with {', '.join(tables.distinct(packages))}. "
+        f"Ceilings: {', '.join(limits) or 'none measured'}."
+    )
+    return f"{markdown_text(text)}\n"
 
 
 def _efficiency_table(results: Results, title: str) -> str:
@@ -172,6 +196,8 @@ def _efficiency_table(results: Results, title: str) -> str:
         for name, _, who, one_token, *figures in tables.summary_table(results, "grid", "").rows
         if who == tables.OURS
     ]
+    order = {name: index for index, name in enumerate(FORMATS)}
+    lines.sort(key=lambda line: order.get(line[0], len(order)))
     return markdown(Table(title, ["Format", *tables.GROUPS], lines, labels=1))
 
 
@@ -179,9 +205,7 @@ def _other_cards_section(files: list[Path]) -> list[str]:
     """Runs that lie apart, since a calibration takes a folder of one card's."""
     parts = []
     for run in map(Results.load, files):
-        ceilings_text = markdown_text(tables.ceilings_text(run))
-        table = _efficiency_table(run, f"{run.card} at {run.commit}")
-        parts += [table, f"Its ceilings: {ceilings_text}.\n"]
+        parts += [_efficiency_table(run, run.card), _sources([run])]
     return ["## Other cards\n", *parts] if parts else []
 
 
@@ -196,17 +220,22 @@ def _card_section(runs: list[Results], plot: Path) -> list[str]:
         f"![Efficiency against tokens](<{plot.name}>)\n",
         _efficiency_table(results, "Efficiency"),
     ]
-    parts += _over_the_floor(runs, [row for row in rows if row.format != "bf16_12bit"])
+    rates = {name: rate for run in runs for name, rate in run.matrix_flop_per_s.items()}
+    rated = [replace(run, matrix_flop_per_s=rates | run.matrix_flop_per_s) for run in runs]
+    parts += _over_the_floor(rated, [row for row in rows if row.format != "bf16_12bit"])
     # A cell keeps its speed-up until it is next timed beside a peer.
     compared = [row for run in runs for row in run.rows if row.peers and row.study == "grid"]
-    beside = replace(results, rows=_merged_rows(compared))
+    beside = replace(results, rows=_merged_rows(rows + compared))
     if (speed_ups := tables.speed_up_table(beside, "grid", "Speed-up over the fastest peer")).rows:
         parts += [
             markdown(speed_ups),
             "A figure is that peer's time over ours in the same run.\n",
         ]
-    used = [run for run in runs if any(row in rows + beside.rows for row in run.rows)]
-    return [*parts, markdown(_runs_table(used, with_commands=False))]
+    used = [run for run in rated if any(row in rows + beside.rows for row in run.rows)]
+    parts.append(_sources(used))
+    if any(not run.matrix_flop_per_s and row in rows for run in runs for row in run.rows):
+        parts.append("One run lacks valid matrix rates, so its floors take another run's.\n")
+    return parts
 
 
 def _in_place_section(files: list[Path]) -> list[str]:
@@ -245,8 +274,7 @@ def all_tables(folder: Path) -> str:
     parts = []
     for runs in _runs_by_card(folder):
         results = _merged(runs)
-        commands = _runs_table(runs, with_commands=True)
-        every = *tables.tables(results), _shapes_table(results.rows), commands
+        every = *tables.tables(results), _shapes_table(results.rows), _runs_table(runs)
         notes = [*results.notes, *(f"Failed: {failure}" for failure in tables.failures(results))]
         parts.append(f"## {markdown_text(results.card)}\n")
         parts += [markdown(table) for table in every if table.rows]

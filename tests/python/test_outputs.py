@@ -52,7 +52,7 @@ def test_bench_keeps_its_other_files_apart(tmp_path, capsys, monkeypatch):
 
 def test_the_other_programs_keep_their_inputs(tmp_path, capsys, request):
     file = tmp_path / "run.json"
-    shutil.copy(request.config.rootpath / "bench/results/h100-short.json", file)
+    shutil.copy(request.config.rootpath / "bench/results/h100-routing.json", file)
     before = file.read_bytes()
     assert calibrate.main([str(tmp_path), "--output", str(file)]) == 2
     with pytest.raises(MoEEpConfigError, match="Name two files"):

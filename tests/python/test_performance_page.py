@@ -42,7 +42,7 @@ def test_no_stored_cell_reads_faster_than_the_memory():
 
 
 def test_weights_in_place_have_a_section(tmp_path, capsys):
-    shutil.copy(RESULTS / "h100-short.json", tmp_path)
+    shutil.copy(RESULTS / "h100-routing.json", tmp_path)
     (tmp_path / "in_place").mkdir()
     file, arguments = tmp_path / "in_place" / "a.json", [str(tmp_path), str(tmp_path / "page.md")]
     cells = [asdict(in_place.Cell("s", "bf16", "rows", 16, 100, us)) for us in (100, 121)]
