@@ -214,27 +214,25 @@ def _card_section(runs: list[Results], plot: Path) -> list[str]:
     rows = [row for row in results.rows if row.study == "grid"]
     if not rows:
         return []
-    save_plot(rows, results.card, plot)
     parts = [
         f"## {markdown_text(results.card)}\n",
         f"![Efficiency against tokens](<{plot.name}>)\n",
         _efficiency_table(results, "Efficiency"),
     ]
-    rates = {name: rate for run in runs for name, rate in run.matrix_flop_per_s.items()}
-    rated = [replace(run, matrix_flop_per_s=rates | run.matrix_flop_per_s) for run in runs]
-    parts += _over_the_floor(rated, [row for row in rows if row.format != "bf16_12bit"])
+    parts += _over_the_floor(runs, [row for row in rows if row.format != "bf16_12bit"])
     # A cell keeps its speed-up until it is next timed beside a peer.
     compared = [row for run in runs for row in run.rows if row.peers and row.study == "grid"]
     beside = replace(results, rows=_merged_rows(rows + compared))
+    save_plot(beside.rows, results.card, plot)
     if (speed_ups := tables.speed_up_table(beside, "grid", "Speed-up over the fastest peer")).rows:
         parts += [
             markdown(speed_ups),
             "A figure is that peer's time over ours in the same run.\n",
         ]
-    used = [run for run in rated if any(row in rows + beside.rows for row in run.rows)]
+    used = [run for run in runs if any(row in rows + beside.rows for row in run.rows)]
     parts.append(_sources(used))
-    if any(not run.matrix_flop_per_s and row in rows for run in runs for row in run.rows):
-        parts.append("One run lacks valid matrix rates, so its floors take another run's.\n")
+    if not all(run.matrix_flop_per_s for run in used):
+        parts.append("One run beside peers lacks valid matrix rates; the plot takes another's.\n")
     return parts
 
 
