@@ -44,13 +44,17 @@ constexpr auto kSizes =
 struct Formats {
   WeightFormat weights;
   CombineRounding returns = CombineRounding::kNone;
+  bool masks = false;
 };
 
-constexpr auto kFormats = std::to_array<Formats>({{WeightFormat::kFp8Block},
-                                                  {WeightFormat::kFp8Block, CombineRounding::kFp8},
-                                                  {WeightFormat::kBf16},
-                                                  {WeightFormat::kMxfp4}});
+constexpr auto kFormats =
+    std::to_array<Formats>({{WeightFormat::kFp8Block},
+                            {WeightFormat::kFp8Block, CombineRounding::kFp8},
+                            {WeightFormat::kFp8Block, CombineRounding::kNone, true},
+                            {WeightFormat::kBf16},
+                            {WeightFormat::kMxfp4}});
 constexpr std::array kTokens{16, 128, 512};
+constexpr int kRoomToHold = 1024;  // With masks, a smaller layer would not hold its results.
 
 /// Repeats `pattern`, since zeros would draw less power.
 template <class T>
@@ -100,12 +104,14 @@ class Random {
 /// All but a rank's shared memory.
 struct Rank {
   Rank(int rank, const Sizes& sizes, Formats formats, const WeightPack& weights, Random& random)
-      : recipe(layer::resolve({kRanks, rank}, {sizes.experts, kTokens.back(), sizes.hidden},
-                              weights,
-                              {.intermediate_size = sizes.intermediate,
-                               .top_k = sizes.top_k,
-                               .weight_format = formats.weights,
-                               .emulation = {.combine = formats.returns}})),
+      : recipe(layer::resolve(
+            {kRanks, rank},
+            {sizes.experts, formats.masks ? kRoomToHold : kTokens.back(), sizes.hidden}, weights,
+            {.intermediate_size = sizes.intermediate,
+             .top_k = sizes.top_k,
+             .weight_format = formats.weights,
+             .masks_ranks = formats.masks,
+             .emulation = {.combine = formats.returns}})),
         experts(layer::pack_experts(recipe, weights, nullptr)),
         ids(random.routing(sizes, kTokens.back())),
         x(random.gaussian({kTokens.back(), sizes.hidden})),
@@ -226,9 +232,10 @@ void measure(const Sizes& sizes, Formats formats, Random& random, std::vector<st
     cells.push_back(
         concat(R"(  {"shape": ")", sizes.hidden, "x", sizes.intermediate, "x", sizes.experts, "x",
                sizes.top_k, R"(", "format": ")", formats.weights, R"(", "returns": ")",
-               formats.returns == CombineRounding::kNone ? "bf16" : "fp8", R"(", "tokens": )",
-               tokens, R"(, "bytes": )", bytes, R"(, "control_us": )", control.microseconds(tokens),
-               R"(, "link_us": )", link.microseconds(tokens), "}"));
+               formats.returns == CombineRounding::kNone ? "bf16" : "fp8", R"(", "masks": )",
+               formats.masks ? "true" : "false", R"(, "tokens": )", tokens, R"(, "bytes": )", bytes,
+               R"(, "control_us": )", control.microseconds(tokens), R"(, "link_us": )",
+               link.microseconds(tokens), "}"));
   }
 }
 

@@ -29,6 +29,8 @@ def _table(path: Path) -> str:
             control = controls.setdefault((label, shape, cell["tokens"]), cell["control_us"])
             if cell.get("returns") == "fp8":
                 label += ", FP8 returns"
+            if cell.get("masks"):
+                label += ", masks"
             rows.setdefault((label, shape), []).append(f"{cell['link_us'] / control:.2f}")
         counts = dict.fromkeys(f"{cell['tokens']} tokens" for cell in record["cells"])
         title = f"{record['card']} at {record['commit']}"

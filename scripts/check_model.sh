@@ -46,6 +46,15 @@ expect sound_output stale_flags
 expect no_hang faults no_deadline
 expect no_false_alarm restarts notice_first
 
+compile held.pml
+expect holds
+expect holds faults
+expect no_false_alarm no_receipts
+expect no_false_alarm stale_receipts
+expect sound_output no_count
+expect sound_output faults no_tags
+expect sound_output faults late_tags
+
 compile mega.pml
 expect holds
 expect holds masks

@@ -69,7 +69,7 @@ void bind_call(Job& job, const WorkspaceView& workspace, Weights weights, const 
   job.call.local = workspace.local;
   std::ranges::copy(workspace.shared, std::begin(job.call.channel.blocks));
   protocol::derive_work(job.call);
-  if (job.call.layout.pull_rows > 0) protocol::fit_to_ring(job.tiling);
+  if (job.call.layout.pull_rows > 0) protocol::fit_to_ring(job.call.layout, job.tiling);
 }
 
 GpuKernel choose_gpu_kernel(Device device, int compute_capability, std::string_view request) {

@@ -31,8 +31,7 @@ struct ReturnedRow {
 
   MOE_EP_HD static ReturnedRow at(const protocol::Call& call, CombineRounding format, int owner,
                                   uint32_t index) {
-    std::byte* row = call.channel.window(owner, call.layout.returns) +
-                     size_t{index} * static_cast<uint32_t>(call.layout.return_bytes);
+    std::byte* row = call.returned_bytes(owner, index);
     return {format, row, row + call.layout.return_code_bytes};
   }
 
@@ -101,6 +100,7 @@ MOE_EP_HD void combine_piece(const Job& job, int piece, protocol::Arrived arrive
   const protocol::Call& call = job.call;
   const int hidden = call.geometry.hidden;
   const int top_k = call.geometry.top_k;
+  const uint32_t first_row = protocol::fetch_offset(call);
   for_each_run<Lanes, protocol::kCombineChannels>(call, piece, [&](int token, int first) {
     const auto owner_of = [&](int choice) { return protocol::rank_of(call, token, choice); };
     const auto choices_of = [&](auto is_wanted) {
@@ -111,7 +111,8 @@ MOE_EP_HD void combine_piece(const Job& job, int piece, protocol::Arrived arrive
     };
     const auto load = [&](int choice, bool is_routed) {
       if (!is_routed) return Run<Lanes>{};
-      const uint32_t index = call.return_index(owner_of(choice), token * top_k + choice);
+      const uint32_t index =
+          first_row + call.return_index(owner_of(choice), token * top_k + choice);
       return ReturnedRow::at(call, call.geometry.return_format, call.rank, index)
           .template load<Lanes>(first, hidden);
     };

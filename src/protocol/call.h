@@ -197,9 +197,15 @@ struct Call {
   }
   /// Where `source` returns the result of a route, among the rows of the route's own rank.
   [[nodiscard]] MOE_EP_HD uint32_t return_index(int source, int position) const {
-    return static_cast<uint32_t>(masks_ranks() ? position * world_size() + source : position);
+    return static_cast<uint32_t>(layout.returns_by_source ? position * world_size() + source
+                                                          : position);
   }
-  /// In bf16. For any format, see kernels/returns.h.
+  /// In any format: see kernels/returns.h.
+  [[nodiscard]] MOE_EP_HD std::byte* returned_bytes(int owner, uint32_t index) const {
+    return channel.window(owner, layout.returns) +
+           size_t{index} * static_cast<uint32_t>(layout.return_bytes);
+  }
+  /// In bf16.
   [[nodiscard]] MOE_EP_HD uint16_t* returned_row(int owner, uint32_t index) const {
     return channel.window<uint16_t>(owner, layout.returns) +
            size_t{index} * static_cast<uint32_t>(geometry.hidden);
@@ -250,6 +256,24 @@ concept AnyCall = std::derived_from<Type, Call>;
 
 MOE_EP_HD int tokens_in_use(const AnyCall auto& call) {
   return call.row_map() == nullptr ? call.batch.num_tokens : call.row_map()[0];
+}
+
+MOE_EP_HD bool may_hold_results(const AnyCall auto& call) {
+  return call.masks_ranks() && call.layout.held.claims > 0;
+}
+
+/// Whether the rank fetches its results in this call. See hold.h.
+MOE_EP_HD bool will_fetch(const AnyCall auto& call) {
+  if (!may_hold_results(call)) return false;
+  const int tokens = tokens_in_use(call);
+  // With mapped rows, the host may stage what turn out to be few tokens.
+  return tokens > call.layout.held.pushed_tokens || call.masked() != 0 ||
+         (call.stages_rows && tokens > call.layout.light_tokens);
+}
+
+/// What the combine adds to each `return_index`.
+MOE_EP_HD uint32_t fetch_offset(const AnyCall auto& call) {
+  return will_fetch(call) ? call.layout.held.first_fetched * call.geometry.top_k : 0;
 }
 
 /// A count of mapped rows by which all ranks leave a call out, as if it had not been launched.

@@ -57,6 +57,27 @@ void size_returns(const Geometry& geometry, Layout& layout) {
     set(hidden / 2, 4 * hidden / kNvfp4Channels);
 }
 
+/// A layer with masks holds its results if that saves more memory than a ring of them takes. Its
+/// ring then has fewer rows, each with a token and a result.
+void choose_returns(const Geometry& geometry, Layout& layout) {
+  constexpr int kRingBytes = 112'000'000;  // What `kRingRows` of DeepSeek-V3's tokens take in FP8.
+  constexpr int kLeastClaims = 8;          // One for each compute warp.
+  layout.ring_rows = kRingRows;
+  const int peers = geometry.world_size - 1;
+  if (!geometry.masks_ranks || peers == 0) return;
+  const int bytes = std::max(kRingBytes, kRingRows * layout.row_stride);
+  const int rows = std::min(kRingRows, bytes / (layout.row_stride + layout.return_bytes));
+  const int ring_tokens = ceil_div(rows, geometry.top_k);
+  const int pushed_tokens = std::min(layout.push_tokens, ring_tokens);
+  layout.returns_by_source = peers * geometry.max_tokens <= pushed_tokens + 2 * ring_tokens;
+  if (layout.returns_by_source) return;
+  layout.ring_rows = rows;
+  layout.held = {
+      .claims = round_up(std::max(kLeastClaims, rows_in_a_pull(layout.return_bytes)), peers),
+      .pushed_tokens = pushed_tokens,
+      .first_fetched = pushed_tokens + ring_tokens};
+}
+
 }  // namespace
 
 Layout make_layout(const Geometry& geometry) {
@@ -95,10 +116,17 @@ Layout make_layout(const Geometry& geometry) {
                                   layout.light_tokens, geometry.max_tokens);
   const bool stages = layout.light_tokens < geometry.max_tokens;
   const size_t pushed = ranks * layout.push_tokens;
-  const size_t ring_rows = stages ? std::min<size_t>(routes, kRingRows) : 0;
+  size_returns(geometry, layout);
+  choose_returns(geometry, layout);
+  HeldResults& held = layout.held;
+  const bool holds = held.claims > 0;
+  const bool pulls = stages || holds;
+  const size_t ring_rows = pulls ? std::min<size_t>(routes, layout.ring_rows) : 0;
+  const int unpulled_tokens =
+      holds ? std::min(layout.light_tokens, held.pushed_tokens) : layout.light_tokens;
   layout.unpulled_routes = static_cast<int>(
-      stages ? std::max(ring_rows, ranks * layout.light_tokens * geometry.top_k) : routes);
-  layout.pull_rows = stages ? rows_in_a_pull(layout.row_stride) : 0;
+      pulls ? std::max(ring_rows, ranks * unpulled_tokens * geometry.top_k) : routes);
+  layout.pull_rows = pulls ? rows_in_a_pull(layout.row_stride) : 0;
 
   const size_t rows = layout.rows_in_place ? 0 : pushed + (stages ? tokens : 0);
   Arena shared;
@@ -107,14 +135,19 @@ Layout make_layout(const Geometry& geometry) {
     layout.offers = shared.take(2 * ranks * kOfferedRoutes * sizeof(uint64_t));
     layout.hand_over = shared.take(hand_over_bytes);
   }
+  if (holds) {
+    held.queues = shared.take(ranks * (own_routes + 1) * sizeof(uint64_t));
+    held.receipts = shared.take(ranks * ring_rows * sizeof(uint64_t));
+    held.tags = shared.take(ring_rows * sizeof(uint64_t));
+  }
   layout.ids = shared.take(2 * ranks * layout.id_groups * sizeof(IdGroup));
   layout.route_weights = shared.take(ranks * own_routes * sizeof(float));
   layout.rows = shared.take(rows * layout.row_stride);
   layout.row_scales = shared.take(scaled ? rows * layout.scale_stride * sizeof(float) : 0);
-  size_returns(geometry, layout);
+  const size_t returned_rows = (layout.returns_by_source ? ranks : 1) * own_routes +
+                               static_cast<size_t>(held.first_fetched) * geometry.top_k;
   layout.returns =
-      shared.take((geometry.masks_ranks ? ranks : 1) * own_routes * layout.return_bytes +
-                  kCombineChannels * sizeof(uint16_t));
+      shared.take(returned_rows * layout.return_bytes + kCombineChannels * sizeof(uint16_t));
   layout.shared_bytes = shared.size();
 
   // Every expert with a route may end in a partial block.
@@ -124,6 +157,10 @@ Layout make_layout(const Geometry& geometry) {
   layout.tallies = local.take(kMaxExperts * sizeof(Tally));
   layout.block_progress = local.take(blocks * sizeof(uint32_t));
   layout.list = local.take(routes * sizeof(Route));
+  if (holds) {
+    held.destinations = local.take(ring_rows * sizeof(Route));
+    held.places = local.take(sizeof(uint32_t) * kMostWorkers * held.claims);
+  }
   if (ranks == 1) layout.hand_over = local.take(hand_over_bytes);
   const auto block_buffer = [&](size_t buffer_rows, int lines) {
     return BlockBuffer{local.take(buffer_rows * lines * kLineBytes),
@@ -133,7 +170,7 @@ Layout make_layout(const Geometry& geometry) {
                                      ceil_div(geometry.intermediate * value_bytes, kLineBytes));
   layout.pulled = block_buffer(ring_rows, layout.row_lines);
   const bool narrows = geometry.return_format != CombineRounding::kNone;
-  if (narrows || stages) {
+  if (narrows || (stages && !holds)) {
     const int outboxes = narrows ? kMostWorkers : kForwardingWorkers * kOutboxes;
     layout.outbox_rows = static_cast<int>(std::min<size_t>(
         round_up<size_t>(routes, 8), scaled ? kMostFp8BlockTokens : kMostBlockTokens));

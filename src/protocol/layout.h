@@ -38,7 +38,7 @@ inline constexpr int kOutboxes = 3;
 /// No back end caps its token blocks below this, which bounds their number.
 inline constexpr int kLeastBlockCapacity = 64;
 
-/// Rows in the ring that a large call's blocks pass through. See pull.h.
+/// The most rows in the ring that a large call's blocks pass through. See pull.h.
 inline constexpr int kRingRows = 15360;
 
 /// No tile starts before a push has ended, but a pull starts later, and its first tiles wait too.
@@ -65,6 +65,13 @@ struct Verdicts {
   uint32_t overdue;  ///< Not zero: one worker's deadline has passed, so all stop waiting.
 };
 
+/// The queues between a rank and one peer. See hold.h.
+struct QueueCounts {
+  uint32_t posted;   ///< To the peer.
+  uint32_t claimed;  ///< Of its posts here,
+  uint32_t fetched;  ///< and settled.
+};
+
 /// Shared by the workers of one rank. The last worker to leave a call zeroes those from
 /// `input_ticket` on.
 struct Counters {
@@ -76,6 +83,7 @@ struct Counters {
   uint32_t short_ticket;    ///< See kernels/short/scheduler_warp.cuh.
   uint32_t running;         ///< Launches under way. See `enter_workspace`.
   uint32_t history;         ///< See comm/stamp.h.
+  uint32_t fetch_offset;    ///< The last call's, for the steps that follow its kernel.
   uint32_t input_ticket;
   uint32_t count_ticket;
   uint32_t list_ticket;
@@ -89,6 +97,7 @@ struct Counters {
   uint32_t lists_built;
   uint32_t tiles_done;
   alignas(128) Verdicts verdicts[kMaxRanks];
+  QueueCounts queues[kMaxRanks];
 };
 
 /// One local expert's routes in this call.
@@ -107,13 +116,14 @@ struct Route {
   uint32_t bits;
 
   MOE_EP_HD static Route of(int rank, int token, int choice) {
-    return {static_cast<uint32_t>(rank << 22 | token << 5 | choice)};
+    return {static_cast<uint32_t>(rank << 24 | token << 5 | choice)};
   }
-  [[nodiscard]] MOE_EP_HD int rank() const { return static_cast<int>(bits >> 22); }
-  [[nodiscard]] MOE_EP_HD int token() const { return static_cast<int>(bits >> 5 & 0x1ffffU); }
+  [[nodiscard]] MOE_EP_HD int rank() const { return static_cast<int>(bits >> 24); }
+  [[nodiscard]] MOE_EP_HD int token() const { return static_cast<int>(bits >> 5 & 0x7ffffU); }
   [[nodiscard]] MOE_EP_HD int choice() const { return static_cast<int>(bits & 31U); }
 };
-static_assert(kMaxTopK <= 1 << 5 && kMaxTokensPerRank <= 1 << 17);
+// A route may also name a held or fetched row, past the rank's tokens.
+static_assert(kMaxTopK <= 1 << 5 && kMaxTokensPerRank + 2 * kRingRows <= 1 << 19);
 
 /// An expert's slots, repeated in turn.
 struct Choices {
@@ -139,6 +149,24 @@ struct BlockBuffer {
   int lines = 0;      ///< Of a token.
 };
 
+/// What a layer has if it may hold results. See hold.h. R = `Layout::ring_rows`.
+struct HeldResults {
+  // In the shared part.
+  size_t queues = 0;    ///< uint64 [W][M * K + 1], by holder.
+  size_t receipts = 0;  ///< uint64 [W][R], by fetcher.
+  size_t tags = 0;      ///< uint64 [R]
+
+  // In the local part.
+  size_t destinations = 0;  ///< Route [R]
+  size_t places = 0;        ///< uint32 [kMostWorkers][claims]
+
+  int claims = 0;  ///< Of a worker. 0 if the layer holds nothing.
+  // `Layout::returns` has K rows a token: for these, then the ring, and then M from
+  // `first_fetched`.
+  int pushed_tokens = 0;
+  int first_fetched = 0;
+};
+
 /// Byte offsets and strides. W ranks, M tokens a rank, K routes a token, P = `push_tokens`.
 struct Layout {
   // The shared part opens with Mailbox[W].
@@ -148,7 +176,7 @@ struct Layout {
   size_t rows = 0;           ///< Tokens, `row_stride` apart: [W][P] pushed, and then [M] staged.
   size_t row_scales = 0;     ///< float, `scale_stride` for each of those, with FP8 activations.
   size_t returns = 0;        ///< [M * K] rows: fc2's output for this rank's own routes.
-                             ///< With masks, [M * K][W]: each source has a row of its own.
+                             ///< With masks, see `returns_by_source` and `held`.
   size_t shared_bytes = 0;
 
   // The local part opens with Counters.
@@ -160,6 +188,8 @@ struct Layout {
   BlockBuffer intermediate;  ///< fc1's output.
   BlockBuffer pulled;        ///< fc1's input, in a call that pulls.
   size_t local_bytes = 0;
+
+  HeldResults held;
 
   /// Two sets of bf16: [short_routes][I], [short_tokens * K][H], and with peers
   /// [W][short_tokens][H], else a router's products in float. It is in the shared part if there
@@ -180,9 +210,11 @@ struct Layout {
   int push_tokens = 0;         ///< and one with more than these always stages them.
   int unpulled_routes = 0;     ///< A rank that gets more pulls even pushed rows, for want of room.
   int pull_rows = 0;           ///< In a ticket; 0 if no call can pull.
+  int ring_rows = 0;           ///< A call that gets more routes goes round the ring.
   int short_tokens = 0;        ///< The most that a rank may bring to a short call,
   int short_routes = 0;        ///< and the most that it may compute in one.
   bool rows_in_place = false;  ///< Tiles read the caller's tensor, as one rank with bf16 can.
+  bool returns_by_source = false;  ///< `returns` is [M * K][W], for a small layer with masks.
 };
 
 Layout make_layout(const Geometry& geometry);

@@ -1,12 +1,14 @@
 // The last steps: what a tile waits for and publishes, the combine, and leaving the call.
 //
 // Each block of tokens has a counter. In a call that pulls, it first counts rows up to `kPulled`.
-// Then it counts the block's fc1 tiles, and in a ring its fc2 tiles too.
+// Then it counts the block's fc1 tiles. In a ring, or if results are held, it counts fc2's slabs
+// too.
 #pragma once
 
 #include <cstdint>
 
 #include "protocol/call.h"
+#include "protocol/fetch.h"
 #include "protocol/schedule.h"
 #include "protocol/signals.h"
 #include "protocol/work.h"
@@ -32,12 +34,32 @@ MOE_EP_HD bool is_counted(Phase phase, bool in_ring) { return phase == Phase::kF
 
 /// Releases an fc1 tile's part of `intermediate`, or ends an fc2 tile's reads of it. The second
 /// takes no fence, which would wait for the results to cross their link.
-MOE_EP_HD void publish_tile(const Call& call, Phase phase, int block) {
+MOE_EP_HD void publish_tile(const Call& call, Phase phase, int block, int slabs) {
   if (phase == Phase::kFc1) {
     add_release(call.block_progress(block), 1);
   } else {
-    fetch_add_after_reads(call.block_progress(block), 1);
+    fetch_add_after_reads(call.block_progress(block), slabs);
   }
+}
+
+/// A pulled block's counter after its last tile.
+MOE_EP_HD int finished_count(const Schedule& schedule, const Tiling& tiling) {
+  return kPulled + schedule.fc1_tiles + tiling.fc2_slabs;
+}
+
+/// In a call that holds results, for a team that has acquired a tile's output. Whoever ends a block
+/// posts it.
+template <class Team>
+MOE_EP_HD void publish_held_tile(const Call& call, const Tiling& tiling, const Team& team,
+                                 const Work& work, const Tile& tile) {
+  const int amount = tile.phase == Phase::kFc1 ? 1 : tile.slabs;
+  if (amount == 0) return;
+  const int before =
+      team.share(team.index() == 0
+                     ? static_cast<int>(fetch_add_acq_rel(call.block_progress(tile.block), amount))
+                     : 0);
+  team.sync();
+  if (before + amount == finished_count(work.schedule, tiling)) post_rows(call, team, work, tile);
 }
 
 /// Acquires a tile's tokens, and its part of the list through those who read that before. Not for a
@@ -66,7 +88,17 @@ MOE_EP_HD void publish_tiles(const AnyCall auto& call, uint32_t epoch, const Tea
   }
   const uint32_t stamp = call.stamp();
   const RankSet skipped = left_out(call);
-  if (!has_failed(call)) raise_flags(call, epoch, Awaited::kResults, stamp, skipped);
+  if (has_failed(call)) return;
+  if (holds_results(call, work)) end_queues(call, work, skipped);
+  raise_flags(call, epoch, Awaited::kResults, stamp, skipped);
+}
+
+/// Acquires all that the ranks have pushed or posted. Returns whether none was left out.
+template <class Team>
+MOE_EP_HD bool await_results(const AnyCall auto& call, uint32_t epoch, const Team& team,
+                             const Work& work) {
+  return !team.sync_any(await_all_ranks(call, epoch, team, Awaited::kResults,
+                                        call.counters().tiles_done, work.schedule.tickets + 1));
 }
 
 /// What a combine may read.
@@ -96,9 +128,12 @@ MOE_EP_HD Leaving combine_results(const AnyCall auto& call, uint32_t epoch, cons
       call.row_map() == nullptr ? call.combines : split_combine(call, tokens_in_use(call));
   bool heard_all = false;
   const auto wait = [&] {
-    const bool missed = await_all_ranks(call, epoch, team, Awaited::kResults, counters.tiles_done,
-                                        work.schedule.tickets + 1);
-    heard_all = !team.sync_any(missed);
+    // A missing receipt or a late fetch masks a rank even if its flag has come.
+    heard_all = await_results(call, epoch, team, work) && !holds_results(call, work);
+    if (fetches_results(call, work)) {
+      await_fetched(call, team);
+      team.sync();
+    }
     return Arrived{!has_failed(call), heard_all ? 0 : left_out(call)};
   };
   MOE_EP_NO_UNROLL
@@ -126,12 +161,14 @@ MOE_EP_HD void leave_call(const AnyCall auto& call, uint32_t epoch, const Team& 
   for (int peer = team.index(); call.masks_ranks() && peer < call.world_size();
        peer += team.size()) {
     counters.verdicts[peer] = {};
+    counters.queues[peer] = {};
   }
   MOE_EP_NO_UNROLL
   for (int block = team.index(); block < work.schedule.blocks; block += team.size()) {
     call.block_progress(block) = 0;
   }
   if (team.index() != 0) return;
+  if (may_hold_results(call)) counters.fetch_offset = fetch_offset(call);
   if (call.masks_ranks() && !leaving.heard_all && counters.silent != counters.masked) {
     counters.masked = counters.silent;
     report_masked(call, counters.masked);

@@ -1,8 +1,8 @@
 // How the rows of a large call reach their tiles: the rank pulls them, while earlier tiles run.
 //
-// A rank pulls if any rank has staged its tokens, or if it gets very many routes. It then copies
-// every route's row to `Layout::pulled`, a block at a time, and a tile waits for its own block
-// alone.
+// A rank pulls if any rank has staged its tokens, if it gets very many routes, or if it holds
+// results (hold.h). It then copies every route's row to `Layout::pulled`, a block at a time, and a
+// tile waits for its own block alone.
 //
 // If the buffers do not hold all the rows, blocks pass through them as through a ring. A pull then
 // waits for the fc2 tiles of the block that had its place. Their tickets come before that of any
@@ -14,8 +14,8 @@
 namespace moe_ep::protocol {
 
 /// Keeps a patch and a run of tickets within their parts of the ring.
-inline void fit_to_ring(Tiling& tiling) {
-  const int most = ring_quarter(ring_blocks_of(tiling)) / 2 * 2;
+inline void fit_to_ring(const Layout& layout, Tiling& tiling) {
+  const int most = ring_quarter(ring_blocks_of(layout, tiling)) / 2 * 2;
   tiling.patch_blocks = smaller(tiling.patch_blocks, most);
   tiling.mix_tickets = smaller(tiling.mix_tickets, most);
 }
@@ -52,7 +52,7 @@ struct PulledRow {
 
   MOE_EP_HD static PulledRow of(const Call& call, const Work& work, const Tile& block, int token) {
     const Route route = call.list()[block.first_row + token];
-    const bool staged = work.source_groups[call.world_size() + route.rank()] != 0;
+    const bool staged = has_mode(call, work, route.rank(), kStages);
     const int owner = staged ? route.rank() : call.rank;
     const int row =
         staged ? call.staged_row(route.token()) : call.pushed_row(route.rank(), route.token());
@@ -63,8 +63,8 @@ struct PulledRow {
 /// Works through the pull tickets, after `await_fc1_inputs`. Each is first told to `drew`, as the
 /// index of its block. `copy(block, tokens)` copies some of a block's rows; their place is vacant.
 template <class Search = Bisection, class Team, class Drew, class Copy>
-MOE_EP_HD void pull_blocks(const AnyCall auto& call, const Tiling& tiling, const Team& team,
-                           const Work& work, Drew drew, Copy copy) {
+MOE_EP_HD void pull_blocks(const AnyCall auto& call, uint32_t epoch, const Tiling& tiling,
+                           const Team& team, const Work& work, Drew drew, Copy copy) {
   const Schedule& schedule = work.schedule;
   MOE_EP_NO_UNROLL
   for (;;) {
@@ -80,11 +80,13 @@ MOE_EP_HD void pull_blocks(const AnyCall auto& call, const Tiling& tiling, const
     if (schedule.ring_blocks > 0 && block.block >= schedule.ring_blocks) {
       if (team.index() == 0) {
         await_count(call, call.block_progress(block.block - schedule.ring_blocks),
-                    kPulled + schedule.fc1_tiles + schedule.fc2_tiles);
+                    finished_count(schedule, tiling));
       }
       team.sync();
     }
-    copy(block, Range{first, smaller(first + rows, block.tokens)});
+    const Range tokens{first, smaller(first + rows, block.tokens)};
+    copy(block, tokens);
+    if (holds_results(call, work)) assign_rows(call, epoch, team, work, block, tokens);
     team.sync();
     if (team.index() == 0) {
       add_release(call.block_progress(block.block),

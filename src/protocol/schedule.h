@@ -71,6 +71,7 @@ struct Schedule {
   const BlockCount* first_block = nullptr;  ///< [L + 1]
   int experts = 0;
   bool pulls = false;
+  bool holds = false;       ///< See hold.h. Such a call pulls.
   int16_t ring_blocks = 0;  ///< Places in the ring, or 0 if the buffers hold all the call's rows.
   int blocks = 0;
   int most_tokens = 0;    ///< In any block.

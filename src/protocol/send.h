@@ -97,8 +97,8 @@ MOE_EP_HD void send_routing(const AnyCall auto& call, uint32_t epoch, bool remap
   const int tickets = call.routing_sends.tickets;
   if (team.index() == 0 &&
       (tickets == 1 || arrive_for_peers(call, call.counters().routing_sent, 1, tickets))) {
-    raise_flags(call, epoch, Awaited::kRouting,
-                tokens_in_use(call) | (call.stages_rows ? kStaged : 0), masked);
+    raise_flags(call, epoch, Awaited::kRouting, tokens_in_use(call) | own_modes(call) << kModeShift,
+                masked);
   }
 }
 

@@ -24,7 +24,7 @@ MOE_EP_HD int take_ticket(const Team& team, uint32_t& counter) {
 
 /// A call has a flag for each of the first three `Awaited`:
 ///   kRouting   The peer's ids and routing weights are here. Payload: its token count, and
-///              `kStaged` if it stages them.
+///              from bit `kModeShift` on its `Mode`s.
 ///   kRows      Its tokens are here, or staged.
 ///   kResults   Its experts' outputs are here, and it has read all our tokens. Payload: its stamp.
 MOE_EP_HD uint64_t& flag_from(const Call& call, int peer, Awaited what, uint32_t epoch) {
@@ -32,7 +32,13 @@ MOE_EP_HD uint64_t& flag_from(const Call& call, int peer, Awaited what, uint32_t
   return mail_from(call, peer).flag(static_cast<int>(what), epoch);
 }
 
-inline constexpr uint32_t kStaged = 1U << 31;
+/// How a rank's tokens and results travel in a call, if not by pushes.
+enum Mode : uint8_t { kStages = 1, kFetches = 2 };
+inline constexpr int kModeShift = 30;
+
+MOE_EP_HD uint32_t own_modes(const AnyCall auto& call) {
+  return (call.stages_rows ? kStages : 0) | (will_fetch(call) ? kFetches : 0);
+}
 
 /// The ranks that this call leaves out, as far as this worker has learnt.
 MOE_EP_HD RankSet left_out(const AnyCall auto& call) {
@@ -98,6 +104,14 @@ MOE_EP_HD uint32_t& verdict_on(const Call& call, Awaited what, int peer) {
   return what == Awaited::kRouting ? verdicts.routing : verdicts.results;
 }
 
+/// With masks. Returns `flag` once `peer` has raised it, or this rank has stopped waiting.
+MOE_EP_HD uint64_t await_peer(const Call& call, uint64_t& flag, uint32_t epoch, int peer) {
+  return await_unless_silent(call, flag, epoch, peer, call.batch.timeout_ns, [&] {
+    return load_relaxed(call.counters().verdicts[peer].overdue) != 0 || has_failed(call) ||
+           share_mismatch(call, peer);
+  });
+}
+
 /// Waits for `flag`, or masks `peer`, which may have been found `silent` already. Workers must
 /// agree on its routing, by which they cut the work, and on its results. One whose routing or rows
 /// are missed gets no results flag, so it never takes the rows that were computed from stale
@@ -106,12 +120,7 @@ MOE_EP_HD Answer hear_or_mask(const Call& call, uint64_t& flag, uint32_t epoch, 
                               int peer, bool silent) {
   if (holds(call.masked(), peer)) return {};
   Verdicts& verdicts = call.counters().verdicts[peer];
-  uint64_t word = 0;
-  if (!silent) {
-    word = await_unless_silent(call, flag, epoch, peer, call.batch.timeout_ns, [&] {
-      return load_relaxed(verdicts.overdue) != 0 || has_failed(call) || share_mismatch(call, peer);
-    });
-  }
+  uint64_t word = silent ? 0 : await_peer(call, flag, epoch, peer);
   if (!silent && progress_of(word) != epoch) {
     set_once_relaxed(verdicts.overdue, 1);
     // A peer's results flag also releases its rows.

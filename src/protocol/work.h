@@ -17,18 +17,22 @@ namespace moe_ep::protocol {
 static_assert(kMaxRanks * kMaxTokensPerRank / kLeastBlockCapacity * kMaxTopK + kMaxSlots <
               1 << BlockCount::kLightShift);
 
-MOE_EP_HD int16_t ring_blocks_of(const Tiling& tiling) {
-  return static_cast<int16_t>(quotient_of(kRingRows, tiling.block_capacity));
+MOE_EP_HD int16_t ring_blocks_of(const Layout& layout, const Tiling& tiling) {
+  return static_cast<int16_t>(quotient_of(layout.ring_rows, tiling.block_capacity));
 }
 
 /// In a worker's own memory.
 struct Work {
   Schedule schedule;
-  /// [W]: id groups that each rank brought. Then [W]: 1 if it staged its tokens.
+  /// [W]: id groups that each rank brought. Then [W]: its `Mode`s.
   const int* source_groups = nullptr;
   Split lists;          ///< Of all ranks' id groups end to end, or of sorted rows.
   int kept_groups = 0;  ///< If not zero, there are no lists: see `KeptRoutes`.
 };
+
+MOE_EP_HD bool has_mode(const Call& call, const Work& work, int rank, Mode mode) {
+  return (work.source_groups[call.world_size() + rank] & mode) != 0;
+}
 
 /// A worker with room for it keeps a short call's routing, and picks each tile's routes from that.
 /// It then waits for no other worker's lists.
@@ -47,7 +51,7 @@ struct KeptRoutes {
 /// The ints that a `Work` points into.
 struct WorkTables {
   int* source_groups;
-  int* source_stages;
+  int* source_modes;
   int* first_row;
   BlockCount* first_block;
   KeptRoutes* kept = nullptr;
@@ -56,9 +60,9 @@ struct WorkTables {
     return 2 * (world_size + local_experts + 1);
   }
   MOE_EP_HD static WorkTables at(int* storage, const Call& call) {
-    int* source_stages = storage + call.world_size();
-    int* first_row = source_stages + call.world_size();
-    return {storage, source_stages, first_row,
+    int* source_modes = storage + call.world_size();
+    int* first_row = source_modes + call.world_size();
+    return {storage, source_modes, first_row,
             reinterpret_cast<BlockCount*>(first_row + call.local_experts + 1)};
   }
 };
@@ -146,13 +150,14 @@ MOE_EP_HD void count_routes(const AnyCall auto& call, uint32_t epoch, bool remap
     if (call.row_map() != nullptr) {
       groups = ceil_div(tokens_in_use(call) * call.geometry.top_k, kGroupRoutes);
     }
-    bool stages = call.stages_rows;
+    uint32_t modes = own_modes(call);
     if (call.has_peers() && source != call.rank) {
       const uint32_t payload = await_flag(call, epoch, Awaited::kRouting, source).payload;
-      groups = ceil_div(static_cast<int>(payload & ~kStaged) * call.geometry.top_k, kGroupRoutes);
-      stages = payload >= kStaged;
+      const auto tokens = static_cast<int>(payload & ((1U << kModeShift) - 1));
+      groups = ceil_div(tokens * call.geometry.top_k, kGroupRoutes);
+      modes = payload >> kModeShift;
     }
-    if (call.has_peers()) tables.source_stages[source] = stages ? 1 : 0;
+    if (call.has_peers()) tables.source_modes[source] = static_cast<int>(modes);
     tables.source_groups[source] = groups;
   }
   // Every worker looks, so that none raises a results flag before the rank has failed.
@@ -219,14 +224,14 @@ MOE_EP_HD void divide_work(const AnyCall auto& call, const Tiling& tiling, const
   const int rows_before = team.exclusive_sum(rows);
   const uint32_t blocks_before = team.exclusive_sum(blocks);
   most_routes = team.maximum(most_routes);
-  int staged = 0;
+  int modes = 0;
   const bool may_pull = call.has_peers() && call.layout.pull_rows > 0;
   if (may_pull) {
     MOE_EP_NO_UNROLL
     for (int source = team.index(); source < call.world_size(); source += team.size()) {
-      staged |= tables.source_stages[source];
+      modes |= tables.source_modes[source];
     }
-    staged = team.maximum(staged);
+    modes = team.maximum(modes);
   }
   MOE_EP_NO_UNROLL
   for (int expert = own.begin; expert < own.end; ++expert) {
@@ -244,10 +249,13 @@ MOE_EP_HD void divide_work(const AnyCall auto& call, const Tiling& tiling, const
   work.schedule.first_block = tables.first_block;
   work.schedule.experts = experts;
   const int routes = tables.first_row[experts];
-  const bool pulls = may_pull && (staged != 0 || routes > call.layout.unpulled_routes);
+  const bool pulls = may_pull && (modes != 0 || routes > call.layout.unpulled_routes);
   work.schedule.pulls = pulls;
+  if (call.masks_ranks()) work.schedule.holds = modes >= kFetches;
   work.schedule.ring_blocks = 0;
-  if (pulls && routes > kRingRows) work.schedule.ring_blocks = ring_blocks_of(tiling);
+  if (pulls && routes > call.layout.ring_rows) {
+    work.schedule.ring_blocks = ring_blocks_of(call.layout, tiling);
+  }
   finish_schedule(work.schedule, tiling, most_routes);
   work.source_groups = tables.source_groups;
   const int items =

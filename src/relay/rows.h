@@ -255,6 +255,7 @@ struct Scatter : OverRows {
     const int bytes = plan.result_bytes;
     const int top_k = host.geometry.top_k;
     const int sources = tables.sources + (plan.by_route ? 1 : 0);  // See `Tables::output_of`.
+    const uint32_t first_row = protocol::may_hold_results(host) ? host.counters().fetch_offset : 0;
     for_each_piece(block, sources, [&](int source, int /*index*/, int row, int piece) {
       const bool is_own = source == tables.sources;
       std::byte* results =
@@ -276,7 +277,7 @@ struct Scatter : OverRows {
         const int owner = host.owner_of(slot);
         add(comm::holds(host.masked(), owner)
                 ? nullptr
-                : host.returned_row(host.rank, host.return_index(owner, position)));
+                : host.returned_row(host.rank, first_row + host.return_index(owner, position)));
       }
     });
   }

@@ -41,8 +41,7 @@ struct Step {
   std::vector<Tokens> batches;
 };
 
-Step draw_step(Dice& dice, const Model& model, int ranks) {
-  const auto capacity = static_cast<int>(model.fleet.max_tokens_per_rank);
+Step draw_step(Dice& dice, const Model& model, int ranks, int capacity) {
   const auto experts = static_cast<int>(model.fleet.num_experts);
   const int routing = dice.between(0, 3);
   const int hot = dice.between(0, experts - 1);
@@ -69,10 +68,13 @@ TEST_P(Delays, ChangeNoBitOfAnyOutput) {
   const int ranks = dice.between(2, 5);
   const int top_k = dice.between(1, 4);
   const bool may_pull = GetParam() % 4 == 2;
+  const bool may_hold = GetParam() % 16 == 6;
+  const int tokens = may_pull ? 640 / top_k : dice.among({1, 7, 40});
   const FleetParams fleet{.num_experts = int64_t{ranks} * dice.between(1, 3),
-                          .max_tokens_per_rank = may_pull ? 640 / top_k : dice.among({1, 7, 40}),
+                          .max_tokens_per_rank = may_hold ? 48'000 / top_k / (ranks - 1) : tokens,
                           .token_hidden_size = int64_t{32} * dice.between(may_pull ? 5 : 1, 5)};
-  // Seeds go through the paths in turn, and then again with masks.
+  // Seeds go through the paths in turn, and then again with masks. With room for many tokens,
+  // those hold their results.
   const Path path = std::to_array<Path>(
       {{}, FleetOptions{}, {}, FleetOptions{.layout = DispatchLayout::kRankMajor}})[GetParam() % 4];
   const MegaConfig config{.intermediate_size = int64_t{32} * dice.between(2, 5),
@@ -82,7 +84,7 @@ TEST_P(Delays, ChangeNoBitOfAnyOutput) {
   const std::array models{Model(WeightFormat::kBf16, fleet, config, 1),
                           Model(WeightFormat::kBf16, fleet, config, 2)};
   std::vector<Step> steps(8);
-  for (Step& step : steps) step = draw_step(dice, models[0], ranks);
+  for (Step& step : steps) step = draw_step(dice, models[0], ranks, tokens);
 
   const auto run = [&] {
     std::vector<std::vector<std::vector<uint16_t>>> outputs(ranks);

@@ -69,8 +69,9 @@ std::vector<Tile> tiles_of(const Tiling& tiling, const std::vector<int>& loads, 
     first_block.push_back(
         {first_block.back().bits + BlockCount::of_expert(load, tiling.block_capacity).bits});
   }
-  Schedule schedule{first_row.data(), first_block.data(), static_cast<int>(loads.size()),
-                    rows.are_pulled, rows.ring_blocks};
+  Schedule schedule{
+      first_row.data(), first_block.data(), static_cast<int>(loads.size()), rows.are_pulled, false,
+      rows.ring_blocks};
   finish_schedule(schedule, tiling, std::ranges::max(loads));
   std::vector<Tile> tiles(schedule.tickets);
   for (int ticket = 0; ticket < schedule.tickets; ++ticket) {

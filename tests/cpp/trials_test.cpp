@@ -26,12 +26,13 @@ struct Trial {
   int number;
   TransportKind transport = TransportKind::kPeer;
   bool spans_hosts = false;
+  bool holds = false;  ///< Its results, in calls that go round the ring.
 
   // Every twelve trials go through all the combinations.
   [[nodiscard]] bool masks() const { return number % 2 == 0; }
   [[nodiscard]] bool kills() const { return number / 2 % 2 == 1; }
   [[nodiscard]] Path path() const {
-    if (spans_hosts || (number % 3 == 0 && transport == TransportKind::kPeer)) return {};
+    if (spans_hosts || holds || (number % 3 == 0 && transport == TransportKind::kPeer)) return {};
     return FleetOptions{
         .transport = transport,
         .layout = number % 3 == 1 ? DispatchLayout::kRankMajor : DispatchLayout::kExpertMajor};
@@ -44,6 +45,11 @@ struct Trial {
   [[nodiscard]] Model model() const {
     MegaConfig config{
         .intermediate_size = 64, .top_k = 3, .timeout_s = kTimeoutSeconds, .masks_ranks = masks()};
+    if (holds) {
+      config.intermediate_size = 32;
+      config.max_sms = 2;
+      return {WeightFormat::kBf16, {8, 6000, 32}, config};
+    }
     if (!spans_hosts) {
       if (number / 6 % 2 == 0) config.max_sms = 2;
       return {WeightFormat::kBf16, {8, 120, 192}, config};
@@ -58,13 +64,15 @@ struct Trial {
   [[nodiscard]] int tokens(int step, int rank) const {
     const int count = (step + (3 * rank)) % 13;
     if (spans_hosts) return count * ((step + number) % 4 < 3 ? 3 : 170);
+    if (holds) return step % 4 == 0 || step > 7 ? count : 6000 - count;
     return count * (step % 3 == 0 ? 1 : 10);
   }
 
   friend std::ostream& operator<<(std::ostream& out, const Trial& trial) {
     return out << trial.number << "_"
                << (trial.spans_hosts ? "hosts_" + trial.hosts() : name_of(trial.path()))
-               << (trial.kills() ? "_kill" : "_stop") << (trial.masks() ? "_masked" : "");
+               << (trial.holds ? "_held" : "") << (trial.kills() ? "_kill" : "_stop")
+               << (trial.masks() ? "_masked" : "");
   }
 };
 
@@ -80,6 +88,9 @@ auto trials(Device device) {
   }
   for (int number = 0; number < count_from("MOE_EP_TRIALS", 4); ++number) {
     all.push_back({.device = device, .number = number, .spans_hosts = true});
+  }
+  for (int number = 0; number < count_from("MOE_EP_TRIALS", 2); ++number) {
+    all.push_back({.device = device, .number = 2 * number, .holds = true});
   }
   return testing::ValuesIn(all);
 }
@@ -203,7 +214,11 @@ class TrialProcesses : public testing::TestWithParam<Trial> {
       if (strikes && step == kWakingStep - 3) striker.join();
       if (step == kWakingStep) wake();
       const auto start = Clock::now();
-      const Tokens batch = model.tokens(trial.tokens(step, rank.rank), (step * kRanks) + rank.rank);
+      Tokens batch = model.tokens(trial.tokens(step, rank.rank), (step * kRanks) + rank.rank);
+      // Only a busy rank's ring wraps. The busy one changes, so the victim holds and fetches.
+      for (size_t i = 0; trial.holds && i < batch.ids.size(); i += 3) {
+        batch.ids[i] = batch.ids[i + 1] = (step + trial.number / 4) % kRanks * 2;
+      }
       SCOPED_TRACE(concat("step ", step));
       going = trial.masks() ? step_with_masks(layer, model, batch, rank.rank, victim)
                             : step_or_fail(layer, model, batch, rank.rank, victim);

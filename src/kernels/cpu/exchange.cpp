@@ -58,6 +58,22 @@ void pull_rows(const Job& job, const protocol::Work& work, const protocol::Tile&
   }
 }
 
+bool fetch_rows(const Call& call, uint32_t epoch, int worker) {
+  bool found = false;
+  for (protocol::Claim claim{worker, 0}; claim.index < call.layout.held.claims; ++claim.index) {
+    const protocol::Post post = claim.look(call);
+    if (post.bits == 0) continue;
+    if (claim.is_wanted(call)) {
+      const auto [from, to] = protocol::Fetch::of(call, claim.holder(call), post);
+      std::copy_n(from, call.layout.return_bytes, to);
+      comm::full_fence();
+    }
+    claim.settle(call, epoch, post);
+    found = true;
+  }
+  return found;
+}
+
 void combine(const Job& job, protocol::Range pieces, protocol::Arrived arrived) {
   for (int index = pieces.begin; index < pieces.end; ++index) {
     combine_piece<OneLane>(job, index, arrived);

@@ -1,5 +1,6 @@
 #include "kernels/cpu/kernel.h"
 
+#include <atomic>
 #include <chrono>
 #include <future>
 #include <string>
@@ -64,9 +65,11 @@ void run_tiles(const Job& job, uint32_t epoch, const protocol::Work& work, Trace
     if (tile.slabs > 0) tracer.begin(Activity::kMultiply, tile);
     world::Interruption::poll();
     // After a failure the inputs may still be changing.
-    if (tile.slabs > 0 && !comm::has_failed(call)) run_tile(job, tile);
-    if (protocol::is_counted(tile.phase, work.schedule.ring_blocks > 0)) {
-      protocol::publish_tile(call, tile.phase, tile.block);
+    if (tile.slabs > 0 && !comm::has_failed(call)) run_tile(job, work, tile);
+    if (protocol::holds_results(call, work)) {
+      protocol::publish_held_tile(call, job.tiling, Solo{}, work, tile);
+    } else if (protocol::is_counted(tile.phase, work.schedule.ring_blocks > 0)) {
+      protocol::publish_tile(call, tile.phase, tile.block, tile.slabs);
     }
   }
 }
@@ -77,7 +80,7 @@ void run_pulls(const Job& job, uint32_t epoch, const protocol::Work& work, int w
   tracer.begin(Activity::kAwaitInputs);
   protocol::await_fc1_inputs(call, epoch, Solo{}, work);
   protocol::pull_blocks(
-      call, job.tiling, Solo{}, work, [](int /*index*/) {},
+      call, epoch, job.tiling, Solo{}, work, [](int /*index*/) {},
       [&](const protocol::Tile& block, protocol::Range tokens) {
         tracer.begin(Activity::kLoad, block);
         if (!comm::has_failed(call)) pull_rows(job, work, block, tokens);
@@ -86,20 +89,34 @@ void run_pulls(const Job& job, uint32_t epoch, const protocol::Work& work, int w
   tracer.begin(Activity::kDone);
 }
 
-/// In a call that pulls, a worker has a second thread for that, as a thread block has a warp.
-std::future<void> start_pulls(const Job& job, uint32_t epoch, const protocol::Work& work,
-                              int worker) {
+void run_fetches(const protocol::Call& call, uint32_t epoch, int worker,
+                 const std::atomic<bool>& all_posted) {
+  for (protocol::Claim claim{worker, 0}; claim.index < call.layout.held.claims; ++claim.index) {
+    claim.renew(call);
+  }
+  for (uint32_t polls = 1;; ++polls) {
+    const bool ends = all_posted;
+    while (fetch_rows(call, epoch, worker)) polls = 1;
+    if (ends) return;
+    comm::pause_polling(polls);
+  }
+}
+
+/// A worker has a thread to pull and one to fetch, as a thread block has warps.
+template <class Run>
+std::future<void> start_thread(const protocol::Call& call, bool is_needed, Run run) {
+  if (!is_needed) return {};
   try {
-    return std::async(std::launch::async, run_pulls, std::cref(job), epoch, std::cref(work),
-                      worker);
+    return std::async(std::launch::async, run);
   } catch (const std::system_error&) {
-    cancel(job.call);  // Out of threads.
+    cancel(call);  // Out of threads.
     return {};
   }
 }
 
 /// Lets Ctrl-C through meanwhile.
 void join(std::future<void>& thread) {
+  if (!thread.valid()) return;
   while (thread.wait_for(std::chrono::milliseconds(50)) == std::future_status::timeout) {
     world::Interruption::poll();
   }
@@ -128,10 +145,22 @@ void run_worker(const Job& job, int worker) {
   protocol::build_lists(call, epoch, remaps, team, work,
                         protocol::take_ticket(call.counters().list_ticket));
 
-  auto pulls = work.schedule.pulls ? start_pulls(job, epoch, work, worker) : std::future<void>{};
-  run_tiles(job, epoch, work, tracer);
-  if (pulls.valid()) join(pulls);  // Or it could draw a ticket once the counters are cleared.
+  std::atomic<bool> all_posted = false;
+  auto pulls =
+      start_thread(call, work.schedule.pulls, [&] { run_pulls(job, epoch, work, worker); });
+  auto fetches = start_thread(call, protocol::fetches_results(call, work),
+                              [&] { run_fetches(call, epoch, worker, all_posted); });
+  try {
+    run_tiles(job, epoch, work, tracer);
+  } catch (...) {
+    all_posted = true;  // Out of memory. The thread's destructor waits for it.
+    throw;
+  }
+  join(pulls);  // Or they could draw a ticket once the counters are cleared.
   tracer.begin(Activity::kCombine);
+  if (fetches.valid()) protocol::await_results(call, epoch, team, work);
+  all_posted = true;
+  join(fetches);
   const protocol::Leaving leaving = protocol::combine_results(
       call, epoch, team, work,
       [&](protocol::Range pieces, const auto& wait) { combine(job, pieces, wait()); });

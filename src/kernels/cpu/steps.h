@@ -15,7 +15,10 @@ void pull_rows(const Job& job, const protocol::Work& work, const protocol::Tile&
                protocol::Range tokens);
 
 /// Computes a tile whose inputs have been acquired.
-void run_tile(const Job& job, const protocol::Tile& tile);
+void run_tile(const Job& job, const protocol::Work& work, const protocol::Tile& tile);
+
+/// Serves those of a worker's claims that have been posted, and returns whether any had.
+bool fetch_rows(const protocol::Call& call, uint32_t epoch, int worker);
 
 /// Sums the returned rows into pieces of the output, or fills these with NaN.
 void combine(const Job& job, protocol::Range pieces, protocol::Arrived arrived);

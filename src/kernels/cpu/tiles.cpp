@@ -127,7 +127,7 @@ void run_fc1(const Job& job, const Tile& tile) {
   }
 }
 
-void run_fc2(const Job& job, const Tile& tile) {
+void run_fc2(const Job& job, const Tile& tile, const Route* destinations) {
   const Call& call = job.call;
   for (int slab = tile.first_slab; slab < tile.first_slab + tile.slabs; ++slab) {
     const std::vector<SlabValues> results = slab_results(job, tile, slab);
@@ -138,7 +138,7 @@ void run_fc2(const Job& job, const Tile& tile) {
         if (slab * kSlabRows + channel >= call.geometry.hidden) continue;
         run.at[channel] = formats::from_bf16(formats::to_bf16(results[token][row]));
       }
-      const Route route = call.list()[tile.first_row + token];
+      const Route route = destinations[token];
       if (call.narrows_returns()) {
         ReturnedRow::of(call, call.geometry.return_format, route)
             .store(run, slab * kSlabRows, call.geometry.hidden);
@@ -151,11 +151,11 @@ void run_fc2(const Job& job, const Tile& tile) {
 
 }  // namespace
 
-void run_tile(const Job& job, const Tile& tile) {
+void run_tile(const Job& job, const protocol::Work& work, const Tile& tile) {
   if (tile.phase == Phase::kFc1) {
     run_fc1(job, tile);
   } else {
-    run_fc2(job, tile);
+    run_fc2(job, tile, protocol::destinations_of(job.call, work, tile));
   }
 }
 

@@ -46,6 +46,7 @@ enum Barrier : uint8_t {
   kListedBarrier,
   kOpeningBarrier,
   kPulledBarrier,
+  kFetchBarrier,
   kFirstGroupBarrier,
   kSecondGroupBarrier
 };
@@ -207,6 +208,9 @@ struct PullControl {
   Tile block;
   protocol::Range tokens;
   Outboxes outboxes;
+  // In a call that holds results. See roles/fetch.cuh.
+  ptx::Mbarrier all_posted;
+  Tile running;
 };
 
 template <class Format>

@@ -37,7 +37,7 @@ MOE_EP_DEVICE void take_roles(const Params& params) {
       if (warp_id() == kPullWarp) {
         pull_rows<Format, Engine, kReach>(params, start.epoch);
       } else {
-        load_pulled_tokens<Format, Engine, kWarm>(params);
+        load_pulled_tokens<Format, Engine, kWarm, kReach>(params);
       }
     }
   } else {

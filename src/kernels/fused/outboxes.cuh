@@ -5,6 +5,7 @@
 // straight to its tokens' ranks.
 #pragma once
 
+#include "kernels/fused/announced.cuh"
 #include "kernels/fused/epilogue.cuh"
 #include "kernels/fused/trace.cuh"
 
@@ -14,7 +15,8 @@ namespace moe_ep::kernels::fused {
 template <class Format, class Engine>
 MOE_EP_DEVICE bool may_forward(const protocol::AnyCall auto& call) {
   return Engine::kCopiesInBulk && call.has_peers() && !call.narrows_returns() &&
-         control_block<Format>().work.schedule.pulls && blockIdx.x < protocol::kForwardingWorkers;
+         !protocol::may_hold_results(call) && control_block<Format>().work.schedule.pulls &&
+         blockIdx.x < protocol::kForwardingWorkers;
 }
 
 MOE_EP_DEVICE int first_row_of_outbox(const Call& call, uint32_t outbox) {
@@ -32,15 +34,24 @@ MOE_EP_DEVICE int take_outbox(const Params& params, const Tile& tile) {
   return first_row_of_outbox(params.job.call, outbox);
 }
 
-/// For the scheduler warp. Outboxes fill and empty in turn.
+/// The scheduler warp's errand: see `publish_between_errands`. Outboxes fill and empty in turn.
 template <class Format>
 class Forwarder {
  public:
-  MOE_EP_DEVICE void add_tile() { ++waiting_; }
   [[nodiscard]] MOE_EP_DEVICE bool is_busy() const { return waiting_ > 0; }
+  [[nodiscard]] MOE_EP_DEVICE bool delays_flags() const { return is_busy(); }
+
+  MOE_EP_DEVICE void begin_tile(const Params& params, const TileEntry<Format>& entry) {
+    running_ = Announced::of(params.job.call, entry);
+    has_outbox_ = entry.outbox_row >= 0;
+  }
+  MOE_EP_DEVICE void end_tile(const Params& params) {
+    if (lane_id() == 0) running_.publish(params.job.call);
+    if (has_outbox_) ++waiting_;
+  }
 
   /// Sends a row for each lane.
-  MOE_EP_DEVICE void forward_some(const Params& params) {
+  MOE_EP_DEVICE void run(const Params& params) {
     const Call& call = params.job.call;
     Outboxes& boxes = pull_control<Format>(params).outboxes;
     const Tile& tile = boxes.tiles[outbox_];
@@ -92,6 +103,8 @@ class Forwarder {
   static constexpr int kRowLanes = kWarpThreads / 2;
   static constexpr int kPairsAtOnce = 4;  ///< Of rows, as registers allow.
 
+  Announced running_{};
+  bool has_outbox_ = false;
   int waiting_ = 0;
   uint32_t outbox_ = 0;
   int token_ = 0;

@@ -1,11 +1,12 @@
 // Combine: after their last tile, the compute warps sum the rows that came back for this rank's
 // tokens. The last block to finish readies the workspace for the next call.
 //
-// Waits for: every rank's results flag, and this rank's own tiles.
+// Waits for: every rank's results flag, this rank's own tiles, and any rows that it fetches.
 // Publishes: the output, and the next epoch. The kernel's end releases both.
 #pragma once
 
 #include "kernels/fused/lane_values.cuh"
+#include "kernels/fused/roles/fetch.cuh"
 #include "kernels/fused/trace.cuh"
 #include "kernels/returns.h"
 
@@ -115,6 +116,7 @@ MOE_EP_DEVICE void combine_pieces(const Job& job, protocol::Range pieces, const 
   const int end = __shfl_sync(kAllLanes, pieces.end, 0);
   int index = __shfl_sync(kAllLanes, pieces.begin, 0) + warp_id();
   CombinePiece next = CombinePiece::load(call, index, end);
+  const uint32_t first_row = protocol::fetch_offset(call);
   // While a small call has to wait anyway, it sums its piece of stale rows. That fetches this
   // code, which otherwise takes longer than running it.
   bool warming_up = call.combines.per_ticket <= 2 * kComputeWarps;
@@ -130,7 +132,8 @@ MOE_EP_DEVICE void combine_pieces(const Job& job, protocol::Range pieces, const 
     next = CombinePiece::load(call, index + (warming_up ? 0 : kComputeWarps), end);
     const int owner = call.masks_ranks() && slot != protocol::kNoSlot ? call.owner_of(slot) : 0;
     const int position = token * call.geometry.top_k + lane_id();
-    const uint32_t row = call.masks_ranks() ? call.return_index(owner, position) : position;
+    const uint32_t row =
+        first_row + (call.masks_ranks() ? call.return_index(owner, position) : position);
     if (!warming_up && !waited) {
       arrived = wait();
       waited = true;
@@ -165,6 +168,7 @@ MOE_EP_DEVICE void combine(const Params& params) {
   if (call.has_peers() && control.work.schedule.pulls) {
     ptx::barrier_sync<kPulledBarrier, kComputeThreads + kWarpThreads>();
   }
+  if (protocol::fetches_results(call, control.work)) fetch_the_rest<Format>(params);
   const protocol::Leaving leaving = protocol::combine_results(
       call, control.epoch, team, control.work, [&](protocol::Range pieces, const auto& wait) {
         if constexpr (kEmulates<Emulator>) {

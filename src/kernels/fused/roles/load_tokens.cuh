@@ -112,15 +112,14 @@ MOE_EP_DEVICE void gather_tokens(const Params& params, const TileEntry<Format>& 
 
 /// Copies what the epilogue needs, which would otherwise wait for it behind the weights.
 template <class Team, class Format>
-MOE_EP_DEVICE void fill_entry(const Params& params, TileEntry<Format>& entry) {
+MOE_EP_DEVICE void fill_entry(const Params& params, TileEntry<Format>& entry, const Route* routes) {
   const Job& job = params.job;
   const Tile& tile = entry.tile;
   const int thread = Team::index();
   const int listed = has_routes(entry) ? 0 : tile.tokens;
 #pragma unroll 1
   for (int token = thread; token < listed; token += Team::size()) {
-    ptx::copy_4(ptx::shared_address(&entry.routes[token]),
-                job.call.list() + tile.first_row + token);
+    ptx::copy_4(ptx::shared_address(&entry.routes[token]), routes + token);
   }
   ptx::copy_4(ptx::shared_address(&entry.failed), &job.call.counters().failed,
               thread == 0 && tile.phase == Phase::kFc2);
@@ -173,7 +172,7 @@ MOE_EP_DEVICE bool load_tokens(const Params& params, uint32_t epoch) {
     }
     trace<Format>(params, Role::kTokens, Activity::kLoad, &tile);
     __syncwarp();
-    fill_entry<TokenTeam>(params, tiles.entry());
+    fill_entry<TokenTeam>(params, tiles.entry(), call.list() + tile.first_row);
     if (tile.phase == Phase::kFc1) {
       gather_tokens<kReach>(params, tiles.entry(), ring, warming_up ? 0 : call.layout.row_lines);
     } else {
@@ -187,9 +186,9 @@ MOE_EP_DEVICE bool load_tokens(const Params& params, uint32_t epoch) {
 }
 
 /// One warp goes on where `load_tokens` has left off.
-template <class Format, class Engine, bool kWarmsUp>
+template <class Format, class Engine, bool kWarmsUp, Reach kReach>
 MOE_EP_DEVICE void load_pulled_tokens(const Params& params) {
-  const Call& call = params.job.call;
+  const auto& call = protocol::within<kReach>(params.job.call);
   RingCursor<Format> ring(params);
   TileCursor<Format> tiles;
   if constexpr (kWarmsUp) {
@@ -205,7 +204,10 @@ MOE_EP_DEVICE void load_pulled_tokens(const Params& params) {
     await_block<WarpTeam, Format, Engine>(call, tile, true);
     trace<Format>(params, Role::kTokens, Activity::kLoad, &tile);
     __syncwarp();
-    fill_entry<WarpTeam>(params, tiles.entry());
+    fill_entry<WarpTeam>(params, tiles.entry(),
+                         tile.phase == Phase::kFc1
+                             ? call.list() + tile.first_row
+                             : protocol::destinations_of(call, control_block<Format>().work, tile));
     Engine::template copy_block<WarpTeam>(params, protocol::input_of(call, tile), tile, ring);
     trace<Format>(params, Role::kTokens, Activity::kAwaitTile);
   }

@@ -1,5 +1,5 @@
 // Publish: once the lists are built, warp 9 releases what the compute warps stored, so that none of
-// them waits on a fence. It also forwards the results that they left in outboxes.
+// them waits on a fence. In between, it forwards outboxes or fetches held results.
 //
 // Waits for: each tile's `finished`.
 // Publishes: tiles, on their blocks' counters; after the rank's last tile, the results flags.
@@ -7,57 +7,36 @@
 
 #include "kernels/fused/offloaded_fence.cuh"
 #include "kernels/fused/outboxes.cuh"
+#include "kernels/fused/roles/fetch.cuh"
 #include "kernels/fused/trace.cuh"
 #include "protocol/progress.h"
 
 namespace moe_ep::kernels::fused {
 
-/// What is kept of an announced tile, since its entry is used again as soon as it has finished.
-struct Announced {
-  Phase phase;
-  bool publishes;
-  int block;
-
-  template <class Format>
-  MOE_EP_DEVICE static Announced of(const protocol::AnyCall auto& call,
-                                    const TileEntry<Format>& entry) {
-    const bool in_ring = call.has_peers() && control_block<Format>().work.schedule.ring_blocks > 0;
-    return {entry.tile.phase,
-            protocol::is_counted(entry.tile.phase, in_ring) && !entry.is_warm_up(),
-            entry.tile.block};
-  }
-  MOE_EP_DEVICE void publish(const Call& call) const {
-    if (publishes) protocol::publish_tile(call, phase, block);
-  }
-};
-
-/// The whole warp. It forwards whenever the next tile is neither announced nor finished.
-template <class Format>
-MOE_EP_DEVICE void publish_and_forward(const Params& params) {
-  Forwarder<Format> forwarder;
+/// The whole warp. Whenever the next tile is neither announced nor finished, it runs a step of its
+/// errand, which also publishes each tile.
+template <class Format, class Errand>
+MOE_EP_DEVICE void publish_between_errands(const Params& params, Errand& errand) {
   TileCursor<Format> tiles;
-  Announced tile{};
   bool is_running = false;
-  bool has_outbox = false;
+  bool has_ended = false;
 #pragma unroll 1
-  while (tile.phase != Phase::kEnd || forwarder.is_busy()) {
+  while (!has_ended || errand.delays_flags()) {
     TileEntry<Format>& entry = tiles.entry();
     ptx::Mbarrier& next = is_running ? entry.finished : entry.announced;
-    if (forwarder.is_busy() &&
-        (tile.phase == Phase::kEnd || !__all_sync(kAllLanes, next.has_ended(tiles.parity())))) {
-      forwarder.forward_some(params);
+    if (errand.is_busy() && (has_ended || !__all_sync(kAllLanes, next.has_ended(tiles.parity())))) {
+      errand.run(params);
       continue;
     }
     next.wait(tiles.parity());
     if (is_running) {
-      if (lane_id() == 0) tile.publish(params.job.call);
-      if (has_outbox) forwarder.add_tile();
+      errand.end_tile(params);
       tiles.advance();
     } else {
-      tile = Announced::of(params.job.call, entry);
-      has_outbox = entry.outbox_row >= 0;
+      has_ended = entry.tile.phase == Phase::kEnd;
+      errand.begin_tile(params, entry);
       __syncwarp();
-      if (lane_id() == 0 && tile.phase != Phase::kEnd) entry.finished.arrive();
+      if (lane_id() == 0 && !has_ended) entry.finished.arrive();
     }
     is_running = !is_running;
   }
@@ -66,10 +45,14 @@ MOE_EP_DEVICE void publish_and_forward(const Params& params) {
 template <class Format, class Engine, Reach kReach>
 MOE_EP_DEVICE void publish_tiles(const Params& params, uint32_t epoch) {
   const auto& call = protocol::within<kReach>(params.job.call);
-  const Control<Format>& control = control_block<Format>();
   trace<Format>(params, Role::kPublish, Activity::kAwaitTile);
-  if (may_forward<Format, Engine>(call)) {
-    publish_and_forward<Format>(params);
+  const Control<Format>& control = control_block<Format>();
+  if (protocol::holds_results(call, control.work)) {
+    Holder<Format> holder(call, epoch);
+    publish_between_errands<Format>(params, holder);
+  } else if (may_forward<Format, Engine>(call)) {
+    Forwarder<Format> forwarder;
+    publish_between_errands<Format>(params, forwarder);
   } else if (lane_id() == 0) {
     OffloadedFence<Format> fence;
     for (TileCursor<Format> tiles;; tiles.advance()) {
@@ -88,6 +71,7 @@ MOE_EP_DEVICE void publish_tiles(const Params& params, uint32_t epoch) {
   protocol::publish_tiles(call, epoch, WarpTeam{}, control.work, control.tickets_taken,
                           control.last_ticket);
   trace<Format>(params, Role::kPublish, Activity::kDone);
+  if (protocol::fetches_results(call, control.work)) fetch_until_relieved<Format>(params, epoch);
 }
 
 }  // namespace moe_ep::kernels::fused

@@ -4,7 +4,8 @@
 // The opening is the blocks that the first tiles need. Nothing else can run before those, so on a
 // rank that has staged its own tokens, and thus knows that it pulls, the compute warps copy them.
 //
-// Waits for: the lists and every rank's rows flag; in a ring, the fc2 tiles of an earlier block.
+// Waits for: the lists and every rank's rows flag; in a ring, the fc2 tiles of an earlier block,
+//   and the receipts for any results that it holds.
 // Publishes: rows, on their block's counter.
 #pragma once
 
@@ -154,11 +155,13 @@ MOE_EP_DEVICE void pull_rows(const Params& params, uint32_t epoch) {
     if (!opens) return;
     // It ends before any wait for the ring, which only tiles can end.
     const int first_wave = ceil_div(job.call.workers, work.schedule.fc1_tiles);
-    const int most = smaller<int>(work.schedule.blocks, protocol::ring_blocks_of(job.tiling));
+    const int most =
+        smaller<int>(work.schedule.blocks, protocol::ring_blocks_of(job.call.layout, job.tiling));
     opens = index < smaller(larger(first_wave, job.tiling.patch_blocks), most);
     if (!opens) hand_over({}, {0, 0});
   };
-  protocol::pull_blocks<WarpSearch>(job.call, job.tiling, WarpTeam{}, work, drew,
+  protocol::pull_blocks<WarpSearch>(protocol::within<kReach>(job.call), epoch, job.tiling,
+                                    WarpTeam{}, work, drew,
                                     [&](const Tile& block, protocol::Range tokens) {
                                       trace<Format>(params, Role::kPull, Activity::kLoad, &block);
                                       __syncwarp();

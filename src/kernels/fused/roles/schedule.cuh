@@ -58,6 +58,7 @@ MOE_EP_DEVICE void schedule(const Params& params, uint32_t epoch, bool remaps) {
     if (call.has_peers() && control.work.schedule.pulls) {
       room -= Engine::Puller::kLeastBytes;
       pull_control<Format>(params).outboxes.init();
+      if (call.masks_ranks()) pull_control<Format>(params).all_posted.init(1);
     }
     Engine::shape_ring(params, room);
     plan_early_draws<Format, Engine>(params);
