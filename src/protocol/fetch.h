@@ -45,10 +45,11 @@ struct Claim {
     return !holds(left_out(call), holder(call));
   }
 
-  /// Once a wanted row has been copied, and a `full_fence` has followed.
+  /// Once all reads of a wanted row have returned.
   MOE_EP_HD void settle(const Call& call, uint32_t epoch, Post post) const {
     const int from = holder(call);
     if (is_wanted(call)) {
+      fence_on_cpu();
       if (load_acquire(tag_of(call, from, post.row())) == flag_word(epoch, post.route().bits)) {
         store_after_fence(receipt_of(call, from, call.rank, post.row()), flag_word(epoch, 0));
       } else {
@@ -58,8 +59,12 @@ struct Claim {
       }
     }
     store_after_fence(queue_of(call, call.rank, from)[place(call)], uint64_t{0});
-    add_release(call.counters().queues[from].fetched, 1);
     renew(call);
+  }
+
+  /// Releases so many settled rows to the combine.
+  MOE_EP_HD void release(const Call& call, uint32_t rows) const {
+    add_release(call.counters().queues[holder(call)].fetched, rows);
   }
 
  private:

@@ -109,7 +109,7 @@ MOE_EP_HD void assign_rows(const Call& call, uint32_t epoch, const Team& team, c
     }
     call.local_at<Route>(call.layout.held.destinations)[row] = destination;
   }
-  if (left_out(call) != 0) full_fence();  // Pairs with that of a late fetch.
+  if (left_out(call) != 0) full_fence();  // A late fetch reads the tag after the row.
 }
 
 /// For a team that has acquired all the block's results.

@@ -66,9 +66,9 @@ bool fetch_rows(const Call& call, uint32_t epoch, int worker) {
     if (claim.is_wanted(call)) {
       const auto [from, to] = protocol::Fetch::of(call, claim.holder(call), post);
       std::copy_n(from, call.layout.return_bytes, to);
-      comm::full_fence();
     }
     claim.settle(call, epoch, post);
+    claim.release(call, 1);
     found = true;
   }
   return found;

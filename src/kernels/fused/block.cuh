@@ -210,7 +210,15 @@ struct PullControl {
   Outboxes outboxes;
   // In a call that holds results. See roles/fetch.cuh.
   ptx::Mbarrier all_posted;
+  ptx::Mbarrier fetched;
+  uint32_t fetch_parity;
   Tile running;
+
+  MOE_EP_DEVICE void init_fetches() {
+    all_posted.init(1);
+    fetched.init(1);
+    fetch_parity = 0;
+  }
 };
 
 template <class Format>

@@ -56,6 +56,7 @@ concept Engine =
       } -> Constant<bool>;                // Weights come by bulk copies, on the stage's barrier.
       { E::kWarmsUp } -> Constant<bool>;  // See start.cuh.
       { E::Puller::kLeastBytes } -> Constant<int>;  // Of shared memory, which the ring leaves it.
+      { E::Copier::kLeastBytes } -> Constant<int>;  // Likewise. See roles/fetch.cuh.
 
       // Before the first tile, and where the roles part.
       E::init_barriers();

@@ -66,6 +66,7 @@ Variant variant_of() {
   return {.entry = reinterpret_cast<const void*>(&fused_moe<Format, Engine, Emulator, kReach>),
           .control_bytes = sizeof(Control<Format>),
           .pull_bytes = Engine::Puller::kLeastBytes,
+          .fetch_bytes = Engine::Copier::kLeastBytes,
           .most_tokens = Format::kMostTokens,
           .least_capacity = Format::kLeastCapacity,
           .block_step = Format::kBlockStep,

@@ -29,7 +29,8 @@ Params make_params(const KernelSpec& spec, const Variant& variant, int shared_by
       variant.control_bytes + table_ints * 4 + (may_pull ? int{sizeof(PullControl)} : 0),
       kOperandAlignment);
   params.ring_bytes = shared_bytes - params.ring_offset;
-  const int room = params.ring_bytes - (may_pull ? variant.pull_bytes : 0);
+  const int room = params.ring_bytes - (may_pull ? variant.pull_bytes : 0) -
+                   (protocol::may_hold_results(params.job.call) ? variant.fetch_bytes : 0);
 
   protocol::Tiling& tiling = params.job.tiling;
   tiling.block_step = variant.block_step;

@@ -173,6 +173,24 @@ MOE_EP_DEVICE void copy_bulk(uint32_t to, uint64_t from, int bytes, Mbarrier& ba
       : "memory");
 }
 
+MOE_EP_DEVICE void store_bulk(void* to, uint32_t from, int bytes) {
+  asm volatile(
+      "cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;\n"
+      "cp.async.bulk.commit_group;" ::"l"(to),
+      "r"(from), "r"(bytes)
+      : "memory");
+}
+
+/// Waits for the thread's `store_bulk`s, or only until they have read their shared memory.
+template <bool kOnlyReads>
+MOE_EP_DEVICE void wait_bulk_stores() {
+  if constexpr (kOnlyReads) {
+    asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
+  } else {
+    asm volatile("cp.async.bulk.wait_group 0;" ::: "memory");
+  }
+}
+
 /// To the same place, and the same barrier, in both blocks of a cluster.
 MOE_EP_DEVICE void copy_bulk_to_pair(uint32_t to, uint64_t from, int bytes, Mbarrier& barrier) {
   asm volatile(

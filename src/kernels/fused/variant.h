@@ -14,6 +14,7 @@ struct Variant {
   const void* entry;
   int control_bytes;
   int pull_bytes;
+  int fetch_bytes;
   int most_tokens;
   int least_capacity;
   int block_step;

@@ -149,6 +149,7 @@ struct Engine {
   using WeightCursor = BayCursor<Format>;
   using Cursor = ProductCursor<Format>;
   using Puller = DirectPuller<Format>;
+  using Copier = DirectCopier;
 
   static constexpr bool kCopiesInBulk = false;
   static constexpr bool kWarmsUp = false;

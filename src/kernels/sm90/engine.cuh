@@ -11,6 +11,7 @@
 #pragma once
 
 #include "kernels/fused/fused_moe.cuh"
+#include "kernels/sm90/copier.cuh"
 #include "kernels/sm90/pair.cuh"
 #include "kernels/sm90/puller.cuh"
 #include "kernels/sm90/weight_sources.cuh"
@@ -93,6 +94,7 @@ struct Engine {
   using Cursor = RingCursor<Format>;
   using WeightCursor = std::conditional_t<kPairs<Format>, PairedCursor<Format>, Cursor>;
   using Puller = BulkPuller<Format>;
+  using Copier = BulkCopier<Format>;
 
   using Source = WeightSource<Format>;
 

@@ -9,6 +9,13 @@ namespace moe_ep::kernels::sm90 {
 
 using namespace fused;
 
+/// What the call's stages leave, at the end of the ring's room.
+template <class Format>
+MOE_EP_DEVICE int spare_bytes(const Params& params) {
+  const Control<Format>& control = control_block<Format>();
+  return params.ring_bytes - control.stages * control.stage_bytes;
+}
+
 /// For one warp.
 template <class Format>
 class BulkPuller {
@@ -19,10 +26,15 @@ class BulkPuller {
  public:
   static constexpr int kLeastBytes = 4 * kPieceBytes;
 
-  MOE_EP_DEVICE explicit BulkPuller(const Params& params) {
-    const Control<Format>& control = control_block<Format>();
-    const int spare = params.ring_bytes - control.stages * control.stage_bytes;
-    places_ = smaller(spare / kPieceBytes, PullControl::kMostPieces);
+  /// Its part of the spare bytes. Fetched results have more bytes than the rows, and get the rest.
+  MOE_EP_DEVICE static int room(const Params& params) {
+    const int spare = spare_bytes<Format>(params);
+    const bool fetches = protocol::fetches_results(params.job.call, control_block<Format>().work);
+    return fetches ? larger(spare / 3, +kLeastBytes) : spare;
+  }
+
+  MOE_EP_DEVICE explicit BulkPuller(const Params& params)
+      : places_(smaller(room(params) / kPieceBytes, PullControl::kMostPieces)) {
     if (lane_id() < places_) barrier(params, lane_id()).init(1);
     ptx::fence_async_shared();
     __syncwarp();

@@ -22,7 +22,7 @@ using Spans = FourBitSpans<encodings::Mxfp4ToFp8>;
 static_assert(sizeof(Control<Spans>) + sizeof(PullControl) + 2 * kOperandAlignment +
                   sizeof(int) *
                       protocol::WorkTables::size(protocol::kMaxRanks, protocol::kMaxExperts) +
-                  BulkPuller<Spans>::kLeastBytes +
+                  BulkPuller<Spans>::kLeastBytes + BulkCopier<Spans>::kLeastBytes +
                   Spans::kSpanSteps *
                       (weight_bytes(sizeof(Fp8Step)) + Spans::kMostTokens * kLineBytes) <=
               227 * 1024);

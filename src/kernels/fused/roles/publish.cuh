@@ -48,8 +48,9 @@ MOE_EP_DEVICE void publish_tiles(const Params& params, uint32_t epoch) {
   trace<Format>(params, Role::kPublish, Activity::kAwaitTile);
   const Control<Format>& control = control_block<Format>();
   if (protocol::holds_results(call, control.work)) {
-    Holder<Format> holder(call, epoch);
+    Holder<Format, Engine> holder(call, epoch);
     publish_between_errands<Format>(params, holder);
+    holder.stop(params);
   } else if (may_forward<Format, Engine>(call)) {
     Forwarder<Format> forwarder;
     publish_between_errands<Format>(params, forwarder);
@@ -71,7 +72,8 @@ MOE_EP_DEVICE void publish_tiles(const Params& params, uint32_t epoch) {
   protocol::publish_tiles(call, epoch, WarpTeam{}, control.work, control.tickets_taken,
                           control.last_ticket);
   trace<Format>(params, Role::kPublish, Activity::kDone);
-  if (protocol::fetches_results(call, control.work)) fetch_until_relieved<Format>(params, epoch);
+  if (protocol::fetches_results(call, control.work))
+    fetch_until_relieved<Format, Engine>(params, epoch);
 }
 
 }  // namespace moe_ep::kernels::fused

@@ -7,6 +7,7 @@
 #pragma once
 
 #include "kernels/fused/trace.cuh"
+#include "protocol/fetch.h"
 #include "protocol/work.h"
 
 namespace moe_ep::kernels::fused {
@@ -58,7 +59,11 @@ MOE_EP_DEVICE void schedule(const Params& params, uint32_t epoch, bool remaps) {
     if (call.has_peers() && control.work.schedule.pulls) {
       room -= Engine::Puller::kLeastBytes;
       pull_control<Format>(params).outboxes.init();
-      if (call.masks_ranks()) pull_control<Format>(params).all_posted.init(1);
+    }
+    if (protocol::fetches_results(call, control.work)) {
+      room -= Engine::Copier::kLeastBytes;
+      pull_control<Format>(params).init_fetches();
+      if constexpr (Engine::kCopiesInBulk) ptx::fence_async_shared();
     }
     Engine::shape_ring(params, room);
     plan_early_draws<Format, Engine>(params);
