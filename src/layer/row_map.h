@@ -44,8 +44,9 @@ struct MapRows {
           }
         });
     if (transports::thread_in_grid(block) != 0) return;
-    map[0] = smaller(larger(earlier - first, 0), most);
-    for (int end = map[0] * top_k; end % protocol::kGroupRoutes != 0; ++end) mapped_ids[end] = -1;
+    const int tokens = smaller(larger(earlier - first, 0), most);
+    map[0] = tokens > 0 ? tokens : protocol::kSkipped;
+    for (int end = tokens * top_k; end % protocol::kGroupRoutes != 0; ++end) mapped_ids[end] = -1;
   }
 };
 
