@@ -53,7 +53,7 @@ struct Claim {
       if (load_acquire(tag_of(call, from, post.row())) == flag_word(epoch, post.route().bits)) {
         store_after_fence(receipt_of(call, from, call.rank, post.row()), flag_word(epoch, 0));
       } else {
-        // The holder has left this rank out, so its flag may never come.
+        // The holder has given up on this rank, so its flag may never come.
         set_once_relaxed(call.counters().verdicts[from].overdue, 1);
         mask(call.counters().silent, from);
       }

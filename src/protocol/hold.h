@@ -7,7 +7,7 @@
 //
 // A held result lies in the row of a ring that matches its token's pulled row. Once its block has
 // finished, the holder posts it in a queue of the token's rank, which fetches it and sends a
-// receipt. The row is used again after that, or once that rank has been left out. Its tag then
+// receipt. The row is used again after that, or once that rank is overdue. Its tag then
 // changes first, so that a late fetch is noticed.
 #pragma once
 
@@ -75,17 +75,25 @@ MOE_EP_HD const Route* destinations_of(const AnyCall auto& call, const Work& wor
              : call.list() + tile.first_row;
 }
 
-/// Waits until the result in a row has been fetched, or else masks its rank. One of an earlier call
-/// has been, unless its rank is left out.
+/// The ranks that get no more posts, and no results flag.
+///
+/// A missing receipt masks nobody. The rank may have raised its own results flags already, and then
+/// its other peers will miss it only in their next call. All should mask it in the same one.
+MOE_EP_HD RankSet unserved(const Call& call) {
+  return left_out(call) | load_relaxed(call.counters().deserted);
+}
+
+/// Waits until the result in a row has been fetched, or else deserts its rank. One of an earlier
+/// call has been, unless its rank is left out.
 MOE_EP_HD void await_receipt(const Call& call, uint32_t epoch, int row) {
   const uint64_t tag = load_relaxed(tag_of(call, call.rank, row));
   const int peer = Route{static_cast<uint32_t>(tag)}.rank();
-  if (!has_reached(tag, epoch) || holds(left_out(call), peer)) return;
+  if (!has_reached(tag, epoch) || holds(unserved(call), peer)) return;
   if (has_reached(await_peer(call, receipt_of(call, call.rank, peer, row), epoch, peer), epoch)) {
     return;
   }
   set_once_relaxed(call.counters().verdicts[peer].overdue, 1);
-  mask(call.counters().silent, peer);
+  mask(call.counters().deserted, peer);
 }
 
 /// Gives some of a block's results their destinations. The block's counter releases them.
@@ -102,6 +110,7 @@ MOE_EP_HD void assign_rows(const Call& call, uint32_t epoch, const Team& team, c
       destination = fetched_row(call, route);
       if (route.rank() != call.rank) {
         await_receipt(call, epoch, row);
+        if (has_failed(call)) break;
         store_after_fence(receipt_of(call, call.rank, route.rank(), row), uint64_t{0});
         store_after_fence(tag_of(call, call.rank, row), flag_word(epoch, route.bits));
         destination = held_row(call, call.rank, row);
@@ -109,14 +118,14 @@ MOE_EP_HD void assign_rows(const Call& call, uint32_t epoch, const Team& team, c
     }
     call.local_at<Route>(call.layout.held.destinations)[row] = destination;
   }
-  if (left_out(call) != 0) full_fence();  // A late fetch reads the tag after the row.
+  if (unserved(call) != 0) full_fence();  // A late fetch reads the tag after the row.
 }
 
 /// For a team that has acquired all the block's results.
 template <class Team>
 MOE_EP_HD void post_rows(const Call& call, const Team& team, const Work& work, const Tile& block) {
   if (has_failed(call)) return;
-  const RankSet skipped = left_out(call) | RankSet{1} << call.rank;
+  const RankSet skipped = unserved(call) | RankSet{1} << call.rank;
   release_fence();
   MOE_EP_NO_UNROLL
   for (int token = team.index(); token < block.tokens; token += team.size()) {

@@ -112,6 +112,7 @@ struct Counters {
   uint32_t tiles_done;
   alignas(128) Verdicts verdicts[kMaxRanks];
   QueueCounts queues[kMaxRanks];
+  uint64_t deserted;  ///< The ranks whose receipts are no longer awaited.
 };
 
 /// One local expert's routes in this call.

@@ -87,7 +87,7 @@ MOE_EP_HD void publish_tiles(const AnyCall auto& call, uint32_t epoch, const Tea
     return;
   }
   const uint32_t stamp = call.stamp();
-  const RankSet skipped = left_out(call);
+  const RankSet skipped = holds_results(call, work) ? unserved(call) : left_out(call);
   if (has_failed(call)) return;
   if (holds_results(call, work)) end_queues(call, work, skipped);
   raise_flags(call, epoch, Awaited::kResults, stamp, skipped);
@@ -128,9 +128,9 @@ MOE_EP_HD Leaving combine_results(const AnyCall auto& call, uint32_t epoch, cons
       call.row_map() == nullptr ? call.combines : split_combine(call, tokens_in_use(call));
   bool heard_all = false;
   const auto wait = [&] {
-    // A missing receipt or a late fetch masks a rank even if its flag has come.
-    heard_all = await_results(call, epoch, team, work) && !holds_results(call, work);
+    heard_all = await_results(call, epoch, team, work);
     if (fetches_results(call, work)) {
+      heard_all = false;  // A late fetch masks a rank even if its flag has come.
       await_fetched(call, team);
       team.sync();
     }
@@ -168,7 +168,10 @@ MOE_EP_HD void leave_call(const AnyCall auto& call, uint32_t epoch, const Team& 
     call.block_progress(block) = 0;
   }
   if (team.index() != 0) return;
-  if (may_hold_results(call)) counters.fetch_offset = fetch_offset(call);
+  if (may_hold_results(call)) {
+    counters.fetch_offset = fetch_offset(call);
+    counters.deserted = 0;
+  }
   if (call.masks_ranks() && !leaving.heard_all && counters.silent != counters.masked) {
     counters.masked = counters.silent;
     report_masked(call, counters.masked);

@@ -134,7 +134,8 @@ MOE_EP_HD Answer hear_or_mask(const Call& call, uint64_t& flag, uint32_t epoch, 
   if (!silent) return {true, static_cast<uint32_t>(word)};
   // No worker awaits the results before it has the verdict on the routing.
   if (what == Awaited::kRouting) set_once_relaxed(verdicts.results, Verdicts::kSilent);
-  mask(call.counters().silent, peer);
+  // A rank that has failed gives up on live peers too.
+  if (!has_failed(call)) mask(call.counters().silent, peer);
   return {};
 }
 

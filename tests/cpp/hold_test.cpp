@@ -175,6 +175,11 @@ class Receipts : public testing::Test {
   void post() { protocol::post_rows(calls_[kHolder], Solo{}, work_, kBlock); }
   [[nodiscard]] protocol::Post look() const { return claim_.look(calls_[kFetcher]); }
   void settle(protocol::Post post) const { claim_.settle(calls_[kFetcher], kEpoch, post); }
+  [[nodiscard]] uint64_t unserved() const { return protocol::unserved(calls_[kHolder]); }
+  [[nodiscard]] bool holder_hears_results() const {
+    protocol::raise_flags(calls_[kFetcher], kEpoch, comm::Awaited::kResults, 0, 0);
+    return protocol::await_flag(calls_[kHolder], kEpoch, comm::Awaited::kResults, kFetcher).heard;
+  }
   [[nodiscard]] uint64_t& left_out_by(int rank) const { return calls_.at(rank).counters().silent; }
 
  private:
@@ -196,10 +201,20 @@ TEST_F(Receipts, FreeARowOnceEach) {
     settle(look());
   }
   assign(9);
-  EXPECT_EQ(left_out_by(kHolder), 0U);
+  EXPECT_EQ(unserved(), 0U);
   EXPECT_EQ(left_out_by(kFetcher), 0U);
   assign(10);
-  EXPECT_EQ(left_out_by(kHolder), 1U << kFetcher);
+  EXPECT_EQ(unserved(), 1U << kFetcher);
+}
+
+// Or the holder would turn to reconciling alone, and its live peers would mask it.
+TEST_F(Receipts, OneThatIsMissingMasksNoRankWhoseResultsHaveCome) {
+  assign(7);
+  assign(8);
+  post();
+  EXPECT_EQ(look().bits, 0U);
+  EXPECT_TRUE(holder_hears_results());
+  EXPECT_EQ(left_out_by(kHolder), 0U);
 }
 
 TEST_F(Receipts, AFetchThatEndsAfterTheDeadlineMasksTheHolder) {

@@ -50,6 +50,13 @@ TEST(Verdicts, AFlagThatComesAfterTheVerdictIsNotHeard) {
   }
 }
 
+TEST(Verdicts, ARankThatHasFailedMasksNobody) {
+  Rank rank;
+  rank.counters.failed = 1;
+  EXPECT_FALSE(rank.await(Awaited::kResults).heard);
+  EXPECT_EQ(rank.counters.silent, 0U);
+}
+
 TEST(Verdicts, ResultsThatHaveComeStandInForTheRows) {
   Rank rank;
   rank.raise(Awaited::kResults);
