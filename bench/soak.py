@@ -1,6 +1,6 @@
 """Runs four thread ranks for very many steps, then builds and destroys them again and again.
 
-python -m bench.soak [--steps N] [--cycles N] [--hosts aabb]
+python -m bench.soak [--steps N] [--cycles N] [--hosts aabb] [--masks]
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from pathlib import Path
 
 import torch
 
-from moe_ep import BootstrapConfig, MoEEpTensors, run_ranks
+from moe_ep import BootstrapConfig, FleetAlgoKnobFaultTolerance, MoEEpTensors, run_ranks
 from moe_ep.console.arguments import whole_number
 from moe_ep.reference import ERROR_BOUNDS, compare, reference_forward
 from moe_ep.workload.formats import FORMATS, Format, random_weights
@@ -35,6 +35,7 @@ from moe_ep.workload.shapes import (
 RANKS = 4
 SHAPE = Shape("soak", 256, 128, 16, 4)
 TOKEN_COUNTS = (0, 0, 1, 1, 2, 3, 5, 8, 9, 16, 17, 31, 64, 400)  # The last is pulled.
+ROOM_TO_HOLD = 4096  # With masks and room for these, the pulled calls hold their results.
 SHORT_TOKENS = 3  # A call is short on a GPU if no rank has more.
 KINDS = 4  # Of routing. See `Subject`.
 TOKENS_OF_A_KIND = 256
@@ -76,11 +77,21 @@ class Subject:
     """
 
     def __init__(
-        self, path: str, weight_format: Format, device: torch.device, hosts: str = "aaaa"
+        self,
+        path: str,
+        weight_format: Format,
+        device: torch.device,
+        hosts: str = "aaaa",
+        masks: bool = False,
     ) -> None:
-        self.device, self._hosts = device, hosts
+        self.device, self._hosts, self._masks = device, hosts, masks
         self._bound = ERROR_BOUNDS[weight_format.activations]
-        self.has_short_calls = (path, device.type, len(set(hosts))) == ("mega", "cuda", 1)
+        self.has_short_calls = (path, device.type, len(set(hosts)), masks) == (
+            "mega",
+            "cuda",
+            1,
+            False,
+        )
         self._build = partial(
             build_layer,
             transport=None if path == "mega" else "peer",
@@ -113,7 +124,9 @@ class Subject:
         """This rank's layer, and its output for the pool's first tokens. Collective."""
         most = max(TOKEN_COUNTS)
         bootstrap = replace(bootstrap, host=self._hosts[bootstrap.rank])
-        layer = self._build(bootstrap, SHAPE, self._shards[bootstrap.rank], most)
+        knobs = [FleetAlgoKnobFaultTolerance(enabled=self._masks)]
+        room = ROOM_TO_HOLD if self._masks else most
+        layer = self._build(bootstrap, SHAPE, self._shards[bootstrap.rank], room, knobs)
         y = layer(rows_of(self.pool, slice(most)))
         layer.check()
         return layer, y
@@ -258,11 +271,14 @@ def main(argv: list[str] | None = None) -> int:
     parser.add_argument("--cycles", type=count, default=100)
     parser.add_argument("--path", choices=("mega", "split"), default="mega")
     parser.add_argument("--hosts", choices=("aaaa", "aabb", "aaab", "abcd"), default="aaaa")
+    parser.add_argument("--masks", action="store_true")
     parser.add_argument("--format", choices=FORMATS, default="bf16")
     parser.add_argument("--device", choices=("cpu", "cuda"), default=usual)
     args = parser.parse_args(argv)
     torch.manual_seed(0)
-    subject = Subject(args.path, FORMATS[args.format], torch.device(args.device), args.hosts)
+    subject = Subject(
+        args.path, FORMATS[args.format], torch.device(args.device), args.hosts, args.masks
+    )
     print(f"{args.path} path, {args.format}, {RANKS} ranks on {args.device}", flush=True)
     parts = ((soak, args.steps), (cycle, args.cycles))
     return min(1, sum(not part(subject, size) for part, size in parts if size))
