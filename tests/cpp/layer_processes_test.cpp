@@ -20,19 +20,23 @@ TEST_P(LayerProcesses, MatchTheReference) {
   run_processes(body, GetParam().ranks);
 }
 
-// For compute-sanitizer too, which cannot run threads as ranks.
-TEST_P(LayerProcesses, PullRoundTheRing) {
-  const auto body = [](const Bootstrap& rank) {
-    const int64_t width = device() == kHost ? 32 : 160;
-    const Model model =
-        make_model({.intermediate_size = width, .top_k = 3, .max_sms = 2}, {4, 3000, 2 * width});
-    MegaLayer layer = model.build(rank, device());
+/// For compute-sanitizer too, which cannot run threads as ranks. With masks, it holds its results.
+void go_round_the_ring(const Setting& setting, bool masks) {
+  const auto body = [&](const Bootstrap& rank) {
+    const int64_t width = setting.device == kHost ? 32 : 160;
+    const Model model(setting.format, {4, masks ? 16'000 : 3000, 2 * width},
+                      {.intermediate_size = width, .top_k = 3, .max_sms = 2, .masks_ranks = masks});
+    MegaLayer layer = model.build(rank, setting.device);
     Tokens few = model.tokens(17, rank.rank);
     for (int64_t& id : few.ids) id &= 1;
     EXPECT_TRUE(repeats_its_bits(layer, model, few, 3000, nullptr));
   };
-  run_processes(body, GetParam().ranks);
+  run_processes(body, setting.ranks);
 }
+
+TEST_P(LayerProcesses, PullRoundTheRing) { go_round_the_ring(GetParam(), false); }
+
+TEST_P(LayerProcesses, HoldRoundTheRing) { go_round_the_ring(GetParam(), true); }
 
 TEST(NvshmemProcesses, LayersMatchTheReference) {
   if (is_missing(kGpu)) GTEST_SKIP() << "no GPU";
