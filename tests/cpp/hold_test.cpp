@@ -129,7 +129,7 @@ TEST_P(HostProcesses, ReturnFetchedResultsByRoute) {
         rank.host = names[rank.rank];
         MegaLayer layer = model.build(rank, device);
         Tokens few = model.tokens(11, rank.rank);
-        for (size_t i = 0; i < few.ids.size(); ++i) few.ids[i] = i % 9 == 0 ? i / 9 % 3 : -1;
+        for (int64_t i = 0; i < std::ssize(few.ids); ++i) few.ids[i] = i % 9 == 0 ? i / 9 % 3 : -1;
         EXPECT_TRUE(repeats_its_bits(layer, model, few, 1500, nullptr));
       },
       3);

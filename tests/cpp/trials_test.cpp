@@ -217,7 +217,7 @@ class TrialProcesses : public testing::TestWithParam<Trial> {
       Tokens batch = model.tokens(trial.tokens(step, rank.rank), (step * kRanks) + rank.rank);
       // Only a busy rank's ring wraps. The busy one changes, so the victim holds and fetches.
       for (size_t i = 0; trial.holds && i < batch.ids.size(); i += 3) {
-        batch.ids[i] = batch.ids[i + 1] = (step + trial.number / 4) % kRanks * 2;
+        batch.ids[i] = batch.ids[i + 1] = (step + trial.number / 4L) % kRanks * 2;
       }
       SCOPED_TRACE(concat("step ", step));
       going = trial.masks() ? step_with_masks(layer, model, batch, rank.rank, victim)
