@@ -1,15 +1,12 @@
 #include "protocol/layout.h"
 
 #include <algorithm>
-#include <array>
 #include <bit>
 
 #include "core/arena.h"
 
 namespace moe_ep::protocol {
 namespace {
-
-constexpr int kUsualWorkers = 132;  // An H100's.
 
 /// One warp holds a short call's routing.
 constexpr int kWarpLanes = 32;
@@ -113,6 +110,7 @@ Layout make_layout(const Geometry& geometry) {
       (ranks > 1 ? geometry.world_size * layout.short_tokens * geometry.hidden
                  : std::min(layout.short_tokens, kMostRoutedTokens) * 2 * router_rows);
   const size_t hand_over_bytes = 2 * sizeof(uint16_t) * layout.hand_over_values;
+  constexpr int kUsualWorkers = 132;  // An H100's.
   layout.light_tokens = most_light_tokens(geometry);
   layout.push_tokens = std::clamp(kUsualWorkers * kPushBytesAWorker / layout.row_bytes,
                                   layout.light_tokens, geometry.max_tokens);
@@ -158,13 +156,6 @@ Layout make_layout(const Geometry& geometry) {
   local.take(sizeof(Counters));
   layout.tallies = local.take(kMaxExperts * sizeof(Tally));
   layout.block_progress = local.take(blocks * sizeof(uint32_t));
-  const bool caches = geometry.caches_weights && !geometry.rows.are_received;
-  const std::array steps{layout.row_lines, ceil_div(geometry.intermediate, kLineBytes)};
-  for (int phase = 0; caches && phase < 2; ++phase) {
-    // A slot is in use from its first share's plan to its last tile's end.
-    const int slots = 2 * cache_lead(kUsualWorkers, steps.at(phase)) / kLeastCachedBlocks;
-    layout.caches[phase] = {.words = local.take(slots * sizeof(uint32_t)), .slots = slots};
-  }
   layout.list = local.take(routes * sizeof(Route));
   if (holds) {
     held.destinations = local.take(ring_rows * sizeof(Route));
@@ -184,10 +175,6 @@ Layout make_layout(const Geometry& geometry) {
     layout.outbox_rows = static_cast<int>(std::min<size_t>(
         round_up<size_t>(routes, 8), scaled ? kMostFp8BlockTokens : kMostBlockTokens));
     layout.outboxes = local.take(sizeof(uint16_t) * outboxes * layout.outbox_rows * kTileChannels);
-  }
-  for (int phase = 0; caches && phase < 2; ++phase) {
-    WeightCache& cache = layout.caches[phase];
-    cache.codes = local.take(size_t{kTileChannels} * kLineBytes * steps.at(phase) * cache.slots);
   }
   if (geometry.rows.are_mapped) {
     layout.row_map =
