@@ -13,7 +13,8 @@ _INTRODUCTION = """\
 
 This is a stand-in for NVLink, which has not been measured. In `link_bench`, eight ranks of two SMs
 share one GPU, and their rows and results cross PCIe. Products and link then stand in about the
-ratio of an H100 to NVLink. But flags pay no link, and pulls and results use opposite directions.
+ratio of an H100 to NVLink. But flags pay no link, and pulls and results use opposite directions,
+except with masks.
 
 A figure is the time with the link over that with bf16 returns in the GPU's memory. A shape is
 hidden x intermediate x experts x top-k, and tokens are each rank's.
