@@ -96,7 +96,6 @@ struct Warps {
   MOE_EP_DEVICE static constexpr int size() { return kSize; }
   MOE_EP_DEVICE static void sync() { ptx::barrier_sync<kBarrier, kSize>(); }
   MOE_EP_DEVICE static bool sync_any(bool truth) {
-    __syncwarp();  // A warp that is still apart would vote at another instruction than the others.
     return ptx::barrier_any<kBarrier, kSize>(truth);
   }
   MOE_EP_DEVICE static void increment(int& count) { atomicAdd(&count, 1); }
