@@ -48,6 +48,7 @@ struct Trial {
     if (holds) {
       config.intermediate_size = 32;
       config.max_sms = 2;
+      config.timeout_s *= 4;  // Under a sanitizer, the busy rank's honest work can take a second.
       return {WeightFormat::kBf16, {8, 6000, 32}, config};
     }
     if (!spans_hosts) {
