@@ -4,7 +4,6 @@
 // a `Team`, which has:
 //   index(), size()   this thread, of how many
 //   sync()            a barrier that orders the team's memory accesses
-//   sync_any(truth)   `sync`, which also tells whether `truth` holds in any thread
 //   share(value)      thread 0's value, in every thread
 //   increment(count)  adds one to an int of the worker's own memory
 #pragma once

@@ -93,12 +93,13 @@ MOE_EP_HD void publish_tiles(const AnyCall auto& call, uint32_t epoch, const Tea
   raise_flags(call, epoch, Awaited::kResults, stamp, skipped);
 }
 
-/// Acquires all that the ranks have pushed or posted. Returns whether none was left out.
+/// Acquires all that the ranks have pushed or posted.
 template <class Team>
-MOE_EP_HD bool await_results(const AnyCall auto& call, uint32_t epoch, const Team& team,
+MOE_EP_HD void await_results(const AnyCall auto& call, uint32_t epoch, const Team& team,
                              const Work& work) {
-  return !team.sync_any(await_all_ranks(call, epoch, team, Awaited::kResults,
-                                        call.counters().tiles_done, work.schedule.tickets + 1));
+  await_all_ranks(call, epoch, team, Awaited::kResults, call.counters().tiles_done,
+                  work.schedule.tickets + 1);
+  team.sync();
 }
 
 /// What a combine may read.
@@ -128,13 +129,14 @@ MOE_EP_HD Leaving combine_results(const AnyCall auto& call, uint32_t epoch, cons
       call.row_map() == nullptr ? call.combines : split_combine(call, tokens_in_use(call));
   bool heard_all = false;
   const auto wait = [&] {
-    heard_all = await_results(call, epoch, team, work);
-    if (fetches_results(call, work)) {
-      heard_all = false;  // A late fetch masks a rank even if its flag has come.
+    await_results(call, epoch, team, work);
+    if (fetches_results(call, work)) {  // A late fetch masks a rank even if its flag has come.
       await_fetched(call, team);
       team.sync();
     }
-    return Arrived{!has_failed(call), heard_all ? 0 : left_out(call)};
+    const Arrived arrived{!has_failed(call), left_out(call)};
+    heard_all = arrived.missing == 0;
+    return arrived;
   };
   MOE_EP_NO_UNROLL
   for (uint32_t drawn = team.index() == 0 ? fetch_add_acq_rel(counters.combine_ticket, 1) : 0;;

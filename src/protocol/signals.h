@@ -165,23 +165,20 @@ MOE_EP_HD void await_count(const AnyCall auto& call, uint32_t& counter, uint32_t
 }
 
 /// Waits for a step on every rank: for the peers' flags, and for this rank's own count, which is
-/// complete one round trip sooner than its flag would be. Returns whether this thread left a rank
-/// out. Results with another call's stamp fail the rank. The caller syncs the team afterwards.
+/// complete one round trip sooner than its flag would be. Results with another call's stamp fail
+/// the rank. The caller syncs the team afterwards.
 template <class Team>
-MOE_EP_HD bool await_all_ranks(const AnyCall auto& call, uint32_t epoch, const Team& team,
+MOE_EP_HD void await_all_ranks(const AnyCall auto& call, uint32_t epoch, const Team& team,
                                Awaited what, uint32_t& own_counter, int own_total) {
-  bool missed = false;
   MOE_EP_NO_UNROLL
   for (int peer = team.index(); call.has_peers() && peer < call.world_size(); peer += team.size()) {
     if (peer == call.rank) continue;
     const uint32_t stamp = what == Awaited::kResults ? call.stamp() : 0;  // Loads during the wait.
     const Answer answer = await_flag(call, epoch, what, peer);
-    if (!answer.heard) missed = true;
     if (what == Awaited::kResults && answer.heard) require_stamp(call, peer, stamp, answer.payload);
   }
   // On the GPU that is another warp, so the two waits do not take turns.
   if (team.index() == team.size() - 1) await_count(call, own_counter, own_total);
-  return missed;
 }
 
 }  // namespace moe_ep::protocol

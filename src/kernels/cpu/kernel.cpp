@@ -22,7 +22,6 @@ struct Solo {
   static int index() { return 0; }
   static int size() { return 1; }
   static void sync() {}
-  static bool sync_any(bool truth) { return truth; }
   static int share(int value) { return value; }
   static void increment(int& count) { ++count; }
   template <class Number>

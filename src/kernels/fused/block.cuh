@@ -95,9 +95,6 @@ struct Warps {
   MOE_EP_DEVICE static int index() { return thread_id() - kFirstThread; }
   MOE_EP_DEVICE static constexpr int size() { return kSize; }
   MOE_EP_DEVICE static void sync() { ptx::barrier_sync<kBarrier, kSize>(); }
-  MOE_EP_DEVICE static bool sync_any(bool truth) {
-    return ptx::barrier_any<kBarrier, kSize>(truth);
-  }
   MOE_EP_DEVICE static void increment(int& count) { atomicAdd(&count, 1); }
   [[nodiscard]] MOE_EP_DEVICE int share(int value) const {
     if (index() == 0) *word = value;
