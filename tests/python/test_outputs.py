@@ -41,6 +41,14 @@ def test_bench_keeps_its_routing(tmp_path, capsys, option, link):
     assert routing.read_bytes() == before
 
 
+@pytest.mark.parametrize("option", ["--json", "--plot", "--trace"])
+def test_a_dash_is_not_taken_for_a_file(tmp_path, capsys, monkeypatch, option):
+    monkeypatch.chdir(tmp_path)
+    assert bench(option, "-") == 2
+    assert f"{option} is -, but it cannot write to standard output" in capsys.readouterr().err
+    assert list(tmp_path.iterdir()) == []
+
+
 def test_bench_keeps_its_other_files_apart(tmp_path, capsys, monkeypatch):
     assert bench("--json", tmp_path / "a.png", "--plot", tmp_path / "b/../a.png") == 2
     assert "--plot and --json are both" in capsys.readouterr().err

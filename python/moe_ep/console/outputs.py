@@ -26,6 +26,10 @@ def check_outputs(outputs: Mapping[str, Path | None], inputs: Mapping[str, Path 
     for option, path in outputs.items():
         if path is None:
             continue
+        if str(path) == "-":
+            raise MoEEpConfigError(
+                f"{option} is -, but it cannot write to standard output. Name a file."
+            )
         folder = _real(path).parent
         if not folder.is_dir() or (path.exists() and not path.is_file()):
             raise MoEEpConfigError(f"{option} is {path}. Name a file in a folder that exists.")
