@@ -225,3 +225,16 @@ def test_doctor_says_what_works_and_why_the_rest_does_not(capsys, monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "2")
     assert main(["doctor", "--require", "launcher"]) == 1
     assert "RANK is '[bold]x'" in capsys.readouterr().out
+
+
+def test_doctors_ranks_print_one_document_even_if_they_cannot_meet(capsys, monkeypatch):
+    monkeypatch.delenv("MASTER_ADDR", raising=False)
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "1")
+    monkeypatch.setenv("LOCAL_RANK", "0")
+    for rank in "01":
+        monkeypatch.setenv("RANK", rank)
+        assert main(["doctor", "--json", "--require", "launcher"]) == 1
+    printed = capsys.readouterr()
+    assert "Rank 0 of 2" in json.loads(printed.out)["parts"][-1]["detail"]
+    assert "rank 1: Rank 1 of 2 under torchrun, on several hosts. Set MASTER_ADDR" in printed.err

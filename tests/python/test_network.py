@@ -134,7 +134,11 @@ def test_doctor_tests_every_pair_of_ranks(device, tmp_path):
         for rank in ranks:
             rank.kill()
     assert [rank.returncode for rank in ranks] == [0] * 3, printed
-    pairs = {(pair["rank"], pair["peer"]): pair for pair in json.loads(printed[0][0])["pairs"]}
+    document = json.loads(b"".join(output for output, _ in printed))
+    places = [(each["rank"], each["parts"][-1]["detail"]) for each in document["ranks"]]
+    assert places == [(rank, f"Rank {rank} of 3 under torchrun") for rank in range(3)]
+    assert document["parts"][:-1] == document["ranks"][0]["parts"]
+    pairs = {(pair["rank"], pair["peer"]): pair for pair in document["pairs"]}
     assert set(pairs) == {(a, b) for a in range(3) for b in range(3) if a != b}
     for ends, pair in pairs.items():
         assert pair["path"].startswith("NIXL over TCP on lo" if 2 in ends else "Shared memory")

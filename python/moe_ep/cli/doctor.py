@@ -6,11 +6,13 @@ import argparse
 import json
 import os
 import platform
+import sys
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from functools import partial
 from itertools import combinations
+from typing import Any
 
 import rich.table
 import torch
@@ -41,6 +43,14 @@ class _Pair:
     gb_per_s: float
 
 
+@dataclass
+class _Job:
+    """What rank 0 has heard from all ranks."""
+
+    ranks: list[dict[str, Any]] = field(default_factory=list)
+    pairs: list[_Pair] = field(default_factory=list)
+
+
 def doctor(args: argparse.Namespace) -> int:
     """Prints the findings. Returns 1 if a part that `--require` names is not available."""
     os.environ.setdefault("UCX_LOG_FILE", "stderr")  # Its default would spoil the JSON.
@@ -54,26 +64,36 @@ def doctor(args: argparse.Namespace) -> int:
         _check_library("nvshmem", _core.Library.NVSHMEM, can_run=gpus[0].available),
         _check("launcher", _describe_launcher),
     ]
-    pairs: list[_Pair] = []
+    job = _Job()
     if findings[-1].available and (processes := find_processes(args.timeout)):
         gpu = int(gpus[0].name.partition(":")[2]) if gpus[0].available else None
-        findings.append(_check("pairs", partial(_test_pairs, processes, gpu, args.timeout, pairs)))
+        meet = partial(_meet, processes, gpu, args.timeout, findings, job)
+        findings.append(_check("pairs", meet))
     versions = {
         "python": platform.python_version(),
         "torch": str(torch.__version__),
         "built_with_cuda": _core.WITH_CUDA,
     }
-    if args.json:
-        records = {"parts": list(map(asdict, findings)), "pairs": list(map(asdict, pairs))}
-        print(json.dumps({"version": 1, **versions, **records}))
-    else:
+    if not args.json:
         _print_findings(findings)
-        if pairs:
-            _print_pairs(pairs)
+        if job.pairs:
+            _print_pairs(job.pairs)
+    elif (rank := _own_rank()) == 0:
+        records = {"parts": list(map(asdict, findings)), **asdict(job)}
+        print(json.dumps({"version": 1, **versions, **records}), flush=True)
+    elif not findings[-1].available:  # The launcher or the pairs, so rank 0 may not have heard.
+        sys.stderr.write(f"moe-ep doctor: rank {rank}: {findings[-1].detail}\n")
     lacking = {finding.name.partition(":")[0] for finding in findings if not finding.available}
     if not any(finding.name == "pairs" for finding in findings):
         lacking.add("pairs")
     return 1 if lacking.intersection(args.require) else 0
+
+
+def _own_rank() -> int:
+    with suppress(MoEEpConfigError):  # Bad variables are the launcher's own finding.
+        if launcher := detect_launcher():
+            return launcher.rank
+    return 0
 
 
 def _print_findings(findings: list[_Finding]) -> None:
@@ -103,15 +123,19 @@ def _print_pairs(pairs: list[_Pair]) -> None:
     print_table(make_console(), Table("Pairs of ranks", header, rows, labels=3))
 
 
-def _test_pairs(processes: Processes, gpu: int | None, timeout_s: float, pairs: list[_Pair]) -> str:
-    """Collective. On rank 0 it adds all ranks' figures to `pairs`."""
+def _meet(
+    processes: Processes, gpu: int | None, timeout_s: float, findings: list[_Finding], job: _Job
+) -> str:
+    """Collective. Sends `findings` to rank 0, tests every pair, and fills rank 0's `job`."""
     config = BootstrapConfig(processes.size, processes.rank, device=gpu)
     rendezvous = find_rendezvous(config, timeout_s, last_chance=True)
     if rendezvous is None:
         raise no_rendezvous(config)
+    report = {"rank": processes.rank, "parts": list(map(asdict, findings))}
+    job.ranks = processes.gather(report, last=True)
     own = rendezvous.for_rank(config, 0, timeout_s).survey(gpu)
     for rank, rows in enumerate(processes.gather(own, last=True)):
-        pairs.extend(_Pair(rank, *row) for row in rows)
+        job.pairs.extend(_Pair(rank, *row) for row in rows)
     return f"Bytes went to each of the {len(own)} other rank(s) and arrived intact"
 
 
