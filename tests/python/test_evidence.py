@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from bench import balance, block, costs, hosts, in_place, soak
+from bench import balance, block, costs, hosts, in_place, soak, split_experts
 from layer_problem import Problem
 from moe_ep.workload.formats import FORMATS
 from several_hosts import needs_nixl
@@ -71,6 +71,29 @@ def test_in_place(device, tmp_path, capsys):
     assert record["version"] == 1
     assert [cell.format for cell in stored] == ["bf16"] * 3 + ["fp8_block"]
     assert in_place.table(stored) in capsys.readouterr().out
+
+
+SPLIT_SIZES = ["--shapes", "128x128x4x2", "--ranks", "2", "--tokens", "3", "--max-tokens", "16"]
+
+
+def test_split_experts(device, tmp_path, capsys):
+    path = tmp_path / "split_experts.json"
+    assert split_experts.main([*SPLIT_SIZES, "--device", device, "--json", str(path)]) == 0
+    record = json.loads(path.read_bytes())
+    stored = [split_experts.Cell(**cell) for cell in record["cells"]]
+    assert record["version"] == 1
+    assert [cell.layout for cell in stored] == ["rank_major", "high_throughput"]
+    assert [cell.routes for cell in stored] == [3 * 2] * 2
+    assert split_experts.table(stored) in capsys.readouterr().out
+    with pytest.raises(SystemExit):
+        split_experts.main([*SPLIT_SIZES, "--tokens", "17", "--device", device])
+    assert "--tokens is 17, but --max-tokens is 16" in capsys.readouterr().err
+
+
+def test_split_experts_sees_timed_calls_that_go_wrong(monkeypatch):
+    monkeypatch.setattr(split_experts.Kept, "again", lambda kept: kept.context.results.zero_())
+    with pytest.raises(RuntimeError, match="other results than in the layer"):
+        split_experts.main([*SPLIT_SIZES, "--device", "cpu"])
 
 
 @needs_nixl
