@@ -260,8 +260,8 @@ def save_checkpoints(folder, family, quantization=None, *, shared_too=False, **s
 def misfits(folder):
     """Versions of `retrained` that an engine must refuse, as tensors, each with the refusal.
 
-    Each kind of tensor is in turn narrower, wider, of another dtype and missing. The fault is in
-    the last expert, so that an engine would have loaded all else by then.
+    Each kind of tensor is in turn narrower, wider, of another dtype, misspelt and missing. The
+    fault is in the last expert, so that an engine would have loaded all else by then.
     """
     tensors = load_file(folder / "retrained/model.safetensors")
     unused = ("weight_shape", "g_idx", "input_scale")
@@ -279,6 +279,7 @@ def misfits(folder):
         if x.dtype == torch.float8_e4m3fn:
             other = torch.bfloat16
         yield rest | {name: x.to(other)}, f"{text} is {str(other).removeprefix('torch.')}, and"
+        yield rest | {f"{name}x": x}, f"{text}x is no tensor of the model's experts"
         if not name.endswith("qzeros") or x.unique().numel() > 1:  # GPTQ's say nothing.
             yield rest, "The update lacks the .* in layer"
 

@@ -118,7 +118,7 @@ class ExpertTensor(NamedTuple):
 
     place: Place
     expert: int | None  # None if it stacks them all.
-    matrices: tuple[str, ...]  # Of "gate", "up" and "down".
+    matrices: tuple[str, ...]  # Of "gate", "up" and "down". Empty if the stem is not known.
     suffix: str
     role: str | None  # None if the suffix is not known.
 
@@ -139,17 +139,18 @@ _SHARED = re.compile(r"\.shared_experts?\.")
 
 
 def expert_tensor(name: str) -> ExpertTensor | None:
-    """None unless the name is that of an expert's tensor in a known layout."""
+    """None unless the name is among a layer's experts."""
     name, is_shared = _SHARED.subn(".experts.0.", name)
     match = _ROUTED.fullmatch(name)
     if not match or _OTHER_MODELS.search(match["owner"]) or name.endswith(_IGNORED):
         return None
     number = _EXPERT_NUMBER.match(match["member"])
     member = _EXPERT_NUMBER.sub("experts.", match["member"])
-    if not (stem := _STEM.match(member)):
-        return None
     place = Place(int(match["layer"]), bool(_MTP.search(match["owner"])), bool(is_shared))
-    expert, suffix = int(number[1]) if number else None, member[stem.end() :]
+    expert = int(number[1]) if number else None
+    if not (stem := _STEM.match(member)):
+        return ExpertTensor(place, expert, (), member, None)
+    suffix = member[stem.end() :]
     return ExpertTensor(place, expert, _MATRICES[stem[0]], suffix, _ROLES.get(suffix))
 
 

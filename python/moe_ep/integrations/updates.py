@@ -102,6 +102,15 @@ class Stored:
             return f"has the shape {list(tensor.shape)}, and the model's is {list(nearest)}"
         return None
 
+    def is_stray(self, name: str, found: ExpertTensor, tensor: Tensor) -> bool:
+        """Whether a tensor of an unknown name is the experts', but names no parameter of theirs."""
+        if not found.matrices and found.expert is None and len(tensor.shape) < 3:
+            return False  # Neither numbered nor stacked, as a router that is kept beside them.
+        stem, _, part = name.rpartition(".")[2].partition("_")
+        if stem not in ("w13", "w2"):  # The engine's own names begin so.
+            part = found.suffix.lstrip("._")
+        return part not in self.parameters
+
     def _dtypes(self, found: ExpertTensor) -> tuple[str, ...]:
         *_, codes, scales = _FORMATS[self.format]
         if found.role == ZEROS or (found.role == CODES and self._is_in_words(found)):
@@ -160,7 +169,7 @@ class Update:
     """The tensors that one update has brought so far.
 
     Attributes:
-        layers: Those that we serve. Tensors of others, and those of unknown names, pass unchecked.
+        layers: Those that we serve. Tensors of other layers and modules pass unchecked.
         familiar: The kinds of tensor in the first checkpoint, which a model may convert.
     """
 
@@ -190,6 +199,7 @@ class Update:
     def add(self, weights: Weights) -> Update:
         """Refuses all of them, or notes all of them."""
         brought: list[tuple[Place, Any]] = []
+        strays = []
         for name, tensor in weights:
             found = expert_tensor(name)
             if found is None or (layer := self.layers.get(found.place)) is None:
@@ -201,9 +211,19 @@ class Update:
                     f"{name} {fault}. Update the model with experts of the sizes and the "
                     "quantisation that it started with, or restart the engine."
                 )
+            if not found.role and is_new and layer.is_stray(name, found, tensor):
+                strays.append(name)
+            if not found.matrices:
+                continue
             experts = range(layer.count) if found.expert is None else [found.expert]
             matrices = found.matrices if layer.is_gated or "down" in found.matrices else ["up"]
             brought.append((found.place, product(experts, matrices, [found.role])))
+        # Without a first checkpoint or one known name, the model may have a layout of its own.
+        if strays and (self.familiar or self._brought or brought):
+            raise UpdateError(
+                f"{strays[0]} is no tensor of the model's experts, so it would not be loaded. "
+                "Name it as the model's checkpoint does, or leave it out."
+            )
         for place, parts in brought:
             self._brought[place].update(parts)
         return self
@@ -236,7 +256,7 @@ class Update:
     ) -> None:
         brought = self._brought[place]
         if any(role is None for *_, role in brought):
-            return  # A tensor of an unknown name may be the one that seems to be missing.
+            return  # One of the model's own names may stand for the one that seems to be missing.
         missing = sorted({(*matrix, role) for matrix in matrices for role in roles} - brought)
         if missing:
             expert, matrix, role = missing[0]
