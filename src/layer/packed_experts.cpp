@@ -286,7 +286,7 @@ LayerInfo describe(const Recipe& recipe, const kernels::Kernel& kernel,
   const kernels::WorkspaceSize workspace = kernels::workspace_size(launch_spec(recipe).geometry);
   LayerInfo info{.kernel = kernel.name(),
                  .device = recipe.spec.device,
-                 .weight_format = recipe.spec.weight_format,
+                 .weight_format = recipe.held_format(),
                  .activation_format = recipe.spec.geometry.activation_format,
                  .activation = recipe.spec.activation,
                  .workers = recipe.spec.workers,

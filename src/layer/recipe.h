@@ -33,6 +33,13 @@ struct Recipe {
                                                       : "weight_format=\"bf16\"";
   }
 
+  /// Weights that did not fit in 12 bits are held as any bf16 ones are.
+  [[nodiscard]] WeightFormat held_format() const {
+    const bool is_plain = spec.weight_format == WeightFormat::kBf16In12Bits &&
+                          spec.encoding == kernels::Encoding::kBf16;
+    return is_plain ? WeightFormat::kBf16 : spec.weight_format;
+  }
+
   /// Holds the values in plain bf16.
   void expand() {
     spec.encoding = kernels::Encoding::kBf16;

@@ -41,12 +41,9 @@ std::vector<int32_t> held_experts(const Recipe& recipe, const FleetParams& fleet
 
 std::string packed_layout(const Recipe& recipe, const FleetParams& fleet) {
   const kernels::KernelSpec& spec = recipe.spec;
-  // Weights that did not fit in 12 bits are held as any bf16 ones are.
-  const bool is_plain = spec.weight_format == WeightFormat::kBf16In12Bits &&
-                        spec.encoding == kernels::Encoding::kBf16;
   return concat("version ", kPackedVersion, ": ", fleet.num_experts, " experts of ",
                 spec.own_hidden(), " x ", spec.own_intermediate(), ", ",
-                is_plain ? WeightFormat::kBf16 : spec.weight_format, " held as ", spec.encoding,
+                recipe.held_format(), " held as ", spec.encoding,
                 spec.has_biases ? ", with biases, " : ", no biases, ", spec.activation, ", clamp ",
                 std::setprecision(std::numeric_limits<float>::max_digits10),
                 spec.clamp.value_or(INFINITY),

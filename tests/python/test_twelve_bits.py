@@ -35,6 +35,7 @@ def with_rare_values(problem):
 
 def assert_holds(layer, pack):
     assert layer.describe()["kernel"].endswith("bf16_12bit")
+    assert layer.describe()["weight_format"] == "bf16_12bit"
     held = layer.read_weights()
     for name in ("w13", "w2"):
         given, found = getattr(pack, name).float().cpu(), getattr(held, name)
@@ -124,9 +125,10 @@ def test_if_one_ranks_weights_do_not_fit_all_warn_and_hold_bf16(device):
     problem = Problem(device, options=TWELVE)
     problem.pack = half_decayed(problem.pack)
     with pytest.warns(UserWarning, match="not fit in 12 bits.*holds its weights in bf16 instead"):
-        kernels = run_ranks(lambda each: problem.layer(each).describe()["kernel"], 2, device)
+        facts = run_ranks(lambda each: problem.layer(each).describe(), 2, device)
         problem.run_checked(problem.batches())
-    assert all(kernel.endswith("_bf16") for kernel in kernels)
+    assert all(each["kernel"].endswith("_bf16") for each in facts)
+    assert [each["weight_format"] for each in facts] == ["bf16"] * 2
 
 
 def test_an_update_that_does_not_fit_is_refused_and_changes_nothing(device):
