@@ -27,6 +27,7 @@ struct Timeline {
     int expert = 0;            ///< Among this rank's.
     int tokens = 0;
     int slabs = 0;
+    bool is_cached = false;  ///< Its 4-bit weights had been expanded by earlier tiles.
   };
 
   /// One role of one worker. Each span begins where the one before ends.

@@ -91,7 +91,8 @@ nb::list trace(const Layer& layer, nb::handle hidden_states, nb::handle topk_ids
     nb::list spans;
     for (const Timeline::Span& span : track.spans) {
       spans.append(nb::make_tuple(span.activity, span.start_ns, span.duration_ns, span.cycles,
-                                  span.phase, span.expert, span.tokens, span.slabs));
+                                  span.phase, span.expert, span.tokens, span.slabs,
+                                  span.is_cached));
     }
     tracks.append(nb::make_tuple(track.worker, track.role, track.cut_short, spans));
   }

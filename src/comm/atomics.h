@@ -93,14 +93,18 @@ MOE_EP_HD void or_relaxed(uint64_t& word, uint64_t bits) {
   asm volatile("red.relaxed.gpu.global.or.b64 [%0], %1;" ::"l"(&word), "l"(bits) : "memory");
 }
 
-/// Stores `value` if the word is 0, and returns what the word then holds. Of rank scope.
-MOE_EP_HD uint32_t set_once_relaxed(uint32_t& word, uint32_t value) {
+MOE_EP_HD void or_relaxed(uint32_t& word, uint32_t bits) {
+  asm volatile("red.relaxed.gpu.global.or.b32 [%0], %1;" ::"l"(&word), "r"(bits) : "memory");
+}
+
+/// Stores `value` if the word is as `expected`, and returns what it then holds. Of rank scope.
+MOE_EP_HD uint32_t replace_relaxed(uint32_t& word, uint32_t expected, uint32_t value) {
   uint32_t old = 0;
-  asm volatile("atom.relaxed.gpu.global.cas.b32 %0, [%1], 0, %2;"
+  asm volatile("atom.relaxed.gpu.global.cas.b32 %0, [%1], %2, %3;"
                : "=r"(old)
-               : "l"(&word), "r"(value)
+               : "l"(&word), "r"(expected), "r"(value)
                : "memory");
-  return old == 0 ? value : old;
+  return old == expected ? value : old;
 }
 
 MOE_EP_HD uint64_t now_ns() {
@@ -167,12 +171,13 @@ inline void add_relaxed(uint64_t& counter, uint64_t amount) {
   std::atomic_ref(counter).fetch_add(amount, std::memory_order_relaxed);
 }
 
-inline void or_relaxed(uint64_t& word, uint64_t bits) {
+template <class Word>
+void or_relaxed(Word& word, Word bits) {
   delayed(word).fetch_or(bits, std::memory_order_relaxed);
 }
 
-inline uint32_t set_once_relaxed(uint32_t& word, uint32_t value) {
-  uint32_t old = 0;
+inline uint32_t replace_relaxed(uint32_t& word, uint32_t expected, uint32_t value) {
+  uint32_t old = expected;
   return delayed(word).compare_exchange_strong(old, value, std::memory_order_relaxed) ? value : old;
 }
 
@@ -192,6 +197,10 @@ inline void pause_polling(uint32_t polls) {
 }
 
 #endif
+
+MOE_EP_HD uint32_t set_once_relaxed(uint32_t& word, uint32_t value) {
+  return replace_relaxed(word, 0, value);
+}
 
 /// Orders plain accesses against notices on the CPU, where `release_fence` does nothing and no
 /// kernel ends between two steps. ThreadSanitizer refuses fences.

@@ -55,6 +55,14 @@ struct KernelSpec {
            !geometry.rows.are_received && !batch_invariant;
   }
 
+  /// Whether calls may be large enough for protocol/cache.h. Its kernel neither holds nor narrows
+  /// results.
+  [[nodiscard]] bool may_cache_weights() const {
+    return info_of(encoding).has_spans && !geometry.masks_ranks && !emulation.any() &&
+           geometry.return_format == CombineRounding::kNone &&
+           geometry.max_tokens * geometry.top_k >= protocol::kLeastCachedLoad * geometry.slots();
+  }
+
   /// Whether a route may go elsewhere than to the slot of its id (protocol/slots.h), a token's
   /// row lie elsewhere than at its number, or a result go to an outbox first.
   [[nodiscard]] bool may_remap() const {

@@ -148,6 +148,7 @@ Recipe make_recipe(const kernels::KernelSpec& spec, const WeightPack& weights,
   if (spec.emulation.combine != CombineRounding::kFp8Grouped) {
     recipe.spec.geometry.return_format = spec.emulation.combine;
   }
+  recipe.spec.geometry.caches_weights = recipe.spec.may_cache_weights();
   require_emulable(recipe.spec);
   if (config.weights_in_place) keep_in_place(recipe, weights);
   return recipe;

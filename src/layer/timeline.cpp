@@ -53,6 +53,7 @@ Timeline::Span span_between(const TraceEvent& event, const TraceEvent& next, int
     span.expert = event.expert;
     span.tokens = event.tokens;
     span.slabs = event.slabs;
+    span.is_cached = event.is_cached;
   } else if (event.slabs != 0) {
     span.activity = "rehearse";
   }

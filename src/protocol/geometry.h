@@ -41,8 +41,9 @@ struct Geometry {
   CombineRounding return_format = CombineRounding::kNone;  ///< Never a grouped one.
   RowSource rows;
   int spare_slots = 0;
-  int absent_ranks = 0;      ///< Those that the capacity counts on, past `world_size`.
-  bool masks_ranks = false;  ///< See comm/failure.h.
+  int absent_ranks = 0;         ///< Those that the capacity counts on, past `world_size`.
+  bool masks_ranks = false;     ///< See comm/failure.h.
+  bool caches_weights = false;  ///< See cache.h.
 
   /// The experts that a rank has room for. Kernels call them its local experts.
   [[nodiscard]] int slots() const {

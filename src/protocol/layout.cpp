@@ -1,12 +1,15 @@
 #include "protocol/layout.h"
 
 #include <algorithm>
+#include <array>
 #include <bit>
 
 #include "core/arena.h"
 
 namespace moe_ep::protocol {
 namespace {
+
+constexpr int kUsualWorkers = 132;  // An H100's.
 
 /// One warp holds a short call's routing.
 constexpr int kWarpLanes = 32;
@@ -78,6 +81,16 @@ void choose_returns(const Geometry& geometry, Layout& layout) {
       .first_fetched = pushed_tokens + ring_tokens};
 }
 
+/// For tiles of `steps` steps. A share is released when its tile ends, a round of the workers on,
+/// and a tile looks for its group's shares about 14 steps before it starts. Tiles differ in length,
+/// so most of another round is left to spare.
+WeightCache size_cache(int steps) {
+  const int lead_percent = 180 + 100 * 14 / std::max(steps, 4);
+  // A slot is in use from its first share's plan to its last tile's end.
+  const int tiles = kUsualWorkers * (lead_percent + 200) / 100 + kCachedPatchBlocks;
+  return {.slots = tiles / kLeastCachedBlocks, .lead_percent = lead_percent};
+}
+
 }  // namespace
 
 Layout make_layout(const Geometry& geometry) {
@@ -110,7 +123,6 @@ Layout make_layout(const Geometry& geometry) {
       (ranks > 1 ? geometry.world_size * layout.short_tokens * geometry.hidden
                  : std::min(layout.short_tokens, kMostRoutedTokens) * 2 * router_rows);
   const size_t hand_over_bytes = 2 * sizeof(uint16_t) * layout.hand_over_values;
-  constexpr int kUsualWorkers = 132;  // An H100's.
   layout.light_tokens = most_light_tokens(geometry);
   layout.push_tokens = std::clamp(kUsualWorkers * kPushBytesAWorker / layout.row_bytes,
                                   layout.light_tokens, geometry.max_tokens);
@@ -156,6 +168,12 @@ Layout make_layout(const Geometry& geometry) {
   local.take(sizeof(Counters));
   layout.tallies = local.take(kMaxExperts * sizeof(Tally));
   layout.block_progress = local.take(blocks * sizeof(uint32_t));
+  const bool caches = geometry.caches_weights && !geometry.rows.are_received;
+  const std::array steps{layout.row_lines, ceil_div(geometry.intermediate, kLineBytes)};
+  for (int phase = 0; caches && phase < 2; ++phase) {
+    WeightCache& cache = layout.caches[phase] = size_cache(steps.at(phase));
+    cache.words = local.take(cache.slots * sizeof(uint32_t));
+  }
   layout.list = local.take(routes * sizeof(Route));
   if (holds) {
     held.destinations = local.take(ring_rows * sizeof(Route));
@@ -175,6 +193,10 @@ Layout make_layout(const Geometry& geometry) {
     layout.outbox_rows = static_cast<int>(std::min<size_t>(
         round_up<size_t>(routes, 8), scaled ? kMostFp8BlockTokens : kMostBlockTokens));
     layout.outboxes = local.take(sizeof(uint16_t) * outboxes * layout.outbox_rows * kTileChannels);
+  }
+  for (int phase = 0; caches && phase < 2; ++phase) {
+    WeightCache& cache = layout.caches[phase];
+    cache.codes = local.take(size_t{kTileChannels} * kLineBytes * steps.at(phase) * cache.slots);
   }
   if (geometry.rows.are_mapped) {
     layout.row_map =

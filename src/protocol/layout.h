@@ -45,6 +45,13 @@ inline constexpr int kRingRows = 15360;
 /// At NVLink's published rate, these bytes for each SM should take about as long either way.
 inline constexpr int kPushBytesAWorker = 16 * 1024;
 
+/// Expanded weights are worth caching for so many blocks, and thus for so many routes an expert.
+inline constexpr int kLeastCachedBlocks = 8;
+inline constexpr int kLeastCachedLoad = kLeastCachedBlocks * kMostFp8BlockTokens;
+
+/// An expert's weights are expanded once for each patch, so such a call takes large ones.
+inline constexpr int kCachedPatchBlocks = 24;
+
 /// The most ranks of a short call, and the most routes of each. See kernels/short/exchange.cuh.
 inline constexpr int kMostShortRanks = 8;
 inline constexpr int kOfferedRoutes = 16;
@@ -150,6 +157,15 @@ struct BlockBuffer {
   int lines = 0;      ///< Of a token.
 };
 
+/// A phase's part of the cache of expanded weights, in the local part. See cache.h.
+struct WeightCache {
+  size_t words = 0;  ///< uint32 [slots]
+  size_t codes = 0;  ///< [slots] tiles' weights in FP8.
+  int slots = 0;
+  int lead_percent =
+      0;  ///< Of the workers: how many tiles ahead of its own a tile expands weights.
+};
+
 /// What a layer has if it may hold results. See hold.h. R = `Layout::ring_rows`.
 struct HeldResults {
   // In the shared part.
@@ -191,6 +207,7 @@ struct Layout {
   size_t local_bytes = 0;
 
   HeldResults held;
+  WeightCache caches[2];  ///< By phase.
 
   /// Two sets of bf16: [short_routes][I], [short_tokens * K][H], and with peers
   /// [W][short_tokens][H], else a router's products in float. It is in the shared part if there

@@ -91,6 +91,7 @@ struct Tile {
   Phase phase = Phase::kEnd;
   bool shares_weights = false;  ///< Other blocks read the same slabs.
   bool is_gathered = false;     ///< Its tokens lie as they were sent, and not in a `BlockBuffer`.
+  uint8_t cache_slot = 0;       ///< 1 + the slot that its weights come from, or 0. See cache.h.
   int expert = 0;
   int block = 0;
   int first_row = 0;   ///< In the list,
@@ -282,19 +283,27 @@ MOE_EP_HD int buffer_row_of(const Schedule& schedule, const Tiling& tiling, cons
   return (tile.block - quotient_of(tile.block, places) * places) * tiling.block_capacity;
 }
 
-/// On the GPU no load of the tile can start before this ends, so it divides as little as it can.
+/// The tiles of a patch that take the same slabs, unless workers are paired.
+struct Group {
+  int first = 0;  ///< A `Place::index`.
+  int tiles = 1;
+};
+
+MOE_EP_HD bool has_tile(const Schedule& schedule, const Place& place) {
+  return place.index < schedule.first_block[schedule.experts].of(place.experts) *
+                           (place.phase == Phase::kFc1 ? schedule.fc1_tiles : schedule.fc2_tiles);
+}
+
+/// The tile in a place, or for a `half` of 0 or more one of its halves. On the GPU no load of the
+/// tile can start before this ends, so it divides as little as it can.
 ///
 /// `paired` workers take tickets 2n and 2n + 1 together, and gain if those name the same slabs.
 /// That needs an even `patch_blocks` and `mix_tickets`, and an even number of tiles in each phase
 /// of a block. The two tiles are then of one phase.
 template <class Search = Bisection, bool kMayPull = true>
-MOE_EP_HD Tile tile_at(const Schedule& schedule, const Tiling& tiling, int ticket,
-                       bool paired = false) {
-  if (ticket >= schedule.tickets) return {};
-  const int half = ticket - schedule.whole_tickets;
+MOE_EP_HD Tile tile_in(const Schedule& schedule, const Tiling& tiling, const Place& place, int half,
+                       bool paired, Group& group) {
   const bool pulls = kMayPull && schedule.pulls;
-  const Place place =
-      place_of(schedule, tiling, half < 0 ? ticket : schedule.whole_tickets + half / 2, pulls);
   const bool fc1 = place.phase == Phase::kFc1;
   const int tiles = fc1 ? schedule.fc1_tiles : schedule.fc2_tiles;
   Tile tile = whole_expert(schedule, place.phase,
@@ -320,6 +329,7 @@ MOE_EP_HD Tile tile_at(const Schedule& schedule, const Tiling& tiling, int ticke
     const Spot spot =
         paired ? paired_spot_at(in_patch, patch_size, ends_short) : spot_at(in_patch, patch_size);
     column = spot.column;
+    group = {place.index - spot.block, patch_size};
     tile.shares_weights = true;
     cut.narrow(tile, patch_start + spot.block);
   }
@@ -331,6 +341,16 @@ MOE_EP_HD Tile tile_at(const Schedule& schedule, const Tiling& tiling, int ticke
   tile.slabs =
       smaller(half < 0 ? width : 1, (fc1 ? tiling.fc1_slabs : tiling.fc2_slabs) - tile.first_slab);
   return tile;
+}
+
+template <class Search = Bisection, bool kMayPull = true>
+MOE_EP_HD Tile tile_at(const Schedule& schedule, const Tiling& tiling, int ticket, bool paired,
+                       Group& group) {
+  if (ticket >= schedule.tickets) return {};
+  const int half = ticket - schedule.whole_tickets;
+  const int order = half < 0 ? ticket : schedule.whole_tickets + half / 2;
+  const Place place = place_of(schedule, tiling, order, kMayPull && schedule.pulls);
+  return tile_in<Search, kMayPull>(schedule, tiling, place, half, paired, group);
 }
 
 /// Where line `line` of a block's first token lies in a `BlockBuffer`, in lines. The block's other

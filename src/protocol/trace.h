@@ -33,6 +33,7 @@ struct alignas(16) TraceEvent {
   // The tile being worked on, if `tokens` is not zero.
   uint8_t phase;  ///< 0 for fc1, 1 for fc2.
   uint8_t slabs;
+  bool is_cached;
   uint16_t tokens;
   uint16_t expert;
 };

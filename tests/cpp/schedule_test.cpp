@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <array>
 #include <functional>
+#include <map>
 #include <random>
 #include <utility>
 #include <vector>
@@ -50,7 +51,7 @@ void check_pulls(const Schedule& schedule, const Tiling& tiling, const std::vect
     if (schedule.ring_blocks == 0) continue;
     ASSERT_EQ(tile.buffer_row, tile.block % schedule.ring_blocks * tiling.block_capacity);
     ASSERT_LT(tile.block, vacated + schedule.ring_blocks) << "ticket " << ticket;
-    // No pull waits for a block whose tiles are halved, and so count twice.
+    // No pull waits for a block whose tiles are halved.
     if (std::cmp_greater_equal(ticket, schedule.whole_tickets)) {
       ASSERT_GE(tile.block + schedule.ring_blocks, schedule.blocks);
     }
@@ -74,14 +75,30 @@ std::vector<Tile> tiles_of(const Tiling& tiling, const std::vector<int>& loads, 
       rows.ring_blocks};
   finish_schedule(schedule, tiling, std::ranges::max(loads));
   std::vector<Tile> tiles(schedule.tickets);
+  // The cache relies on a group's tiles taking the same weights.
+  struct Members {
+    Tile first;
+    int seen = 0;
+  };
+  std::map<std::pair<Phase, int>, Members> groups;
   for (int ticket = 0; ticket < schedule.tickets; ++ticket) {
-    const Tile& tile = tiles[ticket] = tile_at(schedule, tiling, ticket, paired);
+    Group group;
+    const Tile& tile = tiles[ticket] = tile_at(schedule, tiling, ticket, paired, group);
+    if (!paired && group.tiles > 1 && ticket < schedule.whole_tickets) {
+      Members& members = groups[{tile.phase, group.first}];
+      if (members.seen++ == 0) members.first = tile;
+      EXPECT_LE(members.seen, group.tiles);
+      EXPECT_EQ(std::tie(tile.expert, tile.first_slab),
+                std::tie(members.first.expert, members.first.first_slab));
+    }
     EXPECT_LE(tile.tokens, schedule.most_tokens);
     // Or one worker of a pair could wait for the other's tile, which waits for the pair to move on.
     EXPECT_TRUE(!paired || tile.phase == tiles[ticket - ticket % 2].phase) << "ticket " << ticket;
   }
-  EXPECT_EQ(tile_at(schedule, tiling, schedule.tickets).phase, Phase::kEnd);
-  EXPECT_EQ(tile_at(schedule, tiling, schedule.tickets + 131).phase, Phase::kEnd);
+  for (const int ticket : {schedule.tickets, schedule.tickets + 131}) {
+    Group group;
+    EXPECT_EQ(tile_at(schedule, tiling, ticket, paired, group).phase, Phase::kEnd);
+  }
 
   // fc2 waits for exactly this many of its block's tiles.
   std::vector<int> fc1_tiles(schedule.blocks);

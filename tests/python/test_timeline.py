@@ -50,7 +50,7 @@ def test_a_traced_call_gives_the_same_output_and_shows_every_route(layer, device
         assert all(a[1] + a[2] == b[1] for a, b in pairwise(spans))
         if role == "compute0":
             assert (spans[0][0], spans[-1][0]) == ("send", "leave")
-            for activity, _, _, cycles, phase, expert, tokens, slabs in spans:
+            for activity, _, _, cycles, phase, expert, tokens, slabs, _ in spans:
                 if activity == "multiply":
                     assert (cycles > 0) == (device == "cuda")
                     work[phase, expert] += tokens * slabs

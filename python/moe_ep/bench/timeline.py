@@ -18,8 +18,8 @@ VERSION = 1
 EVENTS_PER_TRACK = 8192
 _END = b"\n]}\n"
 
-Span = tuple[str, int, int, int, str, int, int, int]
-"""Activity, start and duration in ns, cycles, phase, expert, tokens, slabs."""
+Span = tuple[str, int, int, int, str, int, int, int, bool]
+"""Activity, start and duration in ns, cycles, phase, expert, tokens, slabs, whether cached."""
 Track = tuple[int, str, bool, list[Span]]
 """Worker, role, whether it was cut short, and its spans."""
 
@@ -72,10 +72,12 @@ class TraceFile:
 
 
 def _slice(span: Span) -> dict[str, Any]:
-    activity, start_ns, duration_ns, cycles, phase, expert, tokens, slabs = span
+    activity, start_ns, duration_ns, cycles, phase, expert, tokens, slabs, cached = span
     args: dict[str, Any] = {"cycles": cycles} if cycles else {}
     if phase:
         args |= {"phase": phase, "expert": expert, "tokens": tokens, "slabs": slabs}
+    if cached:
+        args["cached"] = True
     return {
         "ph": "X",
         "name": activity,

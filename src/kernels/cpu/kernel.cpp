@@ -49,7 +49,8 @@ void run_tiles(const Job& job, uint32_t epoch, const protocol::Work& work, Trace
   for (int finished = 0;; ++finished) {
     tracer.begin(Activity::kAwaitTile);
     const int ticket = protocol::take_ticket(call.counters().tile_ticket);
-    const protocol::Tile tile = protocol::tile_at(work.schedule, job.tiling, ticket);
+    protocol::Group group;
+    const protocol::Tile tile = protocol::tile_at(work.schedule, job.tiling, ticket, false, group);
     if (tile.phase == Phase::kEnd) {
       tracer.begin(Activity::kPublish);
       protocol::publish_tiles(call, epoch, Solo{}, work, finished, ticket);

@@ -78,6 +78,10 @@ MOE_EP_DEVICE int warp_id() {
 template <class Format>
 inline constexpr bool kPairs = requires(typename Format::Scratch scratch) { scratch.pair; };
 
+/// Whether a format's weights may come from protocol/cache.h. See sm90/four_bit_cached.cuh.
+template <class Format>
+inline constexpr bool kHasCache = requires { typename Format::Uses; };
+
 MOE_EP_DEVICE bool is_second_of_pair() { return blockIdx.x % 2 == 1; }
 
 /// The first block of a pair draws for both.

@@ -10,6 +10,7 @@
 #include "kernels/fused/in_place.cuh"
 #include "kernels/fused/variant.h"
 #include "kernels/router/job.h"
+#include "protocol/pull.h"
 
 namespace moe_ep::kernels::fused {
 
@@ -70,6 +71,12 @@ bool gains_by_pairs(const Job& job) {
          tiling.patch_blocks >= 2 && expects_load(call, kLeastLoad);
 }
 
+bool gains_by_cache(const Job& job) {
+  return job.call.layout.caches[0].slots > 0 &&
+         expects_load(job.call, protocol::kLeastCachedLoad) &&
+         job.tiling.block_capacity == protocol::kMostFp8BlockTokens;
+}
+
 TensorMap encode(const TensorShape& shape, bool fetches_pairs) {
   static_assert(sizeof(TensorMap) == sizeof(CUtensorMap));
   constexpr std::array<uint32_t, kBoxDimensions> kEveryElement{1, 1, 1, 1, 1};
@@ -116,7 +123,7 @@ class FusedKernel final : public Kernel {
     const gpu::DeviceGuard guard(spec.device);
     // This also loads the kernel, which at its first launch could stall behind a peer's.
     for (const void* entry : {variant.entry, variant.paired_entry, variant.large_entry,
-                              variant.short_entry, variant.routing_entry}) {
+                              variant.cached_entry, variant.short_entry, variant.routing_entry}) {
       if (entry == nullptr) continue;
       MOE_EP_CUDA(cudaFuncSetAttribute, entry, cudaFuncAttributeMaxDynamicSharedMemorySize,
                   shared_bytes_);
@@ -156,6 +163,13 @@ class FusedKernel final : public Kernel {
       entry = variant_.large_entry;
     } else if (variant_.large_entry != nullptr) {
       tiling.block_capacity = std::min(tiling.block_capacity, variant_.least_capacity);
+    }
+    if (variant_.cached_entry != nullptr && gains_by_cache(params.job)) {
+      entry = variant_.cached_entry;
+      tiling.block_step = tiling.block_capacity;
+      tiling.patch_blocks = std::max(tiling.patch_blocks, protocol::kCachedPatchBlocks);
+      if (params.job.call.layout.pull_rows > 0)
+        protocol::fit_to_ring(params.job.call.layout, tiling);
     }
     cudaLaunchAttribute pairs{.id = cudaLaunchAttributeClusterDimension};
     pairs.val.clusterDim = {2, 1, 1};

@@ -42,7 +42,7 @@ class Forwarder {
   [[nodiscard]] MOE_EP_DEVICE bool delays_flags() const { return is_busy(); }
 
   MOE_EP_DEVICE void begin_tile(const Params& params, const TileEntry<Format>& entry) {
-    running_ = Announced::of(params.job.call, entry);
+    running_ = Announced<Format>::of(params.job.call, params.job, entry);
     has_outbox_ = entry.outbox_row >= 0;
   }
   MOE_EP_DEVICE void end_tile(const Params& params) {
@@ -103,7 +103,7 @@ class Forwarder {
   static constexpr int kRowLanes = kWarpThreads / 2;
   static constexpr int kPairsAtOnce = 4;  ///< Of rows, as registers allow.
 
-  Announced running_{};
+  Announced<Format> running_{};
   bool has_outbox_ = false;
   int waiting_ = 0;
   uint32_t outbox_ = 0;

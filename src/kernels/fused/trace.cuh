@@ -25,6 +25,7 @@ MOE_EP_DEVICE void trace(const Params& params, Role role, Activity activity,
   if (tile != nullptr) {
     event.phase = static_cast<uint8_t>(tile->phase);
     event.slabs = static_cast<uint8_t>(tile->slabs);
+    event.is_cached = kHasCache<Format> && tile->cache_slot != 0;
     event.tokens = static_cast<uint16_t>(tile->tokens);
     event.expert = static_cast<uint16_t>(tile->expert);
   }

@@ -26,6 +26,7 @@ struct Variant {
   const void* paired_entry = nullptr;  ///< Its twin for clusters of two, if it has one.
   /// If it has this twin, only that takes blocks past `least_capacity`.
   const void* large_entry = nullptr;
+  const void* cached_entry = nullptr;  ///< Its twin that uses protocol/cache.h.
   short_call::Room (*fit_short)(const Job& job, int shared_bytes) = nullptr;
   const void* short_entry = nullptr;    ///< For the calls that fit, unless `entry` takes those too.
   const void* routing_entry = nullptr;  ///< Its twin that runs a router first.

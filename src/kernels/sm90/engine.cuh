@@ -7,7 +7,7 @@
 //   multiply_tile          if it chooses among several
 //   kUnsetColumns          if its registers hold no more idle sums than those of so many tokens
 //   begin_tile             before that, if it needs to know the tile
-//   run_wide_tile          for blocks past kMostColumns, if there are any
+//   run_wide               for blocks past kMostColumns, if there are any
 #pragma once
 
 #include "kernels/fused/fused_moe.cuh"
@@ -106,6 +106,9 @@ struct Engine {
   MOE_EP_DEVICE static void init_barriers() {
     ptx::fence_async_shared();
     if constexpr (kPairs<Format>) control_block<Format>().scratch.pair.init();
+    if constexpr (kHasCache<Format>) {
+      if (thread_id() == 0) control_block<Format>().scratch.plan.ready.init(1);
+    }
   }
   MOE_EP_DEVICE static void begin_loading() { ptx::lower_registers<kLoadRegisters>(); }
   MOE_EP_DEVICE static void begin_tiles() { ptx::raise_registers<kComputeRegisters>(); }
@@ -122,6 +125,7 @@ struct Engine {
   /// Keeps HBM busy until the call is scheduled, with the first weights of the local experts that
   /// this rank's first routes name. The pace stays below HBM's, so that nothing queues.
   MOE_EP_DEVICE static void prefetch_weights(const Params& params) {
+    if constexpr (kHasCache<Format>) return;  // Such calls are far too long to gain.
     constexpr uint32_t kRoundCycles = 1700;
     constexpr int kMostRounds = 8;
     const Call& call = params.job.call;
@@ -209,7 +213,7 @@ struct Engine {
       ring.wait_empty();
       source.gather_scales(ring);
       if (ptx::elect_one()) {
-        const int bytes = stage_steps(left) * Format::kSlabStepBytes;
+        const int bytes = stage_steps(left) * source.step_bytes();
         ring.landed().arrive_expecting_bytes(slabs * (bytes + Source::kScaleBytes));
         if (shares) {
           source.copy_to_pair(ring, own_slab, bytes);
@@ -263,10 +267,13 @@ struct Engine {
   template <class Emulator>
   MOE_EP_DEVICE static void run_tile(const Params& params, const TileEntry<Format>& entry,
                                      Cursor& ring) {
-    if (Format::kMostColumns == Format::kMostTokens || entry.tile.tokens <= Format::kMostColumns) {
+    if constexpr (kHasCache<Format>) {
+      Format::template run_tile<Emulator>(params, entry, ring);
+    } else if (Format::kMostColumns == Format::kMostTokens ||
+               entry.tile.tokens <= Format::kMostColumns) {
       run_column_tile<Emulator>(params, entry, ring);
     } else if constexpr (Format::kMostColumns < Format::kMostTokens) {
-      Format::run_wide_tile(params, entry, ring);
+      Format::run_wide(params, entry, ring);
     }
   }
 };

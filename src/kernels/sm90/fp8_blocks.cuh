@@ -7,19 +7,9 @@
 #pragma once
 
 #include "kernels/sm90/engine.cuh"
-#include "kernels/sm90/wide.cuh"
+#include "kernels/sm90/wide_loop.cuh"
 
 namespace moe_ep::kernels::sm90 {
-
-/// Issues one step's four products into `partial`.
-template <wgmma::Types kTypes, int kColumns>
-MOE_EP_DEVICE void multiply_step(float (&partial)[kColumns / 2], wgmma::Operand rows,
-                                 wgmma::Operand columns) {
-#pragma unroll
-  for (int byte = 0; byte < kLineBytes; byte += wgmma::kDepthBytes) {
-    wgmma::multiply<kTypes, kColumns>(partial, rows + byte, columns + byte, byte > 0);
-  }
-}
 
 template <bool kE5m2, bool kPaired = false, Storage kWhere = Storage::kPacked>
 struct Fp8Block {
@@ -112,67 +102,13 @@ struct Fp8Block {
     }
   }
 
-  template <int kSlabs>
-  MOE_EP_DEVICE static void multiply_wide(WideSums& sums, RingCursor<Fp8Block>& ring, int steps,
-                                          bool gathered) {
-    const Scratch& scratch = control_block<Fp8Block>().scratch;
-    const Seat seat = Seat::here();
-    float partial[kSlabRows / 2];
-    wgmma::leave_undefined(partial);
-    const int own_tokens = weight_bytes(kSlabStepBytes) + seat.group * wgmma::kRows * kLineBytes;
-    auto next = wgmma::Operand::at(ring.weights());
-    for (auto& slab : sums) wgmma::clear<kSlabRows / 2>(slab);
-    ring.wait_operands(gathered);
-#pragma unroll 1
-    for (int step = 0; step < steps; ++step) {
-      const int stage = ring.stage();
-      const auto weights = next;
-      const auto tokens = weights + own_tokens;
-      float token_scales[2];
-#pragma unroll
-      for (int slab = 0; slab < kSlabs; ++slab) {
-        wgmma::begin();
-        multiply_step<kTokensByWeights, kSlabRows>(partial, tokens,
-                                                   weights + slab * kSlabStepBytes);
-        wgmma::commit();
-        if (slab == 0) {
-          token_scales[0] = scratch.token_scales[stage][wide_token(seat, 0)];
-          token_scales[1] = scratch.token_scales[stage][wide_token(seat, 1)];
-        }
-        const float2 weight = scratch.weight_scales[stage][slab][seat.quad / 2];
-        const float scales[4] = {token_scales[0] * weight.x, token_scales[1] * weight.x,
-                                 token_scales[0] * weight.y, token_scales[1] * weight.y};
-        if (slab == kSlabs - 1) {  // Behind the products, where it takes no time.
-          ring.advance();
-          next = wgmma::Operand::at(ring.weights());
-          if (step + 1 < steps) ring.wait_operands(gathered);
-        }
-        wgmma::wait<0>();
-        if (slab == kSlabs - 1) ring.release(stage);
-        wgmma::pin<kSlabRows / 2>(partial);
-#pragma unroll
-        for (int i = 0; i < kSlabRows / 2; ++i) {
-          sums[slab][i] = fmaf(partial[i], scales[i / 2 % 4], sums[slab][i]);
-        }
-        wgmma::pin<kSlabRows / 2>(sums[slab]);
-      }
-    }
+  MOE_EP_DEVICE static float2 weight_scales(int stage, int slab, Seat seat) {
+    return control_block<Fp8Block>().scratch.weight_scales[stage][slab][seat.quad / 2];
   }
 
-  MOE_EP_DEVICE static void run_wide_tile(const Params& params, const TileEntry<Fp8Block>& entry,
-                                          RingCursor<Fp8Block>& ring) {
-    const Job& job = params.job;
-    const int steps = job.weight_layout.of(entry.tile.phase).steps;
-    const bool gathered = entry.tile.is_gathered && !kOffloadsFence<Fp8Block>;
-    __builtin_assume(steps > 0);  // Spares the sums a second clearing.
-    WideSums sums;
-    if (entry.tile.slabs == 2) {
-      multiply_wide<2>(sums, ring, steps, gathered);
-    } else {
-      multiply_wide<1>(sums, ring, steps, gathered);
-    }
-    trace_compute<Fp8Block>(params, Activity::kStore, &entry.tile);
-    finish_wide_tile(params, entry, sums);
+  MOE_EP_DEVICE static void run_wide(const Params& params, const TileEntry<Fp8Block>& entry,
+                                     RingCursor<Fp8Block>& ring) {
+    run_wide_tile(params, entry, ring, [](int /*step*/) {}, [](WideFragments /*fragments*/) {});
   }
 };
 

@@ -6,6 +6,7 @@
 #include "kernels/short/kernels.cuh"
 #include "kernels/sm90/bf16.cuh"
 #include "kernels/sm90/four_bit_bf16.cuh"
+#include "kernels/sm90/four_bit_cached.cuh"
 #include "kernels/sm90/four_bit_spans.cuh"
 #include "kernels/sm90/fp8_blocks.cuh"
 #include "kernels/sm90/twelve_bit_bf16.cuh"
@@ -83,6 +84,12 @@ Variant for_all_calls(const KernelSpec& spec) {
     add_large<LargeBlocks<FormatFor<Chosen>>>(variant);
   } else if constexpr (Chosen::kInfo.has_spans) {
     if (spec.has_spans()) add_large<FourBitSpans<Chosen>>(variant);
+    if (spec.geometry.caches_weights) {
+      using Cached = FourBitCached<Chosen>;
+      const Variant cached = variant_of<Cached, Engine<Cached>, NoEmulator>();
+      variant.cached_entry = cached.entry;
+      variant.control_bytes = cached.control_bytes;
+    }
   }
   return variant;
 }

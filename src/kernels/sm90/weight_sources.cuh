@@ -2,6 +2,7 @@
 //
 //   Source(params, tile, own_slab)   by the whole warp; `own_slab` is the first that it loads
 //   kScaleBytes                      what `copy_scales` adds to the stage's bytes, for each slab
+//   step_bytes()                     of a slab
 //   window_slabs(params, tile)       see `Format::kWindowSlabs`
 //   gather_scales(ring)              by the whole warp, before the stage's bytes are announced
 //   copy(ring, slab, ...)            by one lane; `slab` counts from `own_slab`
@@ -33,11 +34,21 @@ class PackedSource {
   MOE_EP_DEVICE PackedSource(const Params& params, const Tile& tile, int own_slab) {
     const MatrixLayout& matrix = params.job.weight_layout.of(tile.phase);
     const auto expert = reinterpret_cast<uint64_t>(params.job.weights_of(tile));
-    slab_bytes_ = agreed(matrix.steps) * Format::kSlabStepBytes;
-    codes_ = agreed(expert + matrix.codes_at(tile.first_slab, 0)) + own_slab * slab_bytes_;
+    uint64_t codes = expert + matrix.codes_at(tile.first_slab, 0);
+    if constexpr (kHasCache<Format>) {
+      if (tile.cache_slot != 0) {
+        codes = reinterpret_cast<uint64_t>(
+            Format::cached_weights(params.job, tile, tile.cache_slot - 1));
+      }
+      step_bytes_ = agreed(tile.cache_slot != 0 ? Format::kSlabStepBytes : matrix.step_bytes);
+    }
+    slab_bytes_ = agreed(matrix.steps) * step_bytes_;
+    codes_ = agreed(codes) + own_slab * slab_bytes_;
     scales_ = agreed(expert + matrix.scales_at(tile.first_slab, 0));
     scale_stride_ = agreed(matrix.slabs) * kScaleBytes;
   }
+
+  [[nodiscard]] MOE_EP_DEVICE int step_bytes() const { return step_bytes_; }
 
   MOE_EP_DEVICE static int window_slabs(const Params& /*params*/, const Tile& /*tile*/) {
     return Format::kWindowSlabs;
@@ -62,7 +73,7 @@ class PackedSource {
   }
 
   MOE_EP_DEVICE void advance(int steps) {
-    codes_ += static_cast<uint32_t>(steps * Format::kSlabStepBytes);
+    codes_ += static_cast<uint32_t>(steps * step_bytes_);
     scales_ += static_cast<uint32_t>(steps * scale_stride_);
   }
 
@@ -78,6 +89,7 @@ class PackedSource {
  private:
   uint64_t codes_;
   uint64_t scales_;
+  int step_bytes_ = Format::kSlabStepBytes;
   int slab_bytes_;
   int scale_stride_;
 };
@@ -106,6 +118,8 @@ class StoredSource {
       scale_ = matrix.scale(expert, first_slab + lane / kScalesPerStep % 2, lane % kScalesPerStep);
     }
   }
+
+  MOE_EP_DEVICE static int step_bytes() { return Format::kSlabStepBytes; }
 
   MOE_EP_DEVICE static int window_slabs(const Params& params, const Tile& tile) {
     return agreed(in_place(params).windows[static_cast<int>(tile.phase)] * Format::kWindowSlabs);

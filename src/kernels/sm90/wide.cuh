@@ -65,13 +65,17 @@ struct WideFragments {
   }
 
   MOE_EP_DEVICE void scale_rows(const float* factors) const {
+    scale_rows(factors, [](float factor) { return factor; });
+  }
+  template <class Decode>
+  MOE_EP_DEVICE void scale_rows(const float* factors, Decode decode) const {
     const auto* pairs = reinterpret_cast<const float2*>(factors) + Seat::here().quad;
 #pragma unroll
     for (int n = 0; n < 2 * kSlabRows / 8; ++n) {
       const float2 factor = n / 16 < slabs ? pairs[4 * n] : float2{0, 0};
 #pragma unroll
       for (int i = 0; i < 4; ++i)
-        sums[n / 16][4 * (n % 16) + i] *= i % 2 == 0 ? factor.x : factor.y;
+        sums[n / 16][4 * (n % 16) + i] *= decode(i % 2 == 0 ? factor.x : factor.y);
     }
   }
 

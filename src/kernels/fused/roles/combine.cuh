@@ -179,6 +179,7 @@ MOE_EP_DEVICE void combine(const Params& params) {
   trace_compute<Format>(params, Activity::kLeave);
   if (leaving.is_last) {
     protocol::leave_call(call, control.epoch, team, control.work, leaving);
+    if constexpr (kHasCache<Format>) Format::clear_cache(call);
     if (team.index() == 0) protocol::leave_workspace(call);
   }
   trace_compute<Format>(params, Activity::kDone);

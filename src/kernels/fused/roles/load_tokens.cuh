@@ -128,6 +128,7 @@ MOE_EP_DEVICE void fill_entry(const Params& params, TileEntry<Format>& entry, co
     ptx::copy_4(ptx::shared_address(&entry.factors[0]), factors);
     ptx::copy_4(ptx::shared_address(&entry.factors[1]), factors + sizeof(float));
   }
+  if constexpr (kHasCache<Format>) Format::template copy_row_scales<Team>(job, entry);
   if constexpr (kTakesRowFactors<Format>) {
     if (!job.weight_layout.has_row_factors || entry.is_warm_up()) return;
 #pragma unroll 1

@@ -77,8 +77,9 @@ MOE_EP_DEVICE void load_weights(const Params& params, int ticket) {
   for (int taken = 0, later = 0;; ++taken) {
     ticket = __shfl_sync(kAllLanes, ticket, 0);
     if constexpr (kPairs<Format>) ticket = ring.own_ticket(ticket);
-    const Tile tile = protocol::tile_at<WarpSearch, kReach != Reach::kAlone>(
-        control.work.schedule, job.tiling, ticket, kPairs<Format>);
+    protocol::Group group;
+    Tile tile = protocol::tile_at<WarpSearch, kReach != Reach::kAlone>(
+        control.work.schedule, job.tiling, ticket, kPairs<Format>, group);
     if constexpr (Engine::kCopiesInBulk) {
       if (later > 0) Engine::load_later_weights(params, tiles.last_entry().tile, ring, later);
     }
@@ -92,6 +93,7 @@ MOE_EP_DEVICE void load_weights(const Params& params, int ticket) {
       later = 0;
       continue;
     }
+    if constexpr (kHasCache<Format>) tile.cache_slot = Format::look_up(job.call, tile, group);
     tiles.wait_vacant();
     if (!ends) pick_routes<Format>(params, tile, tiles.entry().routes);
     __syncwarp();  // Once the tile is announced, the barrier may move on past a late lane.
@@ -102,6 +104,7 @@ MOE_EP_DEVICE void load_weights(const Params& params, int ticket) {
             is_early && tile.phase == Phase::kFc2 ? take_outbox<Format>(params, tile) : -1;
       }
       tiles.entry().tile = tile;
+      if constexpr (kHasCache<Format>) Format::note_ticket(tiles.entry(), ticket);
       if (ends) {
         control.tickets_taken = taken;
         control.last_ticket = ticket;

@@ -58,7 +58,7 @@ MOE_EP_DEVICE void publish_tiles(const Params& params, uint32_t epoch) {
     OffloadedFence<Format> fence;
     for (TileCursor<Format> tiles;; tiles.advance()) {
       tiles.wait_announced();
-      const auto tile = Announced::of(call, tiles.entry());
+      const auto tile = Announced<Format>::of(call, params.job, tiles.entry());
       if (tile.phase == Phase::kEnd) break;
       fence.finish(params.job, tiles.entry());
       tiles.entry().finished.arrive();
