@@ -55,12 +55,18 @@ struct KernelSpec {
            !geometry.rows.are_received && !batch_invariant;
   }
 
+  /// From so many routes an expert, protocol/cache.h saves time. Spans leave it less to save.
+  [[nodiscard]] int least_cached_load() const {
+    constexpr int kLoad = protocol::kLeastCachedBlocks * protocol::kMostFp8BlockTokens;
+    return has_spans() ? kLoad + kLoad / 2 : kLoad;
+  }
+
   /// Whether calls may be large enough for protocol/cache.h. Its kernel neither holds nor narrows
   /// results.
   [[nodiscard]] bool may_cache_weights() const {
     return info_of(encoding).has_spans && !geometry.masks_ranks && !emulation.any() &&
            geometry.return_format == CombineRounding::kNone &&
-           geometry.max_tokens * geometry.top_k >= protocol::kLeastCachedLoad * geometry.slots();
+           geometry.max_tokens * geometry.top_k >= least_cached_load() * geometry.slots();
   }
 
   /// Whether a route may go elsewhere than to the slot of its id (protocol/slots.h), a token's

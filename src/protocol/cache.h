@@ -1,7 +1,7 @@
 // A cache of expanded weights, for calls in which many blocks take the same slabs.
 //
-// Tiles that take the same slabs have neighbouring tickets, and form a group. Each tile also
-// expands a share of a later group's weights into a slot. A tile that finds its own group's slot
+// Tiles that take the same slabs have neighbouring tickets, and form a group. Each tile ends by
+// expanding a share of a later group's weights into a slot. A tile that finds its own group's slot
 // complete reads that, and any other expands its weights itself, to the same values. So nothing
 // ever waits for the cache.
 #pragma once

@@ -45,9 +45,8 @@ inline constexpr int kRingRows = 15360;
 /// At NVLink's published rate, these bytes for each SM should take about as long either way.
 inline constexpr int kPushBytesAWorker = 16 * 1024;
 
-/// Expanded weights are worth caching for so many blocks, and thus for so many routes an expert.
+/// Expanded weights are worth caching for so many blocks.
 inline constexpr int kLeastCachedBlocks = 8;
-inline constexpr int kLeastCachedLoad = kLeastCachedBlocks * kMostFp8BlockTokens;
 
 /// An expert's weights are expanded once for each patch, so such a call takes large ones.
 inline constexpr int kCachedPatchBlocks = 24;

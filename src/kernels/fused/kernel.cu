@@ -71,9 +71,8 @@ bool gains_by_pairs(const Job& job) {
          tiling.patch_blocks >= 2 && expects_load(call, kLeastLoad);
 }
 
-bool gains_by_cache(const Job& job) {
-  return job.call.layout.caches[0].slots > 0 &&
-         expects_load(job.call, protocol::kLeastCachedLoad) &&
+bool gains_by_cache(const Job& job, int least_load) {
+  return job.call.layout.caches[0].slots > 0 && expects_load(job.call, least_load) &&
          job.tiling.block_capacity == protocol::kMostFp8BlockTokens;
 }
 
@@ -119,6 +118,7 @@ class FusedKernel final : public Kernel {
         shared_bytes_(shared_bytes),
         params_(make_params(spec, variant, shared_bytes)),
         storage_(spec.storage),
+        least_cached_load_(spec.least_cached_load()),
         name_(kernel_name(family, spec)) {
     const gpu::DeviceGuard guard(spec.device);
     // This also loads the kernel, which at its first launch could stall behind a peer's.
@@ -164,7 +164,7 @@ class FusedKernel final : public Kernel {
     } else if (variant_.large_entry != nullptr) {
       tiling.block_capacity = std::min(tiling.block_capacity, variant_.least_capacity);
     }
-    if (variant_.cached_entry != nullptr && gains_by_cache(params.job)) {
+    if (variant_.cached_entry != nullptr && gains_by_cache(params.job, least_cached_load_)) {
       entry = variant_.cached_entry;
       tiling.block_step = tiling.block_capacity;
       tiling.patch_blocks = std::max(tiling.patch_blocks, protocol::kCachedPatchBlocks);
@@ -192,6 +192,7 @@ class FusedKernel final : public Kernel {
   int shared_bytes_;
   Params params_;
   Storage storage_;
+  int least_cached_load_;
   std::string name_;
 };
 

@@ -107,7 +107,7 @@ struct Engine {
     ptx::fence_async_shared();
     if constexpr (kPairs<Format>) control_block<Format>().scratch.pair.init();
     if constexpr (kHasCache<Format>) {
-      if (thread_id() == 0) control_block<Format>().scratch.plan.ready.init(1);
+      if (thread_id() == 0) control_block<Format>().scratch.planned.init(1);
     }
   }
   MOE_EP_DEVICE static void begin_loading() { ptx::lower_registers<kLoadRegisters>(); }

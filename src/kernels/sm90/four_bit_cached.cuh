@@ -5,7 +5,7 @@
 // The scheduler warp plans a tile's share while the tile runs, and releases it with the tile.
 #pragma once
 
-#include "kernels/sm90/expander.cuh"
+#include "kernels/sm90/expand_share.cuh"
 #include "kernels/sm90/four_bit_fp8.cuh"
 #include "kernels/sm90/wide_loop.cuh"
 
@@ -22,7 +22,8 @@ struct FourBitCached : FourBitFp8<Codec> {
   static constexpr int kMostNarrowTokens = 96;  ///< Up to these, the usual loop is as fast.
 
   struct Scratch : Usual::Scratch {
-    SharePlan plan;
+    ptx::Mbarrier planned;
+    Share share;
     int tickets[2];                         ///< By tile entry.
     uint32_t row_scales[2][2 * kSlabRows];  ///< Likewise.
   };
@@ -93,8 +94,12 @@ struct FourBitCached : FourBitFp8<Codec> {
     const Tile& tile = entry.tile;
     if (tile.phase == Phase::kEnd || entry.is_warm_up()) return {};
     const Share share = find_share(job, scratch().tickets[number_of(entry)]);
-    scratch().plan.share = share;
-    scratch().plan.ready.arrive();
+    scratch().share = share;
+    scratch().planned.arrive();
+#pragma unroll 1
+    for (int step = 0; step < share.steps; ++step) {
+      ptx::prefetch_bulk_to_l2(share.from + step, sizeof(Fp8Step));
+    }
     return {tile.cache_slot != 0 ? &word_of(job.call, tile, tile.cache_slot - 1) : nullptr,
             share.word};
   }
@@ -103,23 +108,17 @@ struct FourBitCached : FourBitFp8<Codec> {
   template <class Emulator>
   MOE_EP_DEVICE static void run_tile(const Params& params, const Entry& entry,
                                      RingCursor<FourBitCached>& ring) {
-    const auto expander = [&] {
-      return Expander<Codec>(scratch().plan, number_of(entry) ^ 1);  // The warm-up has no plan.
-    };
     if (__any_sync(kAllLanes, entry.tile.cache_slot == 0) != 0) {
       run_column_tile<Emulator>(params, entry, ring);
-      if (__any_sync(kAllLanes, entry.is_warm_up()) == 0) expander().finish();
-      return;
+    } else {
+      run_wide_tile(params, entry, ring, [&](WideFragments fragments) {
+        fragments.scale_rows(reinterpret_cast<const float*>(scratch().row_scales[number_of(entry)]),
+                             [](float word) { return Codec::row_scale(__float_as_uint(word)); });
+      });
     }
-    Expander<Codec> share = expander();
-    run_wide_tile(
-        params, entry, ring, [&](int step) { share.after_step(step); },
-        [&](WideFragments fragments) {
-          share.finish();
-          fragments.scale_rows(
-              reinterpret_cast<const float*>(scratch().row_scales[number_of(entry)]),
-              [](float word) { return Codec::row_scale(__float_as_uint(word)); });
-        });
+    if (__any_sync(kAllLanes, entry.is_warm_up()) != 0) return;
+    scratch().planned.wait(number_of(entry) ^ 1);  // The warm-up took the first entry.
+    expand_share<Codec>(scratch().share);
   }
 
   /// For the last worker to leave a call.

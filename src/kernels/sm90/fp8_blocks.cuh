@@ -108,7 +108,7 @@ struct Fp8Block {
 
   MOE_EP_DEVICE static void run_wide(const Params& params, const TileEntry<Fp8Block>& entry,
                                      RingCursor<Fp8Block>& ring) {
-    run_wide_tile(params, entry, ring, [](int /*step*/) {}, [](WideFragments /*fragments*/) {});
+    run_wide_tile(params, entry, ring, [](WideFragments /*fragments*/) {});
   }
 };
 

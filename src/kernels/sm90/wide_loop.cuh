@@ -17,9 +17,9 @@ MOE_EP_DEVICE void multiply_step(float (&partial)[kColumns / 2], wgmma::Operand 
   }
 }
 
-template <int kSlabs, class Format, class AfterStep>
-MOE_EP_DEVICE void multiply_wide(WideSums& sums, RingCursor<Format>& ring, int steps, bool gathered,
-                                 AfterStep after_step) {
+template <int kSlabs, class Format>
+MOE_EP_DEVICE void multiply_wide(WideSums& sums, RingCursor<Format>& ring, int steps,
+                                 bool gathered) {
   const auto& scratch = control_block<Format>().scratch;
   const Seat seat = Seat::here();
   float partial[kSlabRows / 2];
@@ -61,26 +61,24 @@ MOE_EP_DEVICE void multiply_wide(WideSums& sums, RingCursor<Format>& ring, int s
       }
       wgmma::pin<kSlabRows / 2>(sums[slab]);
     }
-    after_step(step);
   }
 }
 
-/// All eight warps. `after_loop(fragments)` comes before the epilogue.
-template <class Format, class AfterStep, class AfterLoop>
+/// All eight warps. `scale(fragments)` comes between the loop and the epilogue.
+template <class Format, class Scale>
 MOE_EP_DEVICE void run_wide_tile(const Params& params, const TileEntry<Format>& entry,
-                                 RingCursor<Format>& ring, AfterStep after_step,
-                                 AfterLoop after_loop) {
+                                 RingCursor<Format>& ring, Scale scale) {
   const int steps = params.job.weight_layout.of(entry.tile.phase).steps;
   const bool gathered = entry.tile.is_gathered && !kOffloadsFence<Format>;
   __builtin_assume(steps > 0);  // Spares the sums a second clearing.
   WideSums sums;
   if (entry.tile.slabs == 2) {
-    multiply_wide<2>(sums, ring, steps, gathered, after_step);
+    multiply_wide<2>(sums, ring, steps, gathered);
   } else {
-    multiply_wide<1>(sums, ring, steps, gathered, after_step);
+    multiply_wide<1>(sums, ring, steps, gathered);
   }
   trace_compute<Format>(params, Activity::kStore, &entry.tile);
-  after_loop(WideFragments{sums, entry.tile.slabs});
+  scale(WideFragments{sums, entry.tile.slabs});
   finish_wide_tile(params, entry, sums);
 }
 
