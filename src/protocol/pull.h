@@ -17,7 +17,10 @@ namespace moe_ep::protocol {
 inline void fit_to_ring(const Layout& layout, Tiling& tiling) {
   const int most = ring_quarter(ring_blocks_of(layout, tiling)) / 2 * 2;
   tiling.patch_blocks = smaller(tiling.patch_blocks, most);
-  tiling.mix_tickets = smaller(tiling.mix_tickets, most);
+  // Each block by which a patch falls short of its part lets a turn grow by a block's tiles.
+  const int columns = ceil_div(smaller(tiling.fc1_slabs, tiling.fc2_slabs), 2);
+  const int longest = tiling.patch_blocks + (most - tiling.patch_blocks) * columns;
+  tiling.mix_tickets = smaller(tiling.mix_tickets, longest / 2 * 2);
 }
 
 /// The blocks in the order in which tiles need them. Where two series take turns, a patch of heavy

@@ -271,14 +271,13 @@ TEST(Schedule, OrdersEveryTileForAnyLoadsAndTiling) {
     tiling.narrow_to_fill = between(0, 1) * workers;
     tiling.patch_blocks = between(1, tiny ? 4 : 16);
     tiling.fc2_lag_tiles = between(0, 2 * workers);
-    tiling.mix_tickets = between(1, tiling.patch_blocks);
     const bool paired = trial % 3 == 0;
     if (paired) {
       tiling.fc1_slabs = round_up(tiling.fc1_slabs, 4);
       tiling.fc2_slabs = round_up(tiling.fc2_slabs, 4);
       tiling.patch_blocks = round_up(tiling.patch_blocks, 2);
-      tiling.mix_tickets = round_up(tiling.mix_tickets, 2);
     }
+    tiling.mix_tickets = round_up(between(1, 2 * workers), paired ? 2 : 1);
     std::vector<int> loads(between(1, tiny ? 6 : 32));
     for (int& load : loads) {
       constexpr std::array kMostBlocks{0, 1, 1, 3, 40};
@@ -287,8 +286,12 @@ TEST(Schedule, OrdersEveryTileForAnyLoadsAndTiling) {
     SCOPED_TRACE(testing::Message() << "trial " << trial << ", " << testing::PrintToString(loads));
     check_order(tiling, loads, paired);
     check_order(tiling, loads, paired, {.are_pulled = true});
-    const auto ring_blocks = static_cast<int16_t>(4 * (tiling.patch_blocks + 2) + between(0, 3));
-    ASSERT_EQ(ring_quarter(ring_blocks), tiling.patch_blocks);
+    const int quarter = std::max(2, tiling.patch_blocks + between(-1, tiny ? 2 : 12));
+    const auto ring_blocks = static_cast<int16_t>(4 * (quarter + 2) + between(0, 3));
+    Layout layout;
+    layout.ring_rows = ring_blocks * tiling.block_capacity;
+    tiling.mix_tickets *= between(1, 4);
+    fit_to_ring(layout, tiling);
     tiling.fc2_lag_tiles *= between(1, 20);
     check_order(tiling, loads, paired, {true, ring_blocks});
   }

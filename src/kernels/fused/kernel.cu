@@ -48,8 +48,9 @@ Params make_params(const KernelSpec& spec, const Variant& variant, int shared_by
   // A call that pulls runs both phases at once, so each has about half of the workers.
   tiling.patch_blocks = static_cast<int>(std::sqrt((may_pull ? 1 : 2) * spec.workers));
   tiling.fc2_lag_tiles = 2 * spec.workers;
-  // Tiles that share operands through L2 must start together, and a run's results fit the link.
-  tiling.mix_tickets = std::min(spec.workers, 16);
+  // Tiles that share operands through L2 must start together, and a turn's results fit the
+  // outboxes.
+  tiling.mix_tickets = spec.workers;
   return params;
 }
 
