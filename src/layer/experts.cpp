@@ -127,6 +127,7 @@ void layer::narrow_to_experts(protocol::Geometry& geometry, const transports::Fl
                                      (shape.world_size == 1 ? kRowsAtOnce : kMostUnmappedRows)};
   geometry.max_tokens =
       shape.by_expert() ? shape.bucket_rows() : std::min(shape.bucket_rows(), kRowsAtOnce);
+  geometry.rows.launches = ceil_div(shape.bucket_rows(), geometry.max_tokens);
   if (shape.by_expert()) geometry.top_k = 1;
 }
 
@@ -291,19 +292,14 @@ void Experts::State::run(const Received& received, Stream stream) {
   constants.bind(spec, {}, batch);
   if (received.topk_weights) batch.topk_weights = static_cast<float*>(received.topk_weights->data);
   const Runner& runner = runners.at(top_k);
-  const auto launch = [&] {
-    runner.workspace->launch(*runner.kernel, {experts.memory.get()}, batch, kTimeoutSeconds,
-                             stream);
-  };
   batch.row_counts = static_cast<const int32_t*>(received.counts.data);
-  if (shape.by_expert()) return launch();
-  batch.topk_ids = received.topk_ids.value().data;
-  batch.ids_are_int64 = received.topk_ids.value().dtype == DType::kInt64;
-  for (const int64_t bound = std::min(received.row_bound, rows); batch.first_row < bound;
-       batch.first_row += kRowsAtOnce) {
-    batch.num_tokens = static_cast<int>(std::min<int64_t>(bound - batch.first_row, kRowsAtOnce));
-    launch();
+  if (!shape.by_expert()) {
+    batch.topk_ids = received.topk_ids.value().data;
+    batch.ids_are_int64 = received.topk_ids.value().dtype == DType::kInt64;
+    batch.num_tokens = static_cast<int>(std::min(received.row_bound, rows));
+    if (batch.num_tokens <= 0) return;
   }
+  runner.workspace->launch(*runner.kernel, {experts.memory.get()}, batch, kTimeoutSeconds, stream);
 }
 
 Experts::Experts(const Bootstrap& bootstrap, const FleetParams& fleet, const FleetOptions& options,

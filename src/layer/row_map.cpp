@@ -1,5 +1,7 @@
 #include "layer/row_map.h"
 
+#include <algorithm>
+
 #include "transports/launcher.h"
 
 namespace moe_ep::layer {
@@ -14,7 +16,7 @@ class MappingKernel final : public kernels::Kernel {
         launcher_(spec.device),
         layout_(protocol::make_layout(spec.geometry)),
         rows_(rows),
-        top_k_(spec.geometry.top_k) {
+        geometry_(spec.geometry) {
     launcher_.load<MapRows>();
   }
 
@@ -24,8 +26,9 @@ class MappingKernel final : public kernels::Kernel {
 
   void launch(const kernels::WorkspaceView& workspace, kernels::Weights weights,
               const kernels::Batch& batch, Stream stream) const override {
-    const int routes = layout_.id_groups * protocol::kGroupRoutes;
-    MapRows step{rows_,          batch.first_row,     batch.num_tokens,  top_k_,
+    const int64_t routes =
+        int64_t{geometry_.rows.launches} * layout_.id_groups * protocol::kGroupRoutes;
+    MapRows step{rows_,          batch.num_tokens,    geometry_.max_tokens, geometry_.top_k,
                  batch.topk_ids, batch.ids_are_int64, batch.topk_weights};
     step.rows.counts = batch.row_counts;
     step.mapped_ids = reinterpret_cast<int64_t*>(workspace.local + layout_.row_map);
@@ -34,11 +37,15 @@ class MappingKernel final : public kernels::Kernel {
     launcher_.run_wide(step, stream, 4 * launcher_.pieces_to_fill());
 
     kernels::Batch mapped = batch;
-    mapped.topk_ids = step.mapped_ids;
     mapped.ids_are_int64 = true;
-    mapped.topk_weights = step.mapped_weights;
-    mapped.row_map = step.map;
-    experts_->launch(workspace, weights, mapped, stream);
+    mapped.launches_early = true;  // All but the first usually find no rows.
+    for (int first = 0; first < step.most; first += step.launch_rows) {
+      mapped.num_tokens = std::min(step.most - first, step.launch_rows);
+      mapped.topk_ids = step.mapped_ids + int64_t{first} * step.top_k;
+      mapped.topk_weights = step.mapped_weights + int64_t{first} * step.top_k;
+      mapped.row_map = step.map_of(first / step.launch_rows);
+      experts_->launch(workspace, weights, mapped, stream);
+    }
   }
 
  private:
@@ -46,7 +53,7 @@ class MappingKernel final : public kernels::Kernel {
   transports::Launcher launcher_;
   protocol::Layout layout_;
   transports::RowsInUse rows_;
-  int top_k_;
+  protocol::Geometry geometry_;
 };
 
 }  // namespace

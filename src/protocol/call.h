@@ -75,8 +75,7 @@ struct Batch {
   // For rows that have been received; see `RowSource`.
   int row_stride = 0;  ///< Of `x`, in bytes: a multiple of 64.
   const int32_t* row_counts =
-      nullptr;        ///< `Received::counts`. With sorted rows, `num_tokens` is 0.
-  int first_row = 0;  ///< See layer/row_map.h.
+      nullptr;  ///< `Received::counts`. With sorted rows, `num_tokens` is 0.
   /// With mapped rows: how many of `num_tokens` are in use, and then each one's row in `x` and `y`.
   /// With peers, that row must be the token's own number.
   const int32_t* row_map = nullptr;

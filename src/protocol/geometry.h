@@ -25,6 +25,8 @@ struct RowSource {
   bool are_sorted = false;
   /// Far fewer may be in use than there is room for, so a call comes with a map of those.
   bool are_mapped = false;
+  /// Received rows that are mapped may take so many launches, of `max_tokens` each.
+  int launches = 1;
 
   bool operator==(const RowSource&) const = default;
 };

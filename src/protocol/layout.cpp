@@ -199,9 +199,10 @@ Layout make_layout(const Geometry& geometry) {
     cache.codes = local.take(size_t{kTileChannels} * kLineBytes * steps.at(phase) * cache.slots);
   }
   if (geometry.rows.are_mapped) {
+    const size_t launches = geometry.rows.launches;
     layout.row_map =
-        local.take((sizeof(int64_t) + sizeof(float)) * kGroupRoutes * layout.id_groups +
-                   (tokens + 1) * sizeof(int32_t));
+        local.take(launches * ((sizeof(int64_t) + sizeof(float)) * kGroupRoutes * layout.id_groups +
+                               (tokens + 1) * sizeof(int32_t)));
   }
   layout.local_bytes = local.size();
   return layout;

@@ -110,12 +110,17 @@ using SplitAlone = Split;
 
 TEST_P(SplitAlone, TakesMoreRowsThanOneLaunchHolds) {
   constexpr int kTokens = 32768 + 50;
-  const Model model = make_model({.intermediate_size = 32, .top_k = 1}, {1, kTokens, 64});
-  Tokens batch = model.tokens(kTokens, 0);
-  std::ranges::fill(batch.ids, 0);
+  const Model model = make_model({.intermediate_size = 32, .top_k = 2}, {2, 2 * kTokens, 64});
   MegaLayer fused = model.build({}, device());
   SplitLayer layer = build(model, {}, {.layout = DispatchLayout::kHighThroughput});
-  EXPECT_TRUE(run_split(layer, model, batch, nullptr) == run(fused, model, batch, nullptr));
+  // A token without an expert is not received, so the last launches may find few rows, or none.
+  for (const int routed : {2 * kTokens, kTokens, 300}) {
+    Tokens batch = model.tokens(2 * kTokens, routed);
+    for (int i = 0; i < std::ssize(batch.ids); ++i)
+      batch.ids[i] = i < 2 * routed ? (i + i / 6) % 2 : -1;
+    EXPECT_TRUE(run_split(layer, model, batch, nullptr) == run(fused, model, batch, nullptr))
+        << routed;
+  }
 }
 
 TEST_P(SplitAlone, RefusesWhatItsExpertsCannotDo) {

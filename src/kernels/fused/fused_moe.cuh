@@ -50,9 +50,17 @@ MOE_EP_DEVICE void take_roles(const Params& params) {
   }
 }
 
+/// Whether a kernel can take the split path's mapped rows before the last kernel has ended.
+template <class Engine, Reach kReach>
+inline constexpr bool kMayLaunchEarly = Engine::kCopiesInBulk && kReach == Reach::kRemaps;
+
 template <class Format, class Engine, class Emulator, Reach kReach>
 __global__ void __launch_bounds__(kThreads, 1)
     fused_moe(const __grid_constant__ ParamsOf<Format> params) {
+  if constexpr (kMayLaunchEarly<Engine, kReach>) {
+    ptx::await_earlier_kernel();
+    if (params.job.call.geometry.rows.launches > 1) ptx::let_next_kernel_launch();
+  }
   if (protocol::is_skipped(protocol::within<kReach>(params.job.call))) return;
   take_roles<Format, Engine, Emulator, kReach>(params);
 }
@@ -74,7 +82,8 @@ Variant variant_of() {
           .narrow_fc1_percent = Format::kNarrowFc1Percent,
           .has_slow_halves = Format::kHasSlowHalves,
           .stage_bytes = &Format::stage_bytes,
-          .takes_tensor_maps = kInPlace<Format> && Engine::kCopiesInBulk};
+          .takes_tensor_maps = kInPlace<Format> && Engine::kCopiesInBulk,
+          .may_launch_early = kMayLaunchEarly<Engine, kReach>};
 }
 
 }  // namespace moe_ep::kernels::fused

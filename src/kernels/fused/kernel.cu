@@ -176,7 +176,9 @@ class FusedKernel final : public Kernel {
     pairs.val.clusterDim = {2, 1, 1};
     cudaLaunchAttribute early{.id = cudaLaunchAttributeProgrammaticStreamSerialization};
     early.val.programmaticStreamSerializationAllowed = 1;
-    const bool is_early = is_short && batch.launches_early;  // Only that kernel waits by itself.
+    const bool are_received = params.job.call.geometry.rows.are_received;  // So it has no pairs.
+    const bool is_early =
+        batch.launches_early && (is_short || (are_received && variant_.may_launch_early));
     const cudaLaunchConfig_t config{.gridDim = dim3(params.job.call.workers),
                                     .blockDim = dim3(is_short ? variant_.short_threads : kThreads),
                                     .dynamicSmemBytes = static_cast<size_t>(shared_bytes_),

@@ -32,6 +32,11 @@ MOE_EP_DEVICE uint32_t cycles() {
   return count;
 }
 
+/// A kernel that was launched early may access nothing before this. Hopper only, as is the next.
+MOE_EP_DEVICE void await_earlier_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+
+MOE_EP_DEVICE void let_next_kernel_launch() { asm volatile("griddepcontrol.launch_dependents;"); }
+
 /// True in one lane. The whole warp must call it.
 MOE_EP_DEVICE bool elect_one() {
 #if __CUDA_ARCH__ >= 900

@@ -23,6 +23,7 @@ struct Variant {
   bool has_slow_halves;
   int (*stage_bytes)(int tokens);
   bool takes_tensor_maps;
+  bool may_launch_early;
   const void* paired_entry = nullptr;  ///< Its twin for clusters of two, if it has one.
   /// If it has this twin, only that takes blocks past `least_capacity`.
   const void* large_entry = nullptr;

@@ -11,8 +11,7 @@ namespace moe_ep::kernels::short_call {
 template <class Steps>
 __global__ void __launch_bounds__(kBlockThreads<Steps>, 1)
     short_moe(const __grid_constant__ ParamsOf<Steps> params) {
-  // It may have been launched before the last kernel has ended, so no access may come earlier.
-  asm volatile("griddepcontrol.wait;" ::: "memory");
+  ptx::await_earlier_kernel();
   run_call<Steps>(params);
 }
 
@@ -20,7 +19,7 @@ __global__ void __launch_bounds__(kBlockThreads<Steps>, 1)
 template <class Steps>
 __global__ void __launch_bounds__(kBlockThreads<Steps>, 1)
     short_block(const __grid_constant__ Params params, const __grid_constant__ RouterJob job) {
-  asm volatile("griddepcontrol.wait;" ::: "memory");
+  ptx::await_earlier_kernel();
   run_call<Steps>(params, Router<Steps>(params, job));
 }
 
