@@ -122,6 +122,7 @@ def time_split(
         params, backend = fleet_params(whole, max_tokens, layout), SplitConfig("peer", kernel)
         layer = MoEEpSplitLayer(bootstrap, params, workload.weights, backend=backend)
         stack.callback(layer.destroy)
+        stack.callback(vars(kernel.kept).clear)  # Or its cycle would hold the experts' memory.
         return layer
 
     def call(bootstrap: BootstrapConfig) -> torch.Tensor:
