@@ -35,6 +35,7 @@ struct KernelSpec {
   RouteWeighting route_weighting = RouteWeighting::kInCombine;
   std::optional<float> clamp;
   int workers = 1;  ///< SMs on the GPU, threads on the CPU.
+  int sharers = 1;  ///< The ranks that run on its device at once.
   emulation::Rules emulation;
   bool batch_invariant = false;
   bool has_placement = false;  ///< One has been set.

@@ -130,7 +130,9 @@ struct MegaLayer::State {
     across = std::dynamic_pointer_cast<layer::AcrossHosts>(acquired.item);
     id = acquired.item->enrol(rendezvous);
     name = rendezvous.all_gather(world::random_token(), "a name for its layer").front();
-    load_kernel(acquired.item->worker_share());
+    const int worker_share = acquired.item->worker_share();
+    spec.sharers = gpu::processor_count(spec.device) / worker_share;
+    load_kernel(worker_share);
     return acquired;
   }
 

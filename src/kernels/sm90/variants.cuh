@@ -84,7 +84,8 @@ Variant for_all_calls(const KernelSpec& spec) {
     add_large<LargeBlocks<FormatFor<Chosen>>>(variant);
   } else if constexpr (Chosen::kInfo.has_spans) {
     if (spec.has_spans()) add_large<FourBitSpans<Chosen>>(variant);
-    if (spec.geometry.caches_weights) {
+    // The caches of more ranks would push each other out of L2.
+    if (spec.geometry.caches_weights && spec.sharers <= 2) {
       using Cached = FourBitCached<Chosen>;
       const Variant cached = variant_of<Cached, Engine<Cached>, NoEmulator>();
       variant.cached_entry = cached.entry;
