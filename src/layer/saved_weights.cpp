@@ -41,14 +41,13 @@ std::vector<int32_t> held_experts(const Recipe& recipe, const FleetParams& fleet
 
 std::string packed_layout(const Recipe& recipe, const FleetParams& fleet) {
   const kernels::KernelSpec& spec = recipe.spec;
-  return concat("version ", kPackedVersion, ": ", fleet.num_experts, " experts of ",
-                spec.own_hidden(), " x ", spec.own_intermediate(), ", ",
-                recipe.held_format(), " held as ", spec.encoding,
-                spec.has_biases ? ", with biases, " : ", no biases, ", spec.activation, ", clamp ",
-                std::setprecision(std::numeric_limits<float>::max_digits10),
-                spec.clamp.value_or(INFINITY),
-                spec.route_weighting == RouteWeighting::kOnInput ? ", weighted on input" : "",
-                recipe.shared_slots > 0 ? concat(", and ", recipe.shared_slots, " shared") : "");
+  return concat(
+      "version ", kPackedVersion, ": ", fleet.num_experts, " experts of ", spec.own_hidden(), " x ",
+      spec.own_intermediate(), ", ", recipe.held_format(), " held as ", spec.encoding,
+      spec.has_biases ? ", with biases, " : ", no biases, ", spec.activation, ", clamp ",
+      std::setprecision(std::numeric_limits<float>::max_digits10), spec.clamp.value_or(INFINITY),
+      spec.route_weighting == RouteWeighting::kOnInput ? ", weighted on input" : "",
+      recipe.shared_slots > 0 ? concat(", and ", recipe.shared_slots, " shared") : "");
 }
 
 void require_own_weights(const kernels::KernelSpec& spec) {
