@@ -16,7 +16,8 @@ class MappingKernel final : public kernels::Kernel {
         launcher_(spec.device),
         layout_(protocol::make_layout(spec.geometry)),
         rows_(rows),
-        geometry_(spec.geometry) {
+        geometry_(spec.geometry),
+        takes_all_sms_(spec.workers == gpu::processor_count(spec.device)) {
     launcher_.load<MapRows>();
   }
 
@@ -38,7 +39,9 @@ class MappingKernel final : public kernels::Kernel {
 
     kernels::Batch mapped = batch;
     mapped.ids_are_int64 = true;
-    mapped.launches_early = true;  // All but the first usually find no rows.
+    // All but the first launch usually find no rows. An early one would wait on any SMs that
+    // `max_sms` has left to other kernels.
+    mapped.launches_early = takes_all_sms_;
     for (int first = 0; first < step.most; first += step.launch_rows) {
       mapped.num_tokens = std::min(step.most - first, step.launch_rows);
       mapped.topk_ids = step.mapped_ids + int64_t{first} * step.top_k;
@@ -54,6 +57,7 @@ class MappingKernel final : public kernels::Kernel {
   protocol::Layout layout_;
   transports::RowsInUse rows_;
   protocol::Geometry geometry_;
+  bool takes_all_sms_;
 };
 
 }  // namespace
