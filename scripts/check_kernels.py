@@ -71,8 +71,12 @@ def main(folder, *names):
         for entry in json.loads(Path(folder, "compile_commands.json").read_bytes())
         if entry["file"].endswith(".cu") and any(name in entry["file"] for name in names or [""])
     }
-    if not files:
-        sys.exit(f"{folder} compiles no such CUDA file. Configure it with nvcc on PATH.")
+    for name in names or [".cu"]:
+        if not any(name in file for file in files):
+            sys.exit(
+                f"{folder} compiles no CUDA file with {name!r} in its name. "
+                "Check the name, and configure the folder with nvcc on PATH."
+            )
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         found = dict(zip(files, pool.map(faults_of, files, files.values()), strict=True))
     for source, faults in found.items():
