@@ -184,7 +184,7 @@ def main(argv: list[str] | None = None) -> int:
     """Returns 0, or raises."""
     program = Program("split_experts", __doc__, measures=True)
     add = program.add_argument
-    add("--shapes", nargs="+", default=["dsv3", "2048x768x16x8"], help="each is one rank's share")
+    add("--shapes", nargs="+", help="each is one rank's share; the CPU's default is small")
     add("--format", choices=FORMATS, default="fp8_block")
     add("--ranks", type=whole_number(1, 64), default=8)
     add("--tokens", type=whole_number(1, 2**14), default=128, help="of each rank")
@@ -195,7 +195,9 @@ def main(argv: list[str] | None = None) -> int:
                 f"--tokens is {args.tokens}, but --max-tokens is {args.max_tokens}. Raise that."
             )
         timer, sizes = Timer(args.device, SECONDS), (args.ranks, args.tokens, args.max_tokens)
-        cells = [c for name in args.shapes for c in measure(name, args.format, *sizes, timer)]
+        usual = ["dsv3", "2048x768x16x8"] if timer.device.type == "cuda" else ["256x128x4x2"]
+        shapes = args.shapes or usual
+        cells = [c for name in shapes for c in measure(name, args.format, *sizes, timer)]
     print(f"One rank's experts in {args.format} on {device_name(timer.device)}\n\n{table(cells)}")
     program.record(cells=cells)
     return 0
