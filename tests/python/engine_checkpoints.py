@@ -279,9 +279,62 @@ def misfits(folder):
         if x.dtype == torch.float8_e4m3fn:
             other = torch.bfloat16
         yield rest | {name: x.to(other)}, f"{text} is {str(other).removeprefix('torch.')}, and"
-        yield rest | {f"{name}x": x}, f"{text}x is no tensor of the model's experts"
+        for misspelt in dict.fromkeys([f"{name}x", "_".join(name.rsplit(".", 1))]):
+            if ".experts." in misspelt:
+                yield rest | {misspelt: x}, f"{re.escape(misspelt)} is no (name|part) "
         if not name.endswith("qzeros") or x.unique().numel() > 1:  # GPTQ's say nothing.
             yield rest, "The update lacks the .* in layer"
+
+
+def respellings(tensors):
+    """The same experts under the names that trainers and other models have for them."""
+
+    def renamed(tensors, *pairs):
+        for old, new in pairs:
+            tensors = {re.sub(old, new, key): x for key, x in tensors.items()}
+        return tensors
+
+    gate, up, both = "gate_proj", "up_proj", "gate_up_proj"
+    other = "w1", "w3", "w2"
+    if any(".experts.0.w1." in key for key in tensors):
+        gate, up, both, other = "w1", "w3", "w13", (gate, up, "down_proj")
+    expert = r"(\.experts\.\d+\.)"
+    fused = {key: x for key, x in tensors.items() if not re.search(expert + up, key)}
+    for key in [key for key in fused if re.search(expert + gate, key)]:
+        parts = fused.pop(key), tensors[key.replace(gate, up)]
+        fused[key.replace(gate, both)] = torch.cat(parts)
+    stacked = {key: x for key, x in fused.items() if not re.search(expert, key)}
+    for key in (key for key in fused if ".experts.0." in key):
+        parts = [fused[key.replace(".experts.0.", f".experts.{each}.")] for each in range(8)]
+        name = key.replace(".experts.0.", ".experts.").replace(".weight", "")
+        stacked[name] = torch.stack(parts)
+    stems = zip((gate, up, "(?:down_proj|w2)"), other, strict=True)
+    return {
+        "PEFT's": renamed(tensors, (expert + r"(\w+)", r"\1\2.base_layer")),
+        "another family's": renamed(tensors, *((expert + old, rf"\1{new}") for old, new in stems)),
+        "fused": fused,
+        "stacked": stacked,
+        "stacked, with _scale": renamed(stacked, (r"(\.experts\.\w+_scale)_inv", r"\1")),
+    }
+
+
+def names_that_load(folder, send, state):
+    """The `respellings` that `send` takes. Each gives the usual bits, or changes none."""
+    first, retrained = (
+        {key: x for key, x in load_file(path / "model.safetensors").items() if "attn" not in key}
+        for path in (folder / "first", folder / "retrained")
+    )
+    assert send(retrained) is None
+    new, taken = state(), set()
+    for name, tensors in respellings(retrained).items():
+        assert send(first) is None
+        old, refusal = state(), send(tensors)
+        assert not all(map(torch.equal, old, new))
+        assert all(map(torch.equal, state(), old if refusal else new)), (name, refusal)
+        assert refusal is None or "is no name under which the engine loads" in refusal, refusal
+        taken |= set() if refusal else {name}
+    assert send(first) is None
+    return taken
 
 
 def save_misfit(folder, tensors, name="misfit"):

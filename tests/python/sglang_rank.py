@@ -31,7 +31,7 @@ from sglang.srt.runtime_context import get_parallel
 from sglang.srt.server_args import ServerArgs
 from transformers import AutoModelForCausalLM
 
-from engine_checkpoints import DENSE, misfits, save_misfit, save_narrow
+from engine_checkpoints import DENSE, misfits, names_that_load, save_misfit, save_narrow
 from moe_ep import MoEEpConfigError, MoEWeightPack, dequantize, quantize
 from moe_ep.integrations.sglang import hooks, method, register, routing
 from served_models import error, experts_of
@@ -166,7 +166,9 @@ def serve_and_update(rank, folder, says, bounds, loader="", **arguments):
     compare("first")
     addresses, updater = addresses_in(runner), runner.weight_updater
     assert_refuses_misfits(rank, folder, runner)
-    runner.model._moe_ep_guard.update.familiar.clear()  # As after a start without weights.
+    update = runner.model._moe_ep_guard.update
+    update.familiar.clear()  # As after a start without weights.
+    update.spellings.clear()
     succeeded, message = updater.update_weights_from_disk(str(folder / "retrained"), "auto")
     assert succeeded, message
     compare("retrained")
@@ -183,6 +185,19 @@ def serve_and_update(rank, folder, says, bounds, loader="", **arguments):
         updater.begin_weight_update()
         assert updater.load_weights_from_distributed(scales[:1])[0]
         assert "The update lacks the " in updater.end_weight_update(run_post_load=False)
+
+
+@torch.no_grad()
+def update_under_other_names(rank, folder, taken, **arguments):
+    runner, _ = start(rank, folder, **arguments)
+    updater = runner.weight_updater
+
+    def send(tensors):
+        updater.begin_weight_update()
+        succeeded, message = updater.load_weights_from_distributed(list(tensors.items()))
+        return updater.end_weight_update(run_post_load=False) if succeeded else message
+
+    assert names_that_load(folder, send, lambda: state_of(runner)) == taken
 
 
 def serve_on_two_hosts(rank, folder, **arguments):

@@ -101,6 +101,15 @@ def test_families(on_ranks, tmp_path, family, parallel):
     on_ranks("serve_and_update", says=f"(bf16) {IN_PLACE}", bounds=BF16, **PARALLEL[parallel])
 
 
+@pytest.mark.parametrize(
+    ("family", "quantization", "taken"),
+    [("qwen3_moe", None, set()), ("deepseek_v3", "block FP8", {"stacked, with _scale"})],
+)
+def test_names_that_sglang_would_skip_are_refused(on_ranks, tmp_path, family, quantization, taken):
+    save_checkpoints(tmp_path, family, quantization, moe_intermediate_size=256)
+    on_ranks("update_under_other_names", taken=taken, **PARALLEL["expert"])
+
+
 # SGLang's loader of bf16 gpt-oss has no expert parallelism.
 @pytest.mark.parametrize(
     ("quantization", "parallel"), [(None, "tensor"), ("MXFP4", "tensor"), ("MXFP4", "expert")]

@@ -3,6 +3,7 @@
 import logging
 import os
 import sys
+from importlib.metadata import version
 from pathlib import Path
 from unittest import mock
 
@@ -21,7 +22,7 @@ from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.model_loader import get_model_loader
 from vllm.model_executor.model_loader.reload import direct, inplace, layerwise, lifecycle
 
-from engine_checkpoints import misfits, save_misfit, save_narrow
+from engine_checkpoints import misfits, names_that_load, save_misfit, save_narrow
 from moe_ep import MoEEpConfigError
 from moe_ep.integrations import updates
 from moe_ep.integrations.vllm.reloads import guard_of
@@ -87,6 +88,25 @@ def assert_refuses_misfits(config, model, folder):
     assert all(map(torch.equal, state_of(model), before))
 
 
+def assert_takes_the_names_that_vllm_does(config, model, folder):
+    def send(tensors):
+        attention = {
+            key: x for key, x in first.items() if "attn" in key
+        }  # In place, all must come.
+        try:
+            weights = list((attention | tensors).items())
+            inplace.reload_weights_from_iterator(config, model, weights, True)
+        except MoEEpConfigError as refusal:
+            return str(refusal)
+        return None
+
+    first = load_file(folder / "first/model.safetensors")
+    taken = names_that_load(folder, send, lambda: state_of(model))
+    mapped = {"another family's"} if folder.name == "mixtral.bf16" else set()
+    peft = set() if version("vllm").startswith("0.35.") else {"PEFT's"}
+    assert taken == {"fused", "stacked", "stacked, with _scale"} | mapped | peft, (folder, taken)
+
+
 def assert_survives_bad_streams(config, loader, model):
     """These bring the first weights again, so the model must answer as before."""
 
@@ -117,6 +137,7 @@ def assert_survives_bad_streams(config, loader, model):
             model.load_weights(pair for pair in weights if ".down_proj" not in pair[0])
         with pytest.raises(MoEEpConfigError, match="lacks w2_weight"):
             layerwise.finalize_layerwise_reload(model, config.model_config)
+    guard_of(model).update.spellings.clear()  # So the model is asked in the midst of a reload.
     with mock.patch.object(inplace.logger, "warning") as warning:
         reload(iter(weights))
     assert not warning.called
@@ -140,7 +161,10 @@ def serve_and_reload(name, mode, bound=1e-2, **options):
                     model.load_weights(loader.get_all_weights(config.model_config, model))
             assert_survives_bad_streams(config, loader, model)
             assert_as_transformers(model, first.with_suffix(".plain"), bound)
+        if name in (QWEN, "mixtral.bf16") and "quantization" not in options:
+            assert_takes_the_names_that_vllm_does(config, model, FOLDER / name)
         guard_of(model).update.familiar.clear()  # The sizes alone must admit a good checkpoint.
+        guard_of(model).update.spellings.clear()
         addresses = addresses_in(model)
         config.model_config.model = str(retrained)  # As vLLM's `reload_weights` does.
         loader.reload_model(config, config.model_config, model)

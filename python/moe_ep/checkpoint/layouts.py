@@ -133,13 +133,14 @@ _MATRICES = {
         [("gate", "up"), ("down",)] if layout.fused else [("gate",), ("up",), ("down",)],
         strict=True,
     )
-}
+} | {"experts.w13": ("gate", "up")}  # vLLM takes Mixtral's fused, too.
 _STEM = re.compile("|".join(map(re.escape, sorted(_MATRICES, key=len, reverse=True))))
 _SHARED = re.compile(r"\.shared_experts?\.")
 
 
 def expert_tensor(name: str) -> ExpertTensor | None:
     """None unless the name is among a layer's experts."""
+    name = name.replace(".base_layer.", ".")  # PEFT adds this.
     name, is_shared = _SHARED.subn(".experts.0.", name)
     match = _ROUTED.fullmatch(name)
     if not match or _OTHER_MODELS.search(match["owner"]) or name.endswith(_IGNORED):

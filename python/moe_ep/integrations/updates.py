@@ -7,8 +7,9 @@ dtype, and skip what they do not know. None of that is an error to them.
 from __future__ import annotations
 
 import math
+import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import product
 from typing import Any
@@ -46,6 +47,7 @@ _FORMATS = {
 }
 _WORD = 32  # Integers that are not bytes are packed in int32.
 _MX_BYTES = 16  # Of one of gpt-oss's blocks.
+_NUMBER = r"\.(?:0|[1-9]\d*)(?=\.)"  # Of a layer or an expert.
 
 
 class UpdateError(MoEEpConfigError):
@@ -102,14 +104,12 @@ class Stored:
             return f"has the shape {list(tensor.shape)}, and the model's is {list(nearest)}"
         return None
 
-    def is_stray(self, name: str, found: ExpertTensor, tensor: Tensor) -> bool:
-        """Whether a tensor of an unknown name is the experts', but names no parameter of theirs."""
-        if not found.matrices and found.expert is None and len(tensor.shape) < 3:
-            return False  # Neither numbered nor stacked, as a router that is kept beside them.
-        stem, _, part = name.rpartition(".")[2].partition("_")
-        if stem not in ("w13", "w2"):  # The engine's own names begin so.
-            part = found.suffix.lstrip("._")
-        return part not in self.parameters
+    def needs(self, found: ExpertTensor, tensor: Tensor) -> bool:
+        """Whether the experts would be wrong if the engine skipped this tensor."""
+        if found.role:
+            return found.role in self.roles
+        # What is neither numbered nor stacked may be a router that is kept beside them.
+        return bool(found.matrices) or found.expert is not None or len(tensor.shape) >= 3
 
     def _dtypes(self, found: ExpertTensor) -> tuple[str, ...]:
         *_, codes, scales = _FORMATS[self.format]
@@ -170,23 +170,28 @@ class Update:
 
     Attributes:
         layers: Those that we serve. Tensors of other layers and modules pass unchecked.
+        loads: Whether the engine would load a tensor like this one under any of some names.
         familiar: The kinds of tensor in the first checkpoint, which a model may convert.
+        spellings: That checkpoint's names and those that `loads` took, without their numbers.
     """
 
     layers: dict[Place, Stored]
+    loads: Callable[[list[str], Tensor], bool]
     familiar: set[Any] = field(default_factory=set)
+    spellings: set[str] = field(default_factory=set)
     _brought: dict[Place, set[tuple[int, str, str | None]]] = field(
         default_factory=lambda: defaultdict(set)
     )
 
     def anew(self) -> Update:
-        return Update(self.layers, self.familiar)
+        return Update(self.layers, self.loads, self.familiar, self.spellings)
 
     def learn(self, weights: Weights) -> Iterator[tuple[str, Tensor]]:
         """Passes on the tensors of the first checkpoint."""
         for name, tensor in weights:
             if (found := expert_tensor(name)) is not None:
                 self.familiar.add(_kind_of(found, tensor))
+                self.spellings.add(_spelling_of(name))
             yield name, tensor
 
     def checked(self, weights: Weights) -> Weights:
@@ -199,7 +204,6 @@ class Update:
     def add(self, weights: Weights) -> Update:
         """Refuses all of them, or notes all of them."""
         brought: list[tuple[Place, Any]] = []
-        strays = []
         for name, tensor in weights:
             found = expert_tensor(name)
             if found is None or (layer := self.layers.get(found.place)) is None:
@@ -211,22 +215,28 @@ class Update:
                     f"{name} {fault}. Update the model with experts of the sizes and the "
                     "quantisation that it started with, or restart the engine."
                 )
-            if not found.role and is_new and layer.is_stray(name, found, tensor):
-                strays.append(name)
+            if layer.needs(found, tensor):
+                self._require_loadable(name, tensor, layer.count)
             if not found.matrices:
                 continue
             experts = range(layer.count) if found.expert is None else [found.expert]
             matrices = found.matrices if layer.is_gated or "down" in found.matrices else ["up"]
             brought.append((found.place, product(experts, matrices, [found.role])))
-        # Without a first checkpoint or one known name, the model may have a layout of its own.
-        if strays and (self.familiar or self._brought or brought):
-            raise UpdateError(
-                f"{strays[0]} is no tensor of the model's experts, so it would not be loaded. "
-                "Name it as the model's checkpoint does, or leave it out."
-            )
         for place, parts in brought:
             self._brought[place].update(parts)
         return self
+
+    def _require_loadable(self, name: str, tensor: Tensor, count: int) -> None:
+        if (spelling := _spelling_of(name)) in self.spellings:
+            return
+        # A model may skip the experts of other ranks.
+        names = (re.sub(rf"\.experts{_NUMBER}", f".experts.{each}", name) for each in range(count))
+        if not self.loads(list(dict.fromkeys(names)), tensor):
+            raise UpdateError(
+                f"{name} is no name under which the engine loads this model's experts. Name, fuse "
+                "and stack them as the model's published checkpoint does, or leave the tensor out."
+            )
+        self.spellings.add(spelling)
 
     def require_whole_matrices(self) -> None:
         """Codes mean nothing without their scales, or with those of other codes."""
@@ -270,3 +280,7 @@ class Update:
 
 def _kind_of(found: ExpertTensor, tensor: Tensor) -> Any:
     return found.place, found.matrices, found.suffix, tensor.dtype, tensor.shape
+
+
+def _spelling_of(name: str) -> str:
+    return re.sub(_NUMBER, ".", name)

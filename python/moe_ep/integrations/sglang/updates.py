@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from functools import wraps
+from functools import partial, wraps
 from typing import Any
 
 from sglang.srt.configs.load_config import LoadConfig
@@ -12,6 +12,7 @@ from sglang.srt.model_executor.model_runner_components import weight_updater
 from sglang.srt.model_loader import loader
 
 from moe_ep.checkpoint.layouts import Place
+from moe_ep.integrations.rehearsal import loads
 from moe_ep.integrations.updates import Update, UpdateError, Weights
 
 _GUARD = "_moe_ep_guard"
@@ -21,7 +22,8 @@ class Guard:
     """Stands before the `load_weights` of a model that is built, and not yet loaded."""
 
     def __init__(self, model: Any) -> None:
-        load, self.update = model.load_weights, Update({})
+        load = model.load_weights
+        self.update = Update({}, partial(loads, model, load))
 
         @wraps(load)  # SGLang reads its attributes.
         def load_weights(weights: Weights, *arguments: Any, **keywords: Any) -> Any:

@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import wraps
+from functools import partial, wraps
 from typing import Any
 
 from vllm.logger import init_logger
@@ -21,6 +21,7 @@ from vllm.v1.executor.multiproc_executor import MultiprocExecutor
 
 from moe_ep.checkpoint.layouts import Place, expert_tensor
 from moe_ep.integrations.parameters import PACKED
+from moe_ep.integrations.rehearsal import loads
 from moe_ep.integrations.updates import Stored, Update, UpdateError, Weights, parameters_of
 from moe_ep.integrations.vllm.shared import SharedExpert
 from moe_ep.integrations.vllm.support import integer_scheme
@@ -39,7 +40,7 @@ class Guard:
         self._model, self._load = model, model.load_weights
         self._is_planned, self._packed = False, []
         self.source: list[Any] | None = None  # Of the last good checkpoint, once there is one.
-        self.update = Update({})
+        self.update = Update({}, partial(loads, model, self._load))
         self.local: dict[Place, Collection[int]] = {}
         for name, experts in model.named_modules():
             if isinstance(experts, RoutedExperts) and hasattr(experts.quant_method, "in_place"):
